@@ -1,0 +1,124 @@
+"""Dicts, lists, tuples, sets and their relatives, subclasses included."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from batchmove import _anatomy, _walk
+from batchmove._route import Children, Opener
+
+
+class Attribute(NamedTuple):
+    """The key of an attribute that has the same name as one of the container's items."""
+
+    name: str
+
+
+def with_attributes(items: dict[Any, Any], values: Mapping[str, Any]) -> dict[Any, Any]:
+    """Add attributes to the items, except those that mirror an item, as in EasyDict and ModelOutput."""
+    for name, value in values.items():
+        if name not in items:
+            items[name] = value
+        elif items[name] is not value:
+            items[Attribute(name)] = value
+    return items
+
+
+def new_attributes(values: Mapping[str, Any], children: Children) -> dict[str, Any]:
+    return {name: children[Attribute(name) if Attribute(name) in children else name] for name in values}
+
+
+class Dict(Opener):
+    name = _walk.DICT
+
+    def flatten(self, obj: Any) -> Children:
+        return obj  # type: ignore[no-any-return]
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return dict(children)
+
+
+class DictLike(Opener):
+    name = "mapping"
+
+    def flatten(self, obj: Any) -> Children:
+        return with_attributes(_anatomy.contents(obj), _anatomy.attributes(obj))
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        items = {key: children[key] for key in _anatomy.contents(obj)}
+        values = new_attributes(_anatomy.attributes(obj), children)
+        return _anatomy.make(type(obj), _anatomy.settings(obj), items, values)
+
+
+class Sequence(Opener):
+    def __init__(self, name: str = "sequence") -> None:
+        self.name = name
+
+    def _keyed(self, obj: Any) -> dict[Hashable, Any]:
+        return dict(enumerate(_anatomy.contents(obj)))
+
+    def flatten(self, obj: Any) -> Children:
+        return with_attributes(self._keyed(obj), _anatomy.attributes(obj))
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        items = [children[key] for key in self._keyed(obj)]
+        values = new_attributes(_anatomy.attributes(obj), children)
+        return _anatomy.make(type(obj), _anatomy.settings(obj), items, values)
+
+    def items(self, obj: Any) -> list[Any] | None:
+        return _anatomy.contents(obj)  # type: ignore[no-any-return]
+
+    def with_items(self, obj: Any, items: list[Any]) -> Any:
+        options = _anatomy.settings(obj)
+        if options.get("maxlen") is not None:
+            options["maxlen"] = max(options["maxlen"], len(items))  # a full deque would drop samples
+        return _anatomy.make(type(obj), options, items, _anatomy.attributes(obj))
+
+
+class NamedTupleLike(Sequence):
+    def __init__(self, fields: tuple[str, ...]) -> None:
+        super().__init__("named tuple")
+        self._fields = fields
+
+    def _keyed(self, obj: Any) -> dict[Hashable, Any]:
+        items = _anatomy.contents(obj)
+        return dict(zip(self._fields, items, strict=True) if len(items) == len(self._fields) else enumerate(items))
+
+    def items(self, obj: Any) -> None:
+        return None
+
+
+class Set(Sequence):
+    inert = False  # members are hashed
+
+    def _keyed(self, obj: Any) -> dict[Hashable, Any]:
+        return dict(enumerate(sorted(_anatomy.contents(obj), key=_set_order)))
+
+    def items(self, obj: Any) -> None:
+        return None
+
+
+def _set_order(item: Any) -> tuple[Any, ...]:
+    """Tensors hash by address. This order is the same in every shard, so that `concat` can pair them."""
+    if type(item) is torch.Tensor and item.layout is torch.strided and not item.is_nested:
+        return str(item.dtype), tuple(item.shape[1:]), item.untyped_storage().data_ptr()
+    return ()
+
+
+def container_opener(cls: type) -> Opener | None:
+    base = _anatomy.container_base(cls)
+    if base is None:
+        return None
+    if cls is dict:
+        return Dict()
+    if cls is list or cls is tuple:
+        return Sequence(_walk.LIST if cls is list else _walk.TUPLE)
+    if issubclass(base, Mapping):
+        return DictLike()
+    if base in (set, frozenset):
+        return Set("set")
+    for names in ("_fields", "__match_args__"):  # the second is for C types, such as torch.return_types
+        if base is tuple and _anatomy.definer(cls, names):
+            return NamedTupleLike(tuple(getattr(cls, names)))
+    return Sequence()

@@ -1,0 +1,223 @@
+"""Records and plain objects, opened by `__dict__` and `__slots__`."""
+
+from collections.abc import Collection, Mapping, MappingView, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from batchmove import _anatomy
+from batchmove._handler import rebuild_through_properties
+from batchmove._handlers.containers import new_attributes, with_attributes
+from batchmove._paths import type_name
+from batchmove._route import Children, Opener, Stuck
+
+_REGISTER = "Register a function that moves it: batchmove.register({}, lambda obj, device: ...)."
+
+
+def _shell(obj: Any) -> Any:
+    try:
+        return _anatomy.shell(obj)
+    except TypeError as error:
+        raise Stuck(f"{type_name(obj)} cannot be copied ({error}). {_REGISTER.format(type_name(obj))}") from None
+
+
+class Record(Opener):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def flatten(self, obj: Any) -> Children:
+        return _anatomy.attributes(obj)
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return _anatomy.assign(_shell(obj), children)
+
+
+class DictRecord(Record):
+    """A record whose whole state is its `__dict__`: the common case, made quick."""
+
+    def flatten(self, obj: Any) -> Children:
+        return obj.__dict__  # type: ignore[no-any-return]
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        try:
+            new = object.__new__(type(obj))
+        except TypeError:
+            new = _shell(obj)
+        new.__dict__.update(children)
+        return new
+
+
+class Pydantic(Opener):
+    name = "pydantic"
+    _STORES = ("__pydantic_extra__", "__pydantic_private__")
+
+    def flatten(self, obj: Any) -> Children:
+        children = _anatomy.attributes(obj)
+        children.pop("__pydantic_fields_set__", None)
+        for store in self._STORES:
+            children |= children.pop(store, None) or {}
+        return children
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        values = {name: children.get(name, value) for name, value in _anatomy.attributes(obj).items()}
+        for store in self._STORES:
+            if values.get(store) is not None:
+                values[store] = {name: children[name] for name in values[store]}
+        values["__pydantic_fields_set__"] = set(obj.__pydantic_fields_set__)
+        return _anatomy.assign(_shell(obj), values)
+
+
+def _placement(value: Any) -> Any:
+    """Where the tensors of a computed value are, to tell whether it followed the object that computes it."""
+    if isinstance(value, torch.Tensor):
+        return value.device
+    if isinstance(value, list | tuple | dict):
+        return [_placement(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return None
+
+
+class Plain(Opener):
+    """Any other object. What its `fields` names is read even through properties."""
+
+    guessed = True
+
+    def __init__(self, cls: type) -> None:
+        self._computes = _anatomy.definer(cls, "__getattr__") is not None or any(
+            isinstance(value, property) for base in cls.__mro__ for value in vars(base).values()
+        )
+        self._class_fields = _anatomy.definer(cls, "fields") is not None
+        self.inert = not self._computes
+
+    def _properties(self, obj: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+        names = getattr(obj, "fields", None) if self._class_fields else stored.get("fields")
+        if not isinstance(names, Collection) or isinstance(names, str | torch.Tensor):
+            return {}
+        named = (name for name in names if isinstance(name, str) and name not in stored)
+        return {name: value for name in named if (value := getattr(obj, name, None)) is not None}
+
+    def flatten(self, obj: Any) -> Children:
+        stored = _anatomy.attributes(obj)
+        properties = self._properties(obj, stored)
+        # An attribute that only backs a property goes by the property's name, so that one rule covers both.
+        backing = {id(value) for value in properties.values() if _placement(value) is not None}
+        children = properties | {name: value for name, value in stored.items() if id(value) not in backing}
+        if isinstance(children.get("fields"), list | tuple) and all(type(n) is str for n in children["fields"]):
+            del children["fields"]  # names, never one item per sample
+        return children
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        stored = _anatomy.attributes(obj)
+        properties = {name: child for name, child in children.items() if name not in stored}
+        stored = {name: children.get(name, value) for name, value in stored.items()}
+        if not properties:
+            return _anatomy.assign(_shell(obj), stored)
+        new, failed = rebuild_through_properties(obj, None, stored, properties)
+        if stuck := [name for name in failed if _placement(getattr(new, name)) != _placement(children[name])]:
+            raise Stuck(f"{stuck[0]!r} is a read-only property. {_REGISTER.format(type_name(obj))}", new)
+        return new
+
+
+class Wrapper(Opener):
+    """A mapping or sequence class that keeps its items in an attribute, as UserDict and UserList do."""
+
+    def __init__(self, cls: type, carried: tuple[str, ...] = ()) -> None:
+        self._keyed = issubclass(cls, Mapping)
+        self._carried = carried
+        self.name = "mapping" if self._keyed else "sequence"
+
+    def _parts(self, obj: Any) -> tuple[str | None, dict[Any, Any], dict[str, Any]]:
+        """The attribute that stores the items, if one does; the items; and the other attributes."""
+        values = {name: value for name, value in _anatomy.attributes(obj).items() if name not in self._carried}
+        for name, store in values.items():
+            if not isinstance(store, dict if self._keyed else list | tuple) or len(store) != len(obj):
+                continue
+            items = _anatomy.contents(store) if self._keyed else dict(enumerate(_anatomy.contents(store)))
+            if items.keys() == set(obj) if self._keyed else True:
+                if all(obj[key] is item for key, item in items.items()):
+                    del values[name]
+                    return name, items, values
+        return None, {}, values
+
+    def _computed(self, obj: Any) -> dict[Any, Any]:
+        items = obj.items() if self._keyed else enumerate(obj)
+        return {key: item for key, item in items if _placement(item) is not None}
+
+    def flatten(self, obj: Any) -> Children:
+        store, items, values = self._parts(obj)
+        return with_attributes(self._computed(obj) if store is None else items, values)
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        store, items, values = self._parts(obj)
+        values = new_attributes(values, children)
+        if store is not None:
+            new = {key: children[key] for key in items}
+            return self._around(obj, store, new if self._keyed else list(new.values()), values)
+        new = self._around(obj, None, None, values)
+        if any(_placement(item) != _placement(children[key]) for key, item in self._computed(new).items()):
+            raise Stuck(f"its items are not stored in its attributes. {_REGISTER.format(type_name(obj))}", new)
+        return new
+
+    def _around(self, obj: Any, store: str | None, items: Any, values: dict[str, Any]) -> Any:
+        values = _anatomy.attributes(obj) | values
+        if store is not None:
+            old = values[store]
+            values[store] = _anatomy.make(type(old), _anatomy.settings(old), items, _anatomy.attributes(old))
+        return _anatomy.assign(_shell(obj), values)
+
+    def items(self, obj: Any) -> list[Any] | None:
+        store, items, _ = (None, {}, {}) if self._keyed else self._parts(obj)
+        return None if store is None else list(items.values())
+
+    def with_items(self, obj: Any, items: list[Any]) -> Any:
+        return self._around(obj, self._parts(obj)[0], items, {})
+
+
+class Foreign(Opener):
+    """A mapping or sequence written in C, which only its constructor can rebuild."""
+
+    name = "collection"
+    inert = False
+
+    def flatten(self, obj: Any) -> Children:
+        return dict(obj.items() if isinstance(obj, Mapping) else enumerate(obj))
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        try:
+            return type(obj)(dict(children) if isinstance(obj, Mapping) else list(children.values()))
+        except TypeError:
+            raise Stuck(f"a {type_name(obj)} cannot be rebuilt. Put its items in a list or a dict.") from None
+
+
+class Resource(Opener):
+    """An object with `__del__`. It is read but never copied, since both copies would release the resource."""
+
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        self.name = "owns a resource"
+
+    def flatten(self, obj: Any) -> Children:
+        return self._opener.flatten(obj)
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        name = type_name(obj)
+        raise Stuck(f"{name} owns a resource (it has __del__), so it is not copied. {_REGISTER.format(name)}")
+
+
+_RECORD_MARKS = {"__dataclass_fields__": "dataclass", "__attrs_attrs__": "attrs", "__struct_fields__": "msgspec"}
+
+
+def object_opener(cls: type) -> Opener | None:
+    has_attributes = _anatomy.has_attributes(cls)
+    if issubclass(cls, MappingView):
+        return Foreign()
+    if issubclass(cls, Mapping | Sequence):
+        return Wrapper(cls) if has_attributes else Foreign()
+    if not has_attributes:
+        return None
+    if "__pydantic_fields_set__" in _anatomy.slots(cls):
+        return Pydantic()
+    name = next((name for mark, name in _RECORD_MARKS.items() if _anatomy.definer(cls, mark)), None)
+    if name is None and not issubclass(cls, SimpleNamespace):
+        return Plain(cls)
+    return (Record if _anatomy.slots(cls) else DictRecord)(name or "namespace")

@@ -1,0 +1,76 @@
+"""TensorDict and tensorclass. Nothing here imports tensordict."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from batchmove import _anatomy
+from batchmove._route import Bounds, Children, Opener
+from batchmove._rules import Rule
+
+
+class _Collection(Opener):
+    """Cutting and joining are tensordict's own, which keep `batch_size` and the names right."""
+
+    name = "tensordict"
+
+    def count(self, obj: Any, axis: int) -> int | None:
+        return int(obj.batch_size[axis]) if -len(obj.batch_size) <= axis < len(obj.batch_size) else None
+
+    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
+        before = (slice(None),) * (axis % len(obj.batch_size))
+        return [obj[(*before, slice(a, b))] for a, b in itertools.pairwise(bounds)]
+
+    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
+        return torch.cat(list(shards), axis)
+
+
+class TensorDict(_Collection):
+    def flatten(self, obj: Any) -> Children:
+        return obj._tensordict  # type: ignore[no-any-return]
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        # The constructor would copy and sync whatever is not on `device`.
+        new = _anatomy.clone(obj, _tensordict=dict(children))
+        state = vars(new)
+        for name in [name for name in state if "lock" in name or name in ("_cache", "_consolidated", "_last_op")]:
+            del state[name]
+        if obj.is_shared() or obj.is_memmap():
+            state.update(_is_shared=False, _is_memmap=False)
+        if obj.device is not None:
+            devices = {child.device for child in children.values() if not _holds_no_tensor(child)}
+            state["_device"] = devices.pop() if len(devices) == 1 else None
+        # Locking reaches into nested tensordicts, but those of a locked original are locked already.
+        return new.lock_() if obj.is_locked else new
+
+
+def _holds_no_tensor(child: Any) -> bool:
+    return not isinstance(child, torch.Tensor) and next(iter(child.values(True, True)), None) is None
+
+
+class LazyStack(_Collection):
+    def flatten(self, obj: Any) -> Children:
+        return dict(enumerate(obj.tensordicts))
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return _anatomy.clone(obj, tensordicts=list(children.values()), _cache=None)
+
+
+class TensorClass(_Collection):
+    name = "tensorclass"
+
+    def flatten(self, obj: Any) -> Children:
+        inner = vars(obj)["_tensordict"]
+        return {**_opener(inner).flatten(inner), **vars(obj)["_non_tensordict"]}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        inner, others = vars(obj)["_tensordict"], vars(obj)["_non_tensordict"]
+        opener = _opener(inner)
+        inner = opener.rebuild(inner, {key: children[key] for key in opener.flatten(inner)})
+        return _anatomy.clone(obj, _tensordict=inner, _non_tensordict={key: children[key] for key in others})
+
+
+def _opener(inner: Any) -> Opener:
+    return LazyStack() if "tensordicts" in vars(inner) else TensorDict()

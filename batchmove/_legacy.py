@@ -1,0 +1,76 @@
+"""What it takes to copy and pickle legacy torchtext objects. Nothing here imports torchtext."""
+
+import functools
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from batchmove import _anatomy
+from batchmove._errors import BatchMoveError
+from batchmove._route import SharedState
+
+_LAYOUT = ("sequential", "batch_first", "include_lengths", "is_target")
+
+
+class DatasetView(SharedState):
+    """A batch's `dataset`. It reads as the Dataset does, but only the layout of the fields is pickled."""
+
+    def __init__(self, dataset: Any, fields: dict[str, Any] | None = None) -> None:
+        self._dataset = dataset
+        self.fields = getattr(dataset, "fields", {}) if fields is None else fields
+
+    def _real(self) -> Any:
+        if self._dataset is None:
+            raise BatchMoveError("this batch was pickled without its Dataset. Use the Dataset itself.")
+        return self._dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._dataset is None:
+            raise AttributeError(f"a batch's dataset has no {name!r}; after pickling it has only 'fields'")
+        return getattr(self._dataset, name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._real())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._real())
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._real()[row]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DatasetView":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetView, (None, self.layout())
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            name: field and SimpleNamespace(**{key: getattr(field, key) for key in _LAYOUT if hasattr(field, key)})
+            for name, field in self.fields.items()
+        }
+
+
+@functools.lru_cache(maxsize=1024)
+def needs_help(cls: type) -> bool:
+    """Whether plain pickling fails on instances, always or once they hold a lambda or have been iterated."""
+    return bool(_anatomy.torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"})
+
+
+def state_of(obj: Any) -> Any:
+    kind = _anatomy.torchtext_kind(type(obj))
+    state = type(obj).__getstate__(obj) or {}
+    if "Iterator" in kind and isinstance(state, dict):
+        return {name: value for name, value in state.items() if not (name == "batches" and _is_running(value))}
+    if "Batch" in kind and isinstance(state, dict) and state.get("dataset") is not None:
+        dataset = state["dataset"]
+        view = dataset if isinstance(dataset, DatasetView) else DatasetView(dataset)
+        return state | {"fields": list(state.get("fields", ())), "dataset": view}
+    return state
+
+
+def _is_running(batches: object) -> bool:
+    return isinstance(batches, Iterator)

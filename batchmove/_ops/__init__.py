@@ -1,0 +1,1 @@
+"""The operations on a batch: moving, the copy path, splitting and joining."""

@@ -1,0 +1,295 @@
+"""Pickle what the standard pickler cannot: lambdas, local classes and legacy torchtext objects.
+
+Spawning uses a pickler that we do not choose. So the hard parts of an object are pickled here, into
+bytes, and everything whose identity or transport matters (tensors, modules, queues, vocabularies) is
+handed back to the outer pickler by reference.
+"""
+
+import ast
+import copy
+import functools
+import io
+import pickle
+import sys
+import tokenize
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any, Self, SupportsIndex
+
+import cloudpickle
+import numpy as np
+import torch
+
+from batchmove import _anatomy, _legacy
+from batchmove._errors import BatchMoveError
+from batchmove._paths import Path, dotted, type_name
+
+_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, and also torchtext objects and containers whose constructors get in pickle's way."""
+
+    needed = False
+    """Whether the standard pickler would have failed on something so far."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if _legacy.needs_help(cls):
+            return _anatomy.blank, (cls, {}), _legacy.state_of(obj), None, None, _set_state
+        if _is_bare(cls):
+            options, items, values = _anatomy.settings(obj), _anatomy.contents(obj), _anatomy.attributes(obj)
+            if _anatomy.container_base(cls) in _anatomy.IMMUTABLE:
+                return _anatomy.make, (cls, options, items, values)
+            return _anatomy.blank, (cls, options), (items, values), None, None, _fill
+        if issubclass(cls, type) and _script_defines(obj):
+            return NotImplemented  # by name: a copy would not be the class that the child's script makes
+        reduced = super().reducer_override(obj)
+        self.needed |= reduced is not NotImplemented
+        return reduced
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_bare(cls: type) -> bool:
+    """Whether `cls` leaves pickling to its built-in base, which would call its constructor or `__getattr__`."""
+    base = _anatomy.container_base(cls)
+    if cls is base or not _anatomy.has_attributes(cls):
+        return False
+    if base is None and not (_anatomy.definer(cls, "__getattr__") and cls.__new__ is object.__new__):
+        return False
+    return all(_anatomy.definer(cls, hook) in (None, *(base or object).__mro__) for hook in _HOOKS)
+
+
+def _fill(obj: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    _anatomy.fill(obj, *state)
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    if _anatomy.definer(type(obj), "__setstate__"):
+        type(obj).__setstate__(obj, state)
+        return
+    for values in state if isinstance(state, tuple) else (state,):  # with slots, a pair
+        _anatomy.assign(obj, values or {})
+
+
+def _script_defines(cls: type) -> bool:
+    main = sys.modules["__main__"]
+    if cls.__module__ != "__main__" or getattr(main, cls.__qualname__, None) is not cls:
+        return False
+    if main.__spec__ is not None and main.__spec__.name.endswith("__main__"):
+        return False  # spawning does not run a package's __main__ again
+    return cls.__qualname__ in _unguarded_names(getattr(main, "__file__", None))
+
+
+@functools.lru_cache(maxsize=4)
+def _unguarded_names(script: str | None) -> frozenset[str]:
+    """The names that a script binds outside `if __name__ == "__main__"`, and so binds in a spawned child too."""
+
+    def bound(node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, ast.FunctionDef) and not (
+            isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+        ):
+            for child in ast.iter_child_nodes(node):
+                yield from bound(child)
+
+    try:
+        with tokenize.open(script or "") as source:
+            return frozenset(bound(ast.parse(source.read())))
+    except (OSError, SyntaxError, ValueError):
+        return frozenset()
+
+
+class _InnerPickler(Pickler):
+    def __init__(self, file: io.BytesIO, shared: Iterable[Any]) -> None:
+        super().__init__(file)
+        self._shared = {id(obj) for obj in shared}
+        self._indices: dict[int, int] = {}
+        self.outside: list[Any] = []
+
+    def persistent_id(self, obj: Any) -> int | None:
+        cls = type(obj)
+        if cls is str or not (id(obj) in self._shared or _belongs_outside(cls)):
+            return None
+        if id(obj) not in self._indices:
+            helped = _legacy.needs_help(cls) or (isinstance(obj, torch.nn.Module) and _holds_legacy(obj))
+            self.needed |= helped
+            self._indices[id(obj)] = len(self.outside)
+            self.outside.append(_StandIn.of(obj) if helped else obj)
+        return self._indices[id(obj)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _belongs_outside(cls: type) -> bool:
+    return (
+        issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | np.ndarray | Portable)
+        or _legacy.needs_help(cls)
+        or "Vocab" in _anatomy.torchtext_kind(cls)
+        or any(
+            str(base.__module__).startswith("multiprocessing.") or str(base.__module__).endswith(".trainer.trainer")
+            for base in cls.__mro__
+        )
+    )
+
+
+def _holds_legacy(module: torch.nn.Module) -> bool:
+    if isinstance(module, Portable):
+        return False
+    for part in module.modules():
+        for value in vars(part).values():
+            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+            if any(map(_legacy.needs_help, set(map(type, items)))):
+                return True
+    return False
+
+
+def _unseal(data: bytes, outside: list[Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Any:
+            return outside[index]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class Sealed:
+    """Under any pickler, and under `deepcopy`, this turns into a copy of `value`."""
+
+    def __init__(self, value: Any, owner: str, shared: Iterable[Any] = ()) -> None:
+        self._value, self._owner, self._shared = value, owner, list(shared)
+
+    def _dump(self) -> tuple[bytes, _InnerPickler]:
+        file = io.BytesIO()
+        pickler = _InnerPickler(file, self._shared)
+        try:
+            pickler.dump(self._value)
+        except Exception as error:
+            raise unpicklable(self._value, self._owner, error) from error
+        return file.getvalue(), pickler
+
+    def check(self) -> Self:
+        self._dump()
+        return self
+
+    def is_needed(self) -> bool:
+        return self._dump()[1].needed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data, pickler = self._dump()
+        return _unseal, (data, pickler.outside)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        for part in self._dump()[1].outside:
+            if isinstance(part, _StandIn):
+                copy.deepcopy(part, memo)  # leaves the copy in the memo, where the next line finds it
+        return copy.deepcopy(self._value, memo)
+
+
+class _StandIn:
+    """Turns into a copy of one torchtext object. There is one per object, so all its owners share the copy."""
+
+    _live: "weakref.WeakValueDictionary[int, _StandIn]" = weakref.WeakValueDictionary()
+
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
+
+    @classmethod
+    def of(cls, obj: Any) -> "_StandIn":
+        return cls._live.setdefault(id(obj), cls(obj))
+
+    def _state(self) -> Sealed:
+        return Sealed(_legacy.state_of(self._obj), f"a {type_name(self._obj)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _anatomy.blank, (Sealed(type(self._obj), "a class"), {}), self._state(), None, None, _set_state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self._obj) not in memo:
+            memo[id(self._obj)] = new = _anatomy.blank(type(self._obj), {})
+            _set_state(new, copy.deepcopy(self._state(), memo))
+        return memo[id(self._obj)]
+
+
+class _Merged:
+    """Turns into the union of two dicts, after `extra` has been loaded for its effect."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _merge, self._parts
+
+
+def _merge(extra: Any, plain: dict[str, Any], sealed: dict[str, Any]) -> dict[str, Any]:
+    return plain | sealed
+
+
+class Portable:
+    """Makes a class survive `pickle`, spawning and `deepcopy`, whatever torchtext objects and lambdas it holds."""
+
+    def _batchmove_check_state(self, state: dict[str, Any]) -> None:
+        """Called with the attributes that could not be pickled. If it returns, they go to the outer pickler."""
+        Sealed(state, f"this {type_name(self)}").check()
+
+    def _batchmove_baggage(self) -> Any:
+        """An object to be pickled along, for what loading it does."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        reduced = super().__reduce_ex__(max(2, int(protocol)))
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        owner, hard, plain, failed = f"this {type_name(self)}", {}, {}, {}
+        for name, value in reduced[2].items():
+            try:
+                (hard if Sealed(value, owner).is_needed() else plain)[name] = value
+            except BatchMoveError:
+                failed[name] = value
+        if failed:
+            self._batchmove_check_state(failed)
+        baggage = self._batchmove_baggage()
+        if not hard and baggage is None:
+            return reduced
+        mutable = [value for value in plain.values() if type(value) in (list, dict) or hasattr(value, "__dict__")]
+        return (*reduced[:2], _Merged(baggage, plain | failed, Sealed(hard, owner, mutable)), *reduced[3:])
+
+    def __copy__(self) -> Self:
+        new = _anatomy.blank(type(self), {})
+        _set_state(new, self.__getstate__())
+        return new  # type: ignore[no-any-return]
+
+
+def unpicklable(value: Any, owner: str, error: Exception) -> BatchMoveError:
+    """The error for a value that cannot be pickled, with the path of the member at fault."""
+    path: Path = ()
+    seen = {id(value)}
+    while found := next(((k, v) for k, v in _members(value) if id(v) not in seen and _fails(v)), None):
+        path, value = (*path, found[0]), found[1]
+        seen.add(id(value))
+    where = f"its member '{dotted(path)}' is" if path else "it is"
+    return BatchMoveError(
+        f"cannot pickle {owner}: {where} a {type_name(value)} ({error}).\n"
+        "Create it where it is used, or leave it out in __getstate__."
+    )
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        used = ((name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__)
+        return [*((name, cell.cell_contents) for name, cell in cells), *used]
+    if isinstance(value, type):
+        return ()
+    items = _anatomy.contents(value) or {}
+    state = _legacy.state_of(value) if _legacy.needs_help(type(value)) else _anatomy.attributes(value)
+    return [*(items.items() if isinstance(items, dict) else enumerate(items)), *state.items()]
+
+
+def _fails(value: Any) -> bool:
+    try:
+        Pickler(io.BytesIO()).dump(value)
+    except Exception:
+        return True
+    return False
