@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -11,6 +11,11 @@ T = TypeVar("T")
 
 _CONTAINERS = (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
 IMMUTABLE = (tuple, frozenset, MappingProxyType)
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache a fact about a class. Bounded, since some programs make a class per batch."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def full_name(cls: type) -> str:
@@ -29,13 +34,13 @@ def definer(cls: type, name: str) -> type | None:
     return next((base for base in cls.__mro__ if name in vars(base)), None)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def container_base(cls: type) -> Any:
     """The built-in container whose storage instances of `cls` have, if any."""
     return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def slots(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
@@ -105,7 +110,7 @@ def blank(cls: Any, options: Mapping[str, Any]) -> Any:
     return new
 
 
-def fill(new: T, items: Any, values: Mapping[Any, Any]) -> T:
+def fill(new: Any, items: Any, values: Mapping[Any, Any]) -> Any:
     """Give a blank instance its items and attributes."""
     base = container_base(type(new))
     if base is OrderedDict:

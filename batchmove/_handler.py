@@ -46,10 +46,7 @@ class Fields(Handler[Any]):
     """
 
     def __init__(
-        self,
-        *names: str,
-        keep: Iterable[PatternLike] = (),
-        dims: Mapping[Any, int | None] | None = None,
+        self, *names: str, keep: Iterable[PatternLike] = (), dims: Mapping[Any, int | None] | None = None
     ) -> None:
         if not names or not all(isinstance(name, str) for name in names):
             raise UsageError(f'Fields takes attribute names, as in Fields("audio", "lengths"), not {names!r}.')

@@ -1,6 +1,5 @@
 """What it takes to copy and pickle legacy torchtext objects. Nothing here imports torchtext."""
 
-import functools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -36,7 +35,7 @@ class DatasetView(SharedState):
         return len(self._real())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real())
+        yield from self._real()
 
     def __getitem__(self, row: Any) -> Any:
         return self._real()[row]
@@ -54,7 +53,7 @@ class DatasetView(SharedState):
         }
 
 
-@functools.lru_cache(maxsize=1024)
+@_anatomy.per_class
 def needs_help(cls: type) -> bool:
     """Whether plain pickling fails on instances, always or once they hold a lambda or have been iterated."""
     return bool(_anatomy.torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"})
@@ -62,7 +61,7 @@ def needs_help(cls: type) -> bool:
 
 def state_of(obj: Any) -> Any:
     kind = _anatomy.torchtext_kind(type(obj))
-    state = type(obj).__getstate__(obj) or {}
+    state = obj.__getstate__() or {}
     if "Iterator" in kind and isinstance(state, dict):
         return {name: value for name, value in state.items() if not (name == "batches" and _is_running(value))}
     if "Batch" in kind and isinstance(state, dict) and state.get("dataset") is not None:

@@ -15,7 +15,7 @@ import tokenize
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FunctionType
-from typing import Any, Self, SupportsIndex
+from typing import Any, ClassVar, Self, SupportsIndex
 
 import cloudpickle
 import numpy as np
@@ -50,8 +50,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_bare(cls: type) -> bool:
+@_anatomy.per_class
+def _is_bare(cls: Any) -> bool:
     """Whether `cls` leaves pickling to its built-in base, which would call its constructor or `__getattr__`."""
     base = _anatomy.container_base(cls)
     if cls is base or not _anatomy.has_attributes(cls):
@@ -123,7 +123,7 @@ class _InnerPickler(Pickler):
         return self._indices[id(obj)]
 
 
-@functools.lru_cache(maxsize=1024)
+@_anatomy.per_class
 def _belongs_outside(cls: type) -> bool:
     return (
         issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | np.ndarray | Portable)
@@ -191,7 +191,7 @@ class Sealed:
 class _StandIn:
     """Turns into a copy of one torchtext object. There is one per object, so all its owners share the copy."""
 
-    _live: "weakref.WeakValueDictionary[int, _StandIn]" = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[int, _StandIn]"] = weakref.WeakValueDictionary()
 
     def __init__(self, obj: Any) -> None:
         self._obj = obj
@@ -241,7 +241,9 @@ class Portable:
         reduced = super().__reduce_ex__(max(2, int(protocol)))
         if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
             return reduced
-        owner, hard, plain, failed = f"this {type_name(self)}", {}, {}, {}
+        owner, failed = f"this {type_name(self)}", {}
+        hard: dict[str, Any] = {}
+        plain: dict[str, Any] = {}
         for name, value in reduced[2].items():
             try:
                 (hard if Sealed(value, owner).is_needed() else plain)[name] = value

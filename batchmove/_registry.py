@@ -120,9 +120,7 @@ def _checked_handler(handler: Any) -> Registered:
         handler = handler()
     if not isinstance(handler, Handler):
         if isinstance(handler, type) or not callable(handler):
-            raise UsageError(
-                f"a handler is a Handler, a Fields or a function (obj, device) -> moved, not {handler!r}."
-            )
+            raise UsageError(f"a handler is a Handler, a Fields or a function (obj, device) -> moved, not {handler!r}.")
         return handler  # type: ignore[no-any-return]
     sampling = ("size", "take", "concat")
     needed = ("flatten", "rebuild", *(sampling if any(defines(handler, name) for name in sampling) else ()))

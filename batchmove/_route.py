@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from batchmove import _anatomy
 from batchmove._errors import Refusal
 from batchmove._rules import Rule
@@ -32,6 +34,9 @@ class Opener:
     """A handler, with the hooks that only built-in ones need."""
 
     name = "object"
+    inline: type | None = None
+    """`dict`, `list` or `tuple` for exactly those, and `object` for a record that is just its `__dict__`.
+    The walker opens and rebuilds these itself, without a call."""
     inert = True
     """Whether `rebuild` is sure not to read its children's values, which a packed copy fills in late."""
     guessed = False
@@ -93,6 +98,8 @@ class Route:
     opener: Opener = Opener()  # noqa: RUF009 - stateless
     call: Callable[..., Any] | None = None
     """For FUNCTION and OWN_TO: `call(obj, device, non_blocking)`."""
+    inline: type | None = None
+    """The opener's `inline`, where the walker can read it quickest."""
 
 
 VALUE = Route(Kind.VALUE, "value")
@@ -110,6 +117,8 @@ class Routes(dict[type, Route]):
         """The routes for every operation but moving: they pass over functions and a class's own `.to`."""
         self.leaves: set[type] = set()
         """The types seen so far that hold no tensor, for checking a long list in one call."""
+        self.plain_tensor = torch.Tensor if self[torch.Tensor] is TENSOR else None
+        """`torch.Tensor`, unless the user has registered something for it."""
 
     def __missing__(self, cls: type) -> Route:
         if len(self) >= 4096:  # some programs make a class per batch

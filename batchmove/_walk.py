@@ -1,6 +1,6 @@
 """The walker: rebuilds a batch around new tensors, copying only what has to change."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from batchmove import _anatomy
 from batchmove._errors import warn
 from batchmove._paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
-from batchmove._route import TENSOR, VALUE, Children, Kind, Opener, Route, Routes, Stuck
+from batchmove._route import SHARED, VALUE, Children, Kind, Opener, Route, Routes, Stuck
 from batchmove._rules import Rule, merge
 
 Convert = Callable[..., torch.Tensor]
@@ -17,9 +17,8 @@ Convert = Callable[..., torch.Tensor]
 HUGE = 10_000
 """Items in a part, above which walking it for nothing is worth a warning."""
 
-# The exact built-in containers, which the walker rebuilds in line. Their openers serve the other traversals.
-DICT, LIST, TUPLE = "dict", "list", "tuple"
-_OPEN = Kind.OPEN
+# Looked up once, for the hot loop.
+_OPEN, _TENSOR, _new, _set = Kind.OPEN, Kind.TENSOR, object.__new__, object.__setattr__
 
 
 class _TooDeep(Exception):
@@ -35,23 +34,28 @@ class Walk:
 
     verb = "move"
     copies_all = False
-    unfilled: Any = None
-    """Truthy while some converted tensors hold no values yet."""
-
-    # Rarely needed, so they start on the class.
     _again = False
-    _guessed = 0
-    _cycles: "_Cycles | None" = None
     _stuck: dict[Path, str] | None = None
-    huge: list[tuple[Path, Any, int]] | None = None
-    """Large parts in which nothing changed, innermost first."""
 
-    def __init__(self, routes: Routes, convert: Convert, prefix: Path = ()) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        convert: Convert,
+        prefix: Path = (),
+        unfilled: Sized = (),
+        device: torch.device | None = None,
+    ) -> None:
         self.routes = routes
-        self._convert = convert
-        self._prefix = prefix
-        self._items = 0
         self.converted: dict[Hashable, Any] = {}
+        self.huge: list[tuple[Path, Any, int]] = []
+        """Large parts in which nothing changed, innermost first."""
+        self._convert = convert
+        self._device = device  # given if `convert(tensor)` is `tensor.to(device)`, to save the call
+        self._prefix = prefix
+        self._unfilled = unfilled  # the converted tensors that hold no values until `finish`
+        self._plain = routes.plain_tensor  # the type that needs no dispatch; `None` inside a plain object
+        self._items = 0
+        self._cycles: _Cycles | None = None
         self._built: dict[Hashable, Any] = {}
         self._trail: dict[int, Hashable] = {}  # the open objects by id, each with the key being visited
         self._flat: dict[int, Children] = {}  # also keeps computed children alive, so that ids stay unique
@@ -64,7 +68,7 @@ class Walk:
         try:
             while True:
                 out = self._visit(batch, self.routes[type(batch)], rule)
-                if self.unfilled:
+                if self._unfilled:
                     self.finish()
                 if not self._again:
                     break
@@ -106,19 +110,19 @@ class Walk:
             return self.leave(obj)
         kind = route.kind
         if kind is _OPEN:
-            return self._open(obj, route.opener, rule, id(obj))
-        if kind is Kind.VALUE or kind is Kind.SHARED:
-            return obj
+            return self._open(obj, route, rule, id(obj))
         key: Hashable
-        if kind is Kind.TENSOR:
+        if kind is _TENSOR:
             dtype = None if rule is None else rule.dtype
             if dtype is not None and (obj.dtype is dtype or not obj.is_floating_point()):
                 dtype = None
             key = id(obj) if dtype is None else (id(obj), dtype)
             if key not in self.converted:
                 self.converted[key] = self._convert(obj, dtype)
-                if self._guessed and self.converted[key] is not obj:
+                if self._plain is None and self.converted[key] is not obj:
                     self.guessed_at(obj)
+        elif route is VALUE or route is SHARED:
+            return obj
         else:
             key = id(obj) if rule is None else (id(obj), rule)
             if key not in self.converted:
@@ -130,84 +134,94 @@ class Walk:
             self.stuck("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
         return self.leave(array)
 
-    def _open(self, obj: Any, opener: Opener, rule: Rule | None, ident: int) -> Any:
+    def _open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
         # This is the hot loop, and the one stack frame that a level of nesting costs.
+        built, trail, leaves = self._built, self._trail, self.routes.leaves
         memo_key = ident if rule is None else (ident, rule)
-        built, trail, routes = self._built, self._trail, self.routes
         if memo_key in built:
             return built[memo_key]
         if ident in trail:
-            return self._loop_back(obj, opener, rule)
+            return self._loop_back(obj, route, rule)
         if len(trail) >= MAX_DEPTH:
             raise _TooDeep
 
-        shape = opener.name
-        before = self._items
+        inline, plain = route.inline, self._plain
         pairs: Any
-        if shape is LIST or shape is TUPLE:
+        if inline is dict:
+            children, pairs = obj, obj.items()
+        elif inline is object:
+            children = obj.__dict__
+            pairs = children.items()
+        elif inline is not None:
             children = obj
-            leaves = routes.leaves
             pairs = () if obj and type(obj[0]) in leaves and leaves.issuperset(map(type, obj)) else enumerate(obj)
-        elif shape is DICT:
-            children = obj
-            pairs = obj.items()
         else:
             children = self._flat.get(ident)
             if children is None:
-                children = self._flat[ident] = opener.flatten(obj)
+                children = self._flat[ident] = route.opener.flatten(obj)
             pairs = children.items()
-            if opener.keeps is not None:
-                rule = merge(rule, opener.keeps)
-            if opener.guessed:
-                self._guessed += 1
-        self._items += len(children)
+            rule = merge(rule, route.opener.keeps)
+            if route.opener.guessed:
+                self._plain = None
+        before = self._items
+        self._items = before + len(children)
 
         new: Any = None
-        if pairs:
-            trail[ident] = None
-            simple = rule is None and not self._guessed
-            converted, convert = self.converted, self._convert
+        quick = self._plain if rule is None else None
+        converted, device = self.converted, self._device
+        key = last = None
+        try:
             for key, child in pairs:
-                route = routes[type(child)]
-                if route is VALUE:
-                    continue
-                trail[ident] = key
-                if route is TENSOR and simple:
-                    out = converted.get(child_id := id(child))
-                    if out is None:
-                        out = converted[child_id] = convert(child)
-                else:
-                    below = None if rule is None else rule.step(key)
-                    if route.kind is _OPEN and (below is None or not below.keep):
-                        out = self._open(child, route.opener, below, id(child))
+                cls = type(child)
+                if cls is quick:
+                    child_id = id(child)
+                    if child_id in converted:
+                        out = converted[child_id]
                     else:
-                        out = self._visit(child, route, below)
+                        out = converted[child_id] = self._convert(child) if device is None else child.to(device)
+                elif cls in leaves:
+                    continue
+                else:
+                    trail[ident] = key
+                    if cls is not last:
+                        last, inner = cls, self.routes[cls]
+                    below = None if rule is None else rule.step(key)
+                    if inner.kind is _OPEN and (below is None or not below.keep):
+                        out = self._open(child, inner, below, id(child))
+                    else:
+                        out = self._visit(child, inner, below)
                 if out is not child:
                     if new is None:
-                        new = list(obj) if shape is LIST or shape is TUPLE else {**children}
+                        new = [*obj] if inline is list or inline is tuple else {**children}
                     new[key] = out
+        except Exception:
+            trail[ident] = key
+            raise
+        if last is not None:
             del trail[ident]
+        if inline is None:
+            self._plain = plain
 
-        if opener.guessed:
-            self._guessed -= 1
         if new is None and self.copies_all:
-            new = list(obj) if shape is LIST or shape is TUPLE else {**children}
+            new = [*obj] if inline is list or inline is tuple else {**children}
         if new is None:
             new = obj
             if self._items - before > HUGE:
-                self.huge = self.huge or []
-                self.huge.append((self.path, obj, self._items - before))
-        elif shape is TUPLE:
+                self.huge += [(self.path, obj, self._items - before)]
+        elif inline is tuple:
             new = tuple(new)
-        elif shape is not DICT and shape is not LIST:
-            new = self._rebuild(obj, opener, new)
+        elif inline is object:
+            state, new = new, _new(type(obj))
+            _set(new, "__dict__", state)
+        elif inline is None:
+            new = self._rebuild(obj, route.opener, new)
         if self._cycles is not None:
-            new = self._close_cycle(obj, opener, new, ident)
+            new = self._close_cycle(obj, route.opener, new, ident)
         built[memo_key] = new
         return new
 
     def _rebuild(self, obj: Any, opener: Opener, children: Children) -> Any:
-        if not opener.inert and self.unfilled:
+        if not opener.inert and self._unfilled:
             self._again = True  # users' code must not see unfilled tensors
             return obj
         try:
@@ -216,7 +230,7 @@ class Walk:
             self.stuck(str(stuck))
             return obj if stuck.result is None else stuck.result
 
-    def _loop_back(self, obj: Any, opener: Opener, rule: Rule | None) -> Any:
+    def _loop_back(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         """What a child should point at, in place of an ancestor that is still open."""
         cycles = self._cycles = self._cycles or _Cycles()
         ident = id(obj)
@@ -227,7 +241,7 @@ class Walk:
             if _anatomy.container_base(type(obj)) in _anatomy.IMMUTABLE:
                 # It cannot be filled later, so build it now: the cycle also runs through something that can.
                 inner = -len(self._trail)
-                cycles.shells.setdefault(ident, self._open(obj, opener, rule, inner))
+                cycles.shells.setdefault(ident, self._open(obj, route, rule, inner))
                 self._flat.pop(inner, None)
                 self._built.pop(inner if rule is None else (inner, rule))
             else:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove import _anatomy, _walk
+from batchmove import _anatomy
 from batchmove._route import Children, Opener
 
 
@@ -30,7 +30,8 @@ def new_attributes(values: Mapping[str, Any], children: Children) -> dict[str, A
 
 
 class Dict(Opener):
-    name = _walk.DICT
+    name = "dict"
+    inline = dict
 
     def flatten(self, obj: Any) -> Children:
         return obj  # type: ignore[no-any-return]
@@ -52,8 +53,8 @@ class DictLike(Opener):
 
 
 class Sequence(Opener):
-    def __init__(self, name: str = "sequence") -> None:
-        self.name = name
+    def __init__(self, name: str = "sequence", inline: type | None = None) -> None:
+        self.name, self.inline = name, inline
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
         return dict(enumerate(_anatomy.contents(obj)))
@@ -113,7 +114,7 @@ def container_opener(cls: type) -> Opener | None:
     if cls is dict:
         return Dict()
     if cls is list or cls is tuple:
-        return Sequence(_walk.LIST if cls is list else _walk.TUPLE)
+        return Sequence(cls.__name__, cls)
     if issubclass(base, Mapping):
         return DictLike()
     if base in (set, frozenset):

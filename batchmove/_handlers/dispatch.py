@@ -121,7 +121,7 @@ def _is_shared(cls: type) -> bool:
 
 
 def _opened(opener: Opener) -> Route:
-    return Route(Kind.OPEN, opener.name, opener)
+    return Route(Kind.OPEN, opener.name, opener, inline=opener.inline)
 
 
 def _own_to(cls: type) -> Route:

@@ -23,29 +23,15 @@ def _shell(obj: Any) -> Any:
 
 
 class Record(Opener):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cls: Any) -> None:
         self.name = name
+        self.inline = object if cls.__new__ is object.__new__ and not _anatomy.slots(cls) else None
 
     def flatten(self, obj: Any) -> Children:
         return _anatomy.attributes(obj)
 
     def rebuild(self, obj: Any, children: Children) -> Any:
         return _anatomy.assign(_shell(obj), children)
-
-
-class DictRecord(Record):
-    """A record whose whole state is its `__dict__`: the common case, made quick."""
-
-    def flatten(self, obj: Any) -> Children:
-        return obj.__dict__  # type: ignore[no-any-return]
-
-    def rebuild(self, obj: Any, children: Children) -> Any:
-        try:
-            new = object.__new__(type(obj))
-        except TypeError:
-            new = _shell(obj)
-        new.__dict__.update(children)
-        return new
 
 
 class Pydantic(Opener):
@@ -133,10 +119,10 @@ class Wrapper(Opener):
             if not isinstance(store, dict if self._keyed else list | tuple) or len(store) != len(obj):
                 continue
             items = _anatomy.contents(store) if self._keyed else dict(enumerate(_anatomy.contents(store)))
-            if items.keys() == set(obj) if self._keyed else True:
-                if all(obj[key] is item for key, item in items.items()):
-                    del values[name]
-                    return name, items, values
+            same_keys = not self._keyed or items.keys() == set(obj)
+            if same_keys and all(obj[key] is item for key, item in items.items()):
+                del values[name]
+                return name, items, values
         return None, {}, values
 
     def _computed(self, obj: Any) -> dict[Any, Any]:
@@ -220,4 +206,4 @@ def object_opener(cls: type) -> Opener | None:
     name = next((name for mark, name in _RECORD_MARKS.items() if _anatomy.definer(cls, mark)), None)
     if name is None and not issubclass(cls, SimpleNamespace):
         return Plain(cls)
-    return (Record if _anatomy.slots(cls) else DictRecord)(name or "namespace")
+    return Record(name or "namespace", cls)

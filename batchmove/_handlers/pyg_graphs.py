@@ -85,6 +85,10 @@ def _pointers(owners: torch.Tensor, graphs: int) -> tuple[torch.Tensor, torch.Te
     return slices, None if bool((owners.diff() >= 0).all()) else owners.argsort(stable=True)
 
 
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+
+
 def _is_sparse(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is not torch.strided
 
@@ -170,15 +174,15 @@ class _Division:
         if isinstance(value, Mapping | list | tuple):
             members = value.items() if isinstance(value, Mapping) else enumerate(value)
             return {k: self._guess(key, (*path, k), member, axis) for k, member in members}
-        if not isinstance(value, torch.Tensor | np.ndarray) or not value.ndim:
+        if not _has_rows(value):
             if type_name(value) not in ("SparseTensor", "TensorFrame"):
                 return None
             raise Refusal(f"{name!r} is a {type_name(value)}, which is not supported. Collate each shard itself.")
         nodes = self.nodes(key)
         if _is_sparse(value) and nodes is not None and value.shape == (int(nodes[-1]),) * 2:
             return _Share((0, 1), torch.stack([nodes, nodes], 1))
-        is_index = isinstance(value, torch.Tensor) and not value.is_floating_point()
-        if is_index and ("index" in name or name == "face") and (share := self._indices(key, value)):
+        is_index = ("index" in name or name == "face") and isinstance(value, torch.Tensor)
+        if is_index and not value.is_floating_point() and (share := self._indices(key, value)):
             return share
         edges = self._edges(key)
         options = [nodes is not None and _Share(0, nodes), edges and edges._replace(increments=None), _Share(0, graphs)]
@@ -317,7 +321,7 @@ def cut(data: Any, bounds: Bounds, rule: Rule | None) -> list[Any]:
     stores = {}
     for key, store in division.stores.items():
         shares = division.shares(key)
-        stores[key] = _items(store), shares, _recorded_names(division, key, shares), _node_counts(division, key)
+        stores[key] = (_items(store), shares, _recorded_names(division, key, shares), _node_counts(division, key))
     return [
         _assemble(
             data,

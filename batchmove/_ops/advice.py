@@ -18,14 +18,12 @@ _HABIT = 3
 _MEMORY = 1024
 
 
-def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern], prefix: Path = ()) -> None:
+def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
     waiting = dict.fromkeys(pattern for pattern in patterns if not pattern.matches_everything)
     rule = compile_rule(waiting)
-    for key in prefix:
-        rule = rule and rule.step(key)
     for place in survey(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
         if place.rule is not None:
-            # Below a kept part or a type that cuts itself we do not look, so give the benefit of the doubt.
+            # Below a kept part we do not look, so give the benefit of the doubt.
             found = [pattern for pattern, _ in place.rule.cursors] if place.kept else place.rule.matched
             for pattern in found:
                 waiting.pop(pattern, None)

@@ -1,7 +1,8 @@
 """Check a device once, and know how to copy to it."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ from batchmove._walk import Convert
 DeviceLike = torch.device | str | int
 
 
-class Target(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Target:
     device: torch.device
     streams: bool
     """Whether this is an accelerator with pinned memory, where a copy may safely be asynchronous."""
@@ -25,8 +27,10 @@ def streaming_accelerator() -> torch.device | None:
 
 
 def _direct(device: torch.device, non_blocking: bool) -> Convert:
+    plain = torch.Tensor
+
     def convert(tensor: Any, dtype: torch.dtype | None = None) -> Any:
-        if type(tensor) is torch.Tensor:
+        if type(tensor) is plain:
             return tensor.to(device, dtype, non_blocking)  # keywords cost a tenth more
         moved = tensor.to(device, non_blocking=True) if non_blocking else tensor.to(device)
         return moved if dtype is None else moved.to(dtype)
@@ -63,6 +67,8 @@ def _target(given: DeviceLike) -> Target:
 
 
 def target(device: DeviceLike) -> Target:
-    if not isinstance(device, (torch.device, str, int)) or type(device) is bool:
-        raise UsageError(f'the device must be a torch.device, an index or a string such as "cuda:0", not {device!r:.80}.')
+    if type(device) is not torch.device and (not isinstance(device, str | int) or type(device) is bool):
+        raise UsageError(
+            f'the device must be a torch.device, an index or a string such as "cuda:0", not {device!r:.80}.'
+        )
     return _target(device)

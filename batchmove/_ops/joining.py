@@ -166,8 +166,11 @@ class Gather(Concat):
         if all(isinstance(item, str | bytes) for part in parts for item in part.items or ()):
             return True
         if isinstance(first.obj, tuple) or any(isinstance(item, torch.Tensor) for item in first.items or ()):
-            return bool(first.path) and None not in self._sizes and self._matches_sizes(parts) and not any(
-                isinstance(item, torch.Tensor) for item in first.items or ()
+            return (
+                bool(first.path)
+                and None not in self._sizes
+                and self._matches_sizes(parts)
+                and not any(isinstance(item, torch.Tensor) for item in first.items or ())
             )
         return True
 

@@ -13,7 +13,7 @@ from batchmove._ops import advice, devices, joining, moving, reading, splitting
 from batchmove._ops.devices import DeviceLike
 from batchmove._ops.parts import Part, Scan
 from batchmove._ops.upload import Upload
-from batchmove._paths import type_name
+from batchmove._paths import Path, type_name
 from batchmove._registry import DEFAULT, Registry
 from batchmove._route import Routes, SharedState
 from batchmove._rules import PatternLike
@@ -91,27 +91,20 @@ class Mover(SharedState):
 
     def move(self, batch: T, device: DeviceLike) -> T:
         """The batch on `device`, with the same types. The original is not changed."""
-        routes = routes_of(self._registry)
         try:
-            target = devices.target(device)
-            packs = target.streams and self._pack is not False
-            upload = Upload(target, self._non_blocking, self._pack) if packs else None
-            walk = moving.Move(routes, target, self._non_blocking, upload)
-            moved: T = walk.run(batch, self._moving)
+            moved: T = self._run(self._walk_to(device), batch)
         except Exception as error:
             if str(device).partition(":")[0] == "mps":
-                moving.refuse_float64(batch, routes, self._moving, error)
+                moving.refuse_float64(batch, self._routes, self._moving, error)
             raise
-        if self._unchecked or walk.huge or walk.large:
-            self._advise(batch, walk)
         return moved
 
     __call__ = move
 
     def pin(self, batch: T) -> T:
         """The batch in pinned memory. Where there is no accelerator, nothing is pinned."""
-        walk = (moving.Pin if devices.streaming_accelerator() else moving.Cast)(self._routes)
-        pinned: T = walk.run(batch, self._moving)
+        can_pin = devices.streaming_accelerator() is not None
+        pinned: T = moving.Pin(self._routes).run(batch, self._moving) if can_pin else self._cast(batch)
         self._check_patterns("move", batch)
         return pinned
 
@@ -134,7 +127,9 @@ class Mover(SharedState):
     def scatter(self, batch: T, devices: Sequence[DeviceLike]) -> list[T]:
         """Split, and move each shard to its device. With fewer samples than devices, the last get none."""
         targets = _checked_devices(devices)
-        return [self.move(shard, device) for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)]
+        return [
+            self.move(shard, device) for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
+        ]
 
     def gather(self, shards: Sequence[Any], device: DeviceLike) -> Any:
         """Move outputs to `device` and merge them. Numbers and 0-d tensors are stacked, one per shard."""
@@ -151,12 +146,31 @@ class Mover(SharedState):
         if patterns := self._unchecked.pop(use, None):
             advice.warn_unmatched(batch, self._routes, patterns)
 
-    def _advise(self, batch: Any, walk: moving.Move) -> None:
-        self._check_patterns("move", batch)
+    def _cast(self, batch: Any) -> Any:
+        """Apply the `dtype` rules where the batch is."""
+        return moving.Cast(self._routes).run(batch, self._moving) if self._options["dtype"] else batch
+
+    def _walk_to(self, device: DeviceLike) -> moving.Move:
+        target = devices.target(device)
+        packs = target.streams and self._pack is not False
+        upload = Upload(target, self._non_blocking, self._pack) if packs else None
+        return moving.Move(routes_of(self._registry), target, self._non_blocking, upload)
+
+    def _run(self, walk: moving.Move, batch: Any, prefix: Path | None = None) -> Any:
+        """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
+        rule = self._moving
+        for key in prefix or ():
+            rule = rule if rule is None or rule.keep else rule.step(key)
+        moved = walk.run(batch, rule)
+        if prefix:
+            return moved
+        if self._unchecked:
+            self._check_patterns("move", batch)
         if walk.huge:
             self._habits.walked_in_vain(walk.huge, self._routes)
         if walk.large:
             self._habits.uploaded(walk.large)
+        return moved
 
     def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Part, int | None]:
         if self._unchecked:
@@ -253,7 +267,8 @@ def _frozen(value: Any) -> tuple[type, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _cached(options: tuple[tuple[str, tuple[type, Any]], ...]) -> Mover:
-    return Mover(**{name: kind(value) if kind in (dict, list) else value for name, (kind, value) in options})
+    thawed: dict[str, Any] = {name: kind(value) if kind in (dict, list) else value for name, (kind, value) in options}
+    return Mover(**thawed)
 
 
 PLAIN = Mover()

@@ -1,5 +1,6 @@
 """The walks that move, cast and pin."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -55,14 +56,17 @@ class Pin(_walk.Walk):
 class Move(_walk.Walk):
     large: list[tuple[Path, torch.Tensor]] | None = None
     """Large tensors that were found by opening plain objects, and copied."""
+    moved_before: Container[int] = ()
+    """The ids of what functions and `.to` methods gave in an earlier move. They are not called on those again."""
 
     def __init__(self, routes: Routes, target: Target, non_blocking: bool, upload: Upload | None) -> None:
         self._target, self._non_blocking, self._upload = target, non_blocking, upload
-        if upload is None:
-            super().__init__(routes, target.non_blocking if non_blocking else target.blocking)
+        if upload is not None:
+            _walk.Walk.__init__(self, routes, upload.convert, (), upload.pending)
+        elif non_blocking and target.streams:
+            _walk.Walk.__init__(self, routes, target.non_blocking)
         else:
-            super().__init__(routes, upload.convert)
-            self.unfilled = upload.pending
+            _walk.Walk.__init__(self, routes, target.blocking, (), (), target.device)
 
     def finish(self) -> None:
         assert self._upload is not None
@@ -75,6 +79,8 @@ class Move(_walk.Walk):
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         assert route.call is not None
+        if id(obj) in self.moved_before:
+            return obj
         if rule is not None:
             self._refuse_keep_inside(obj, route, rule)
         given = _walk.structural_copy(obj, self.routes) if route.kind is Kind.OWN_TO else obj

@@ -12,20 +12,17 @@ _DTYPES = frozenset(
 )
 
 
-def is_packable(tensor: torch.Tensor) -> bool:
+def is_packable(tensor: torch.Tensor, cast_to: torch.dtype | None = None) -> bool:
     """Whether the tensor is nothing but a dtype, a shape and values in host memory."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
         and not tensor.requires_grad
         and tensor.dtype in _DTYPES
+        and (cast_to is None or cast_to in _DTYPES)
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )
-
-
-def can_hold(dtype: torch.dtype) -> bool:
-    return dtype in _DTYPES
 
 
 def plan(templates: Sequence[torch.Tensor]) -> tuple[list[int], int]:
@@ -62,6 +59,13 @@ def read(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.T
         views.append(_view(typed, offset, result))
     for _, targets, views in groups.values():
         torch._foreach_copy_(targets, views)  # fused only within one dtype
+
+
+def read_on_host(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.Tensor]) -> None:
+    """`read` for the host, without the views."""
+    base = buffer.data_ptr()
+    for offset, result in zip(offsets, results, strict=True):
+        ctypes.memmove(result.data_ptr(), base + offset, result.nbytes)
 
 
 def _view(typed: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 docs/splitting.md states the rule that this implements.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ def _is_undecided(part: Part) -> bool:
     return part.items is not None and not part.per_sample
 
 
-def _kind(part: Part, depth: int = 3) -> Hashable:
+def _kind(part: Part, depth: int = 3) -> object:
     """What samples have in common, however much their sizes differ."""
     obj = part.obj
     if part.opener is None and part.loops_to is None:
@@ -203,9 +202,9 @@ def _suspects(root: Part) -> list[Part]:
     """The parts to name in an error, leaving out the insides of lists that are probably per sample."""
     firm = next((part.rows for part in root.leaves() if not any(type(step) is int for step in part.path[1:])), None)
     for part in root.walk():
-        if part.path and part.rows is not None and _is_undecided(part) and _is_alike(part):
-            if part.rows == MIXED or len(part.items or ()) == firm != part.rows:
-                part.per_sample, part.rows = True, len(part.items or ())
+        likely = part.rows == MIXED or len(part.items or ()) == firm != part.rows
+        if likely and part.path and part.rows is not None and _is_undecided(part) and _is_alike(part):
+            part.per_sample, part.rows = True, len(part.items or ())
     return list(root.leaves())
 
 
@@ -226,6 +225,8 @@ def disagreement(parts: list[Part], verb: str) -> BatchMoveError:
         shape = () if part.opener or getattr(part.obj, "is_nested", False) else tuple(part.obj.shape)
         if size in shape:
             axis = shape.index(size)
-            cure += f" If {show(part.path)} has its samples on axis {axis}, pass dims={{{as_pattern(part.path)}: {axis}}}."
+            cure += (
+                f" If {show(part.path)} has its samples on axis {axis}, pass dims={{{as_pattern(part.path)}: {axis}}}."
+            )
             break
     return BatchMoveError(f"cannot {verb} this batch: {_has(good)}, but {_has(odd).replace(' rows', '')}.\n{cure}")

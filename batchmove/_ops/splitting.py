@@ -86,7 +86,7 @@ class Cut:
         pieces = [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=True)]
         if len(columns) < len(part.children):
             pieces = [{**part.children, **piece} for piece in pieces]
-        if type(part.obj) is not dict or opener.name != "dict":
+        if opener.inline is not dict:
             pieces = [opener.rebuild(part.obj, piece) for piece in pieces]
         if opener.size_attribute is not None:
             for piece, size in zip(pieces, self._sizes, strict=True):

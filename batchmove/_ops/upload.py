@@ -59,11 +59,10 @@ class Upload:
         self._largest = self._packs_up_to = {None: SMALL, True: CHUNK, False: 0}[pack]
 
     def convert(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if packing.is_packable(tensor) and 0 < tensor.nbytes <= self._largest:
-            if dtype is None or packing.can_hold(dtype):
-                result = torch.empty_like(tensor, dtype=dtype, device=self.device)
-                self.pending.append((tensor, result))
-                return result
+        if packing.is_packable(tensor, dtype) and 0 < tensor.nbytes <= self._largest:
+            result = torch.empty_like(tensor, dtype=dtype, device=self.device)
+            self.pending.append((tensor, result))
+            return result
         return self._direct(tensor, dtype)
 
     def finish(self) -> None:
@@ -131,6 +130,10 @@ class SideUpload(Upload):
             for source, result in pairs:
                 if source.nbytes > self._packs_up_to:
                     self._send_alone(source, result)
+
+    def hand_over(self) -> None:
+        """Make the caller's stream wait for the copies."""
+        torch.accelerator.current_stream(self.device).wait_stream(self._side)
 
     def _send_alone(self, source: torch.Tensor, result: torch.Tensor) -> None:
         if source.is_pinned() and source.stride() == result.stride() and source.dtype is result.dtype:

@@ -1,0 +1,1 @@
+"""Say which tensor, which sample and which rank."""

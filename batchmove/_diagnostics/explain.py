@@ -1,0 +1,160 @@
+"""`explain`: name the tensor behind a device error, and the cure."""
+
+import collections
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchmove._diagnostics.describe import describe_with
+from batchmove._errors import UsageError
+from batchmove._ops.mover import PLAIN, Mover
+from batchmove._paths import as_pattern, dotted, show, type_name
+from batchmove._route import Kind
+from batchmove._survey import Place, survey, tensors_in
+
+_DEVICE_ERROR = re.compile(
+    r"same device|expected device|is on \S+, different from|Input type \(.*\) and (weight|bias) type|"
+    r"should be either on cpu|has not been allocated on MPS|Expected a '\w+' device type|Expected all tensors",
+    re.IGNORECASE,
+)
+_MOST = 8
+
+
+@contextlib.contextmanager
+def explain(batch: Any, module: nn.Module | None = None) -> Iterator[None]:
+    """Add a note to a torch error raised in the block: which tensors are on the odd device, and the cure.
+
+    The exception keeps its type. The note ends with a description of the batch.
+    """
+    if module is not None and not isinstance(module, nn.Module):
+        raise UsageError(f"explain takes the batch and then the torch.nn.Module, not a {type_name(module)}.")
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        mover = getattr(module, "batch_mover", None)
+        for line in diagnose(error, batch, module, mover if isinstance(mover, Mover) else PLAIN):
+            error.add_note(line)
+        raise
+
+
+def diagnose(error: BaseException, batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
+    """The notes for an error. A fault of ours becomes a note too, and never hides the real error."""
+    notes = []
+    try:
+        if "'lengths' argument should be" in str(error):
+            notes += _lengths(error, batch, mover)
+        elif _DEVICE_ERROR.search(str(error)):
+            notes += _devices(batch, module, mover)
+        notes = [f"batchmove: {note}" for note in notes]
+        notes.append(f"batchmove: the batch is\n{describe_with(batch, mover)}")
+    except Exception as failure:
+        notes.append(f"batchmove: could not look into the batch ({type_name(failure)}).")
+    return notes
+
+
+def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
+    places = [p for p in tensors_in(batch, mover._routes) if p.obj.ndim == 1 and not p.obj.is_cpu]
+    passed = {id(frame.f_locals.get("lengths")) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    integers = [place for place in places if not place.obj.is_floating_point()]
+    named = [place for place in integers if place.path[-1:] == (1,) or "len" in dotted(place.path[-1:])]
+    found = [place for place in places if id(place.obj) in passed] or named
+    if not found:
+        return ["the sequence lengths must be on the host. Pass lengths.cpu(), or keep them there with a keep rule."]
+    rule = ", ".join(as_pattern(place.path) for place in found)
+    return [
+        f"the sequence lengths in {_some([show(place.path) for place in found])} are on {found[0].obj.device}, but "
+        f"packing needs them on the host. Leave them there with keep=[{rule}]; under Lightning, "
+        f"batch_mover = batchmove.Mover(keep=[{rule}])."
+    ]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST]) + (f" and {len(names) - _MOST} more" if len(names) > _MOST else "")
+
+
+def _main_device(tensors: list[torch.Tensor]) -> torch.device | None:
+    """Where most of the tensors are, taking any accelerator over the CPU."""
+    counts = collections.Counter(tensor.device for tensor in tensors)
+    return max(counts, key=lambda device: (device.type != "cpu", counts[device]), default=None)
+
+
+def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> Iterator[str]:
+    """The strays, as a phrase for each device that they are on."""
+    groups = collections.defaultdict(list)
+    for name, tensor in named:
+        if tensor.device != wanted and (tensor.ndim or not tensor.is_cpu):  # a host scalar mixes with anything
+            groups[tensor.device].append(name)
+    for device, names in groups.items():
+        yield f"{_some(names)} {'is' if len(names) == 1 else 'are'} on {device}"
+
+
+def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
+    inputs = list(tensors_in(batch, mover._routes, mover._moving))
+    weights = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
+    model_device = _main_device([tensor for _, tensor in weights])
+    input_device = _main_device([place.obj for place in inputs])
+    wanted = model_device if model_device and (model_device.type != "cpu" or not input_device) else input_device
+    if wanted is None:
+        return []
+    notes = []
+    if model_device is not None and model_device != wanted:
+        notes.append(
+            f"the model is still on {model_device}, while its input is on {wanted}. Call model.to('{wanted}') first. "
+            "Lightning moves the model only after setup(), so run it in on_fit_start or later."
+        )
+    elif module is not None:
+        for phrase in _by_device([(show(tuple(name.split("."))), t) for name, t in weights], wanted):
+            notes.append(
+                f"in the model, {phrase}, and the rest on {wanted}. Create layers before model.to(), or call it again."
+            )
+    if module is not None and model_device in (None, wanted):
+        notes += _unregistered(module, wanted)
+    for kept in (False, True):
+        for phrase in _by_device([(show(p.path), p.obj) for p in inputs if p.kept is kept], wanted):
+            cure = (
+                "because a keep rule leaves it there. If the model computes with it, remove the rule."
+                if kept
+                else f"not {wanted}. Move the whole batch with batchmove.move(batch, '{wanted}'); "
+                "under Lightning, add BatchMoveMixin."
+            )
+            notes.append(f"in the batch, {phrase}, {cure}")
+    return notes or [
+        f"the batch{' and the model are' if weights else ' is'} wholly on {wanted}, so the odd tensor "
+        f"{'' if module else 'belongs to the model (pass it to explain) or '}is made during the call. "
+        "Give torch.zeros, torch.arange and the like device=x.device."
+    ]
+
+
+def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
+    """Tensors and layers that `module.to()` does not know about."""
+    tensors: list[tuple[str, torch.Tensor]] = []
+    layers: list[tuple[str, torch.Tensor]] = []
+    registered = set(map(id, module.modules()))
+
+    def enter(place: Place) -> bool:
+        return isinstance(place.obj, list | tuple | dict) and len(place.obj) <= 1000 and len(place.path) < 16
+
+    for prefix, owner in module.named_modules():
+        own = {
+            name: value for name, value in vars(owner).items() if name not in ("_parameters", "_buffers", "_modules")
+        }
+        for place in survey(own, PLAIN._routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()):
+            if place.route.kind is Kind.TENSOR:
+                tensors.append((show(place.path), place.obj))
+            elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:
+                layers += [(show(place.path), tensor) for tensor in [*place.obj.parameters(), *place.obj.buffers()][:1]]
+    notes = [
+        f"in the model, {phrase}, not {wanted}: model.to() does not move a plain tensor attribute. "
+        "Make it a buffer, with self.register_buffer(name, tensor)."
+        for phrase in _by_device(tensors, wanted)
+    ]
+    return notes + [
+        f"in the model, {phrase}, not {wanted}: model.to() does not see layers in a Python list or dict. "
+        "Hold them in an nn.ModuleList or nn.ModuleDict."
+        for phrase in _by_device(layers, wanted)
+    ]

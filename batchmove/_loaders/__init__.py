@@ -1,0 +1,1 @@
+"""Loaders, and what stands between a DataLoader and the training loop."""

@@ -1,0 +1,89 @@
+"""Plan an epoch. Pure functions of sizes, seed, epoch and world size; a batch is an array of row numbers."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+POOL = 100
+"""Batches in one of BucketIterator's pools."""
+
+
+def generator(seed: int, *stream: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, *stream])
+
+
+def _chunks(rows: Rows, size: int) -> list[Rows]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def make_batches(order: Rows, size: int, pool_keys: Rows | None, rng: np.random.Generator | None) -> list[Rows]:
+    """Cut `order` into batches. With `pool_keys`, sort each pool first, and with `rng` shuffle its batches."""
+    if pool_keys is None:
+        return _chunks(order, size)
+    batches: list[Rows] = []
+    for pool in _chunks(order, size * POOL):
+        made = _chunks(pool[np.argsort(pool_keys[pool], kind="stable")], size)
+        batches += made if rng is None else [made[index] for index in rng.permutation(len(made))]
+    return batches
+
+
+def split_largest(batches: Sequence[Rows], count: int) -> list[Rows]:
+    """Split the largest batches until there are `count`, or until each holds one row."""
+    if count <= len(batches):
+        return list(batches)
+    pieces = [1] * len(batches)
+    heap = [(-float(len(batch)), index) for index, batch in enumerate(batches)]
+    heapq.heapify(heap)
+    for _ in range(min(count, sum(map(len, batches))) - len(batches)):
+        index = heapq.heappop(heap)[1]
+        pieces[index] += 1
+        heapq.heappush(heap, (-len(batches[index]) / pieces[index], index))
+    return [part for b, n in zip(batches, pieces, strict=True) for part in ([b] if n == 1 else np.array_split(b, n))]
+
+
+class Deal(NamedTuple):
+    steps: list[list[Rows]]
+    """For each step, the batch of each rank."""
+    repeats: int
+    """How many batches at the very end repeat earlier rows, because there were too few rows to go round."""
+
+    def rest(self, done: int) -> list[Rows]:
+        """The batches that are left after `done` steps."""
+        batches = [batch for step in self.steps[done:] for batch in step]
+        return batches[: max(0, len(batches) - self.repeats)]
+
+
+def deal(
+    batches: Sequence[Rows],
+    world_size: int,
+    steps: int,
+    lengths: Rows | None = None,
+    rng: np.random.Generator | None = None,
+) -> Deal:
+    """Give every rank `steps` batches. There must be no more than `steps * world_size` to begin with.
+
+    With `lengths` (per row) and `rng`, the batches of one step are of similar length, so that no rank waits.
+    """
+    count = steps * world_size
+    batches = split_largest(batches, count)
+    if not batches:
+        return Deal([], 0)
+    repeats = count - len(batches)
+    if repeats or rng is None or lengths is None or world_size == 1:
+        batches += [batches[index % len(batches)] for index in range(repeats)]
+        return Deal([batches[start : start + world_size] for start in range(0, count, world_size)], repeats)
+    starts = np.cumsum([0, *map(len, batches[:-1])])
+    longest = np.maximum.reduceat(lengths[np.concatenate(batches)], starts)
+    groups = np.argsort(longest, kind="stable").reshape(steps, world_size)
+    groups = rng.permuted(groups[np.argsort(groups.min(axis=1))], axis=1)  # steps keep the batches' own order
+    return Deal([[batches[index] for index in group] for group in groups.tolist()], 0)
+
+
+def keep_fullest(batches: Sequence[Rows], count: int, lengths: Rows) -> list[Rows]:
+    """The `count` batches with the most tokens, in their order."""
+    tokens = np.array([lengths[batch].sum() for batch in batches])
+    return [batches[index] for index in np.sort(np.argsort(-tokens, kind="stable")[:count])]

@@ -1,0 +1,131 @@
+"""Which epoch a loader is in, and how far. The one state machine behind `set_epoch` and resuming."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchmove._errors import require_int
+
+
+@dataclass
+class Cursor:
+    """One pass over one epoch."""
+
+    epoch: int
+    step: int = 0
+    """Batches that this rank has been given at the current world size."""
+    world_size: int = 1
+    earlier: list[tuple[int, int]] = field(default_factory=list)
+    """The world size and the steps of each earlier stretch of this epoch."""
+    steps: int | None = None
+    """The last step, where that is known beforehand."""
+    resumed: bool = False
+    used: bool = False
+    drawn: int = 0
+    running: bool = False
+    exhausted: bool = False
+
+
+class Position:
+    """Hands a cursor to each iteration.
+
+    A trainer calls `announce` with its own count of epochs, the label. That is the loader's epoch too, until
+    a resume makes the trainer skip a number; from then on they differ by `_lag`.
+    """
+
+    def __init__(self) -> None:
+        self.cursor = Cursor(0)
+        self.reads_ahead = False
+        """Whether the consumer draws each batch one step before it uses it."""
+        self._label = self._lag = 0
+        self._asked: int | None = None  # the label announced since the state was loaded
+        self._expecting = True  # no label has been announced for this run yet
+        self._begin_again = False
+        self._drop_rest = False
+
+    @property
+    def is_waiting_to_resume(self) -> bool:
+        return self.cursor.resumed and not self.cursor.used
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = require_int("epoch", epoch, 0)
+        if not (self.is_waiting_to_resume and epoch == self.cursor.epoch):
+            self.cursor = Cursor(epoch)
+        self._label = self._asked = epoch + self._lag
+
+    def prepare(self, label: int, *, continues: bool, reads_ahead: bool) -> None:
+        """Hear from the mixin what Lightning is about to do, which `announce` alone leaves us to guess."""
+        if not self.is_waiting_to_resume:
+            self.cursor, self._label = Cursor(max(0, label - self._lag)), label
+        self._expecting, self._drop_rest, self.reads_ahead = True, not continues, reads_ahead
+
+    def announce(self, label: int) -> None:
+        label, cursor = require_int("epoch", label, 0), self.cursor
+        # Lightning draws the first batch of a loader without a length before it announces the first epoch.
+        self._begin_again = self._expecting and cursor.running and cursor.drawn > 0
+        self._expecting = False
+        if self._begin_again:
+            self.reads_ahead = True
+            if cursor.resumed:
+                self._lag = label - cursor.epoch
+            self._label = label
+        elif self.is_waiting_to_resume:
+            self._asked = label
+        else:
+            self.cursor, self._label = Cursor(max(0, label - self._lag)), label
+
+    def begin(self, world_size: int) -> Cursor:
+        cursor = self.cursor
+        if cursor.used:
+            cursor = Cursor(cursor.epoch + (not self._begin_again))
+            self._begin_again = False
+        elif cursor.resumed:
+            cursor.exhausted |= self._drop_rest and cursor.step > 0
+        self._drop_rest = False
+        if cursor.step and cursor.world_size != world_size:
+            cursor.earlier.append((cursor.world_size, cursor.step))
+            cursor.step = 0
+        cursor.world_size, cursor.used, cursor.running = world_size, True, True
+        self.cursor = cursor
+        return cursor
+
+    def settle(self, world_size: int, found_more: bool) -> Cursor | None:
+        """After a resumed cursor's first draw. If its epoch is over and was not asked for, the next one."""
+        asked, self._asked = self._asked, None
+        if asked == self._label:
+            return None
+        if asked is not None:
+            self._lag += asked - self._label - (not found_more)
+            self._label = asked
+        if found_more:
+            return None
+        self.cursor = Cursor(self.cursor.epoch + 1 if asked is None else asked - self._lag, resumed=True)
+        return self.begin(world_size)
+
+    @property
+    def consumed(self) -> int:
+        cursor = self.cursor
+        return cursor.step - (self.reads_ahead and cursor.drawn > 0 and not cursor.exhausted)
+
+    def state(self) -> dict[str, Any]:
+        cursor = self.cursor
+        return {
+            "epoch": cursor.epoch,
+            "step": self.consumed,
+            "finished": cursor.exhausted or self.consumed == cursor.steps,
+            "world_size": cursor.world_size,
+            "earlier": [list(stretch) for stretch in cursor.earlier],
+            "label": self._label,
+            "lag": self._lag,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        cursor = Cursor(
+            epoch=require_int("epoch", state["epoch"], 0),
+            step=require_int("step", state["step"], 0),
+            world_size=require_int("world_size", state["world_size"], 1),
+            earlier=[(int(size), int(steps)) for size, steps in state["earlier"]],
+            resumed=True,
+            exhausted=bool(state["finished"]),
+        )
+        self._label, self._lag = int(state["label"]), int(state["lag"])
+        self.cursor, self._asked, self._expecting, self._begin_again = cursor, None, True, False

@@ -1,0 +1,281 @@
+"""`Prefetcher`: copy the next batches on a side stream while this one is in use.
+
+There is no thread. Each `next()` draws one more batch from the source and queues its copy, before the step's
+own kernels are queued; then it makes the caller's stream wait for the oldest copy, and hands that batch over.
+"""
+
+import collections
+import copy
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from batchmove._errors import UsageError, require_int, warn
+from batchmove._loaders import ranks
+from batchmove._loaders.base import END, Loader
+from batchmove._loaders.iterable import forward_epoch
+from batchmove._ops import devices
+from batchmove._ops.devices import DeviceLike, Target
+from batchmove._ops.mover import Mover, checked_mover
+from batchmove._ops.moving import Move
+from batchmove._ops.upload import SideUpload
+from batchmove._paths import Path, type_name
+from batchmove._pickling import Portable
+from batchmove._route import Route, Routes, SharedState
+from batchmove._rules import Rule
+from batchmove._survey import tensors_in
+
+_FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
+
+
+class _ReadAhead(Move):
+    """A move whose result does not depend on what the source does to its buffers afterwards."""
+
+    def __init__(self, routes: Routes, target: Target, upload: SideUpload, may_refill: bool) -> None:
+        super().__init__(routes, target, True, upload)
+        self._side_upload, self._may_refill = upload, may_refill
+        self.returned: list[Any] = []
+
+    def finish(self) -> None:
+        super().finish()
+        if self._again:  # users' code is about to see the results
+            self._side_upload.hand_over()
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        if self._may_refill:
+            for place in tensors_in(obj, self.routes):
+                self._side_upload.borrow(place.obj)
+        self.returned.append(moved := super().call(obj, route, rule))
+        return moved
+
+    def leave(self, obj: Any) -> Any:
+        if not self._may_refill:
+            return obj
+        if isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and obj.is_cpu):
+            if (id(obj), "left") not in self.converted:
+                self.converted[id(obj), "left"] = obj.copy() if isinstance(obj, np.ndarray) else obj.clone()
+            return self.converted[id(obj), "left"]
+        if type(obj) in (list, tuple) and obj and isinstance(obj[0], torch.Tensor | np.ndarray):
+            return type(obj)(map(self.leave, obj))
+        return obj
+
+
+class _Ready(NamedTuple):
+    batch: Any
+    copied: torch.Event
+    stream: torch.Stream
+    state: Any
+    returned: list[Any]
+    """The parts that came from users' functions and `.to` methods."""
+
+
+class _Iteration:
+    def __init__(self, owner: "Prefetcher", target: Target) -> None:
+        self._queue: collections.deque[_Ready] = collections.deque()
+        self._owner, self._target = owner, target
+        self._source: Iterator[Any] | None = iter(owner.loader)
+        self._error: Exception | None = None
+        self._borrowed: list[weakref.ref[Any]] = []
+        self._last_copy: torch.Event | None = None
+        self._side = owner._side_stream(target.device)
+        loader = owner.loader
+        # A list holds all its batches at once, and these loaders make each batch anew.
+        self._may_refill = not (
+            isinstance(loader, list | tuple)
+            or (isinstance(loader, DataLoader) and loader.num_workers > 0)
+            or (isinstance(loader, Loader) and loader._format == "TorchtextLoader")
+        )
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        owner = self._owner
+        try:
+            if not self._queue and self._source is not None:
+                owner._consumed = owner._snapshot()
+            while self._source is not None and len(self._queue) <= owner._depth:
+                self._draw()
+        except BaseException:
+            self.close()
+            raise
+        if not self._queue:
+            owner._unconsumed = 0
+            if self._error is None:
+                owner._consumed = None
+                raise StopIteration
+            try:
+                raise self._error
+            finally:
+                self._error = None
+        ready = self._queue.popleft()
+        current = torch.accelerator.current_stream(self._side.device)
+        current.wait_event(ready.copied)
+        if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
+            for place in tensors_in(ready.batch, owner._mover._routes):
+                if place.obj.device == self._side.device and place.obj.layout is torch.strided:
+                    place.obj.record_stream(current)
+        owner._consumed, owner._unconsumed = ready.state, len(self._queue)
+        owner._handing_over(ready.returned)
+        return ready.batch
+
+    def _draw(self) -> None:
+        assert self._source is not None
+        # A pinned buffer that something else still holds may be refilled by the next draw.
+        if self._last_copy and any(ref() is not None for ref in self._borrowed) and not self._last_copy.query():
+            self._last_copy.synchronize()
+        try:
+            batch = next(self._source, END)
+            if batch is END:
+                self._source = None
+            else:
+                self._queue.append(self._send(batch))
+        except Exception as error:
+            self._source, self._error = None, error  # raised in its turn, after the batches before it
+
+    def _send(self, batch: Any) -> _Ready:
+        owner, mover = self._owner, self._owner._mover
+        upload = SideUpload(self._target, mover._pack, self._side)
+        walk = _ReadAhead(mover._routes, self._target, upload, self._may_refill)
+        stream = torch.accelerator.current_stream(self._side.device)
+        try:
+            moved = mover._run(walk, batch, owner._prefix())
+            self._side.wait_stream(stream)  # for what went the direct way
+            self._last_copy = self._side.record_event()
+            self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]
+            return _Ready(moved, self._last_copy, stream, owner._snapshot(), walk.returned)
+        except BaseException:
+            upload.hand_over()
+            raise
+
+    def close(self) -> None:
+        """Abandon what was read ahead. Its memory may be reused only behind the copies that fill it."""
+        while self._queue:
+            self._queue[-1].stream.wait_event(self._queue[-1].copied)
+            self._queue.pop()
+        self._source = self._error = None
+
+    __del__ = close
+
+
+class Prefetcher(Portable, SharedState):
+    """Wraps a loader, and copies the next batches to the device while this one is in use.
+
+    It has `state_dict` and `load_state_dict` if the loader does; they count the batches that were handed
+    over, not those read ahead.
+
+    Args:
+        loader: Any iterable of batches.
+        device: By default the current accelerator. With none, batches pass through.
+        depth: How many batches are on their way besides the one in use.
+        mover: The rules for moving.
+    """
+
+    def __new__(cls, loader: Any = None, *args: Any, **kwargs: Any) -> Self:
+        # Lightning saves the state of whatever has these methods, so we must have them only if the loader does.
+        chosen: Any = ResumablePrefetcher if cls is Prefetcher and is_resumable(loader) else cls
+        return cast(Self, super().__new__(chosen))
+
+    def __init__(
+        self, loader: Iterable[Any], device: DeviceLike | None = None, *, depth: int = 2, mover: Mover | None = None
+    ) -> None:
+        if not isinstance(loader, Iterable) and not hasattr(type(loader), "__getitem__"):
+            raise UsageError(
+                f"Prefetcher wraps an iterable of batches, such as a DataLoader, not a {type_name(loader)}."
+            )
+        self.loader = loader
+        self._device = None if device is None else devices.target(device).device
+        self._depth = require_int("depth", depth, 1)
+        self._mover, self._has_rules = checked_mover("mover", mover), mover is not None
+        self._consumed: Any = None
+        self._unconsumed = 0
+        self._streams: dict[int, torch.Stream] = {}
+        self._iterations: weakref.WeakSet[_Iteration] = weakref.WeakSet()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_sharding()
+        device = self._device or devices.streaming_accelerator()
+        if device is None and not self._has_rules and not torch.accelerator.is_available():
+            return iter(self.loader)
+        target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if not target.streams:
+            return (self._mover.move(batch, target.device) for batch in self.loader)
+        if target.device.index is None:
+            target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
+        self._iterations.add(iteration := _Iteration(self, target))
+        return iteration
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the loader, or to its sampler."""
+        self._consumed = None
+        forward_epoch(self.loader, epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FORWARDED:
+            raise AttributeError(f"a Prefetcher has no attribute {name!r}; the wrapped loader is its .loader")
+        return getattr(self.loader, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_streams", "_iterations")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _streams={}, _iterations=weakref.WeakSet())
+
+    def _check_sharding(self) -> None:
+        if gives_all_to_all(self.loader):
+            warn(
+                "this Prefetcher wraps a DataLoader with no DistributedSampler, so every rank gets all the data. "
+                "Give it one; or, under Lightning, return the plain DataLoader and set the mixin's prefetch_depth."
+            )
+
+    def _side_stream(self, device: torch.device) -> torch.Stream:
+        if device.index not in self._streams:  # the allocator keeps a pool per stream, so epochs share one
+            self._streams[device.index] = torch.Stream(device)
+        return self._streams[device.index]
+
+    def _close(self) -> None:
+        for iteration in list(self._iterations):
+            iteration.close()
+
+    def _snapshot(self) -> Any:
+        return None
+
+    def _prefix(self) -> Path:
+        """Where this loader's batches lie in the batch that the patterns start at."""
+        return ()
+
+    def _handing_over(self, returned: list[Any]) -> None:
+        pass
+
+
+class ResumablePrefetcher(Prefetcher):
+    loader: Any
+
+    def _snapshot(self) -> Any:
+        state = self.loader.state_dict()
+        return state if isinstance(self.loader, Loader) else copy.deepcopy(state)
+
+    def state_dict(self) -> Any:
+        return self._snapshot() if self._consumed is None else copy.deepcopy(self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._consumed = None
+
+
+def is_resumable(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def gives_all_to_all(loader: object) -> bool:
+    return ranks.gives_everyone_everything(loader) and ranks.world().world_size > 1

@@ -1,0 +1,44 @@
+"""Keep Lightning's count of steps and epochs in line with the position of our loaders."""
+
+from typing import Any
+
+from batchmove._loaders.base import Loader
+from batchmove._loaders.iterable import length_of
+from batchmove._loaders.prefetch import Prefetcher
+
+
+def innermost(loader: Any) -> Any:
+    while isinstance(loader, Prefetcher):
+        loader = loader.loader
+    return loader
+
+
+def prepare(trainer: Any, loader: Loader, hands_over_iterator: bool) -> None:
+    """Before Lightning loads the loader's state and draws from it."""
+    progress, limit = trainer.fit_loop.epoch_loop.batch_progress, trainer.limit_train_batches
+    at_limit = isinstance(limit, int) and progress.current.ready >= limit
+    loader._position.prepare(
+        trainer.fit_loop.epoch_progress.current.processed,
+        continues=not (progress.is_last_batch or at_limit),
+        reads_ahead=length_of(loader) is None and not hands_over_iterator,
+    )
+
+
+def align(trainer: Any, loaders: list[Any]) -> None:
+    """After it has loaded the state, and before the first step."""
+    loop = trainer.fit_loop
+    ours = [loader for loader in map(innermost, loaders) if isinstance(loader, Loader)]
+    if not loop.restarting or not ours:
+        return
+    progress = loop.epoch_loop.batch_progress
+    epochs = loop.epoch_progress.current
+    if progress.is_last_batch and epochs.processed >= epochs.ready:
+        # The saved epoch is over and counted. Left alone, Lightning would spend the next one on finding that out.
+        progress.total.completed = progress.total.processed
+        progress.reset_on_run()
+        loop.epoch_loop.reset_restart_stage()
+    elif len(loaders) == 1 and (left := ours[0]._steps_left()) is not None and (steps := length_of(ours[0])):
+        # On another world size the epoch has another length, and Lightning stops when its own count gets there.
+        shift = max(0, steps - left) - progress.current.ready
+        for count in ("ready", "started", "processed", "completed"):
+            setattr(progress.current, count, max(0, getattr(progress.current, count) + shift))

@@ -1,0 +1,136 @@
+"""The handler laws, for your own tests."""
+
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from batchmove import _anatomy
+from batchmove._errors import BatchMoveError
+from batchmove._handler import Fields
+from batchmove._handlers.user import Registered
+from batchmove._ops.mover import Mover, Options
+from batchmove._paths import Path, show, type_name
+from batchmove._registry import Registry
+from batchmove._route import Kind, Route, Routes
+from batchmove._survey import survey
+
+__all__ = ["check_handler"]
+
+
+class _Broken(BatchMoveError, AssertionError):
+    """A law does not hold."""
+
+
+def check_handler(example: Any, **options: Unpack[Options]) -> None:
+    """Raise an `AssertionError` that names the law and the path, unless the handlers get `example` right.
+
+    The example should be on the CPU and hold at least two samples. The laws:
+
+    1. No operation changes the example.
+    2. Rebuilding it from its own children gives an equal object of the same type.
+    3. Moving it moves every tensor that the handler shows, unless a rule keeps it, and changes nothing else.
+    4. A `Handler` shows every tensor that the object holds.
+    5. If it has a batch size, the shards' sizes add up to that, and `concat` undoes `split`.
+    """
+    mover = Mover(**options)
+    routes, bare = mover._routes, Mover(registry=Registry())._routes
+    route = routes[type(example)]
+    if route.kind in (Kind.VALUE, Kind.SHARED):
+        raise _Broken(f"a {type_name(example)} is never opened or moved. Register a handler for it.")
+    before = _contents(example, bare, copy=True)
+    originals = {place.path: place.obj for place in survey(example, bare) if place.route.kind is Kind.TENSOR}
+
+    def check_unchanged(by: str) -> None:
+        _compare(f"{by} changed the example", before, _contents(example, bare))
+        for place in survey(example, bare):
+            if originals.get(place.path, place.obj) is not place.obj:
+                raise _Broken(f"{by} changed the example: {show(place.path)} is another tensor.")
+
+    opening = routes.opening[type(example)]
+    if opening.kind is Kind.OPEN:
+        rebuilt = opening.opener.rebuild(example, dict(opening.opener.flatten(example)))
+        check_unchanged("rebuild")
+        _compare("rebuilding from its own children does not give it back", before, _contents(rebuilt, bare))
+
+    moved = mover._with(dtype=None).move(example, "meta")
+    check_unchanged("move")
+    _check_moved(example, moved, mover, route, bare)
+    if route.kind is not Kind.OPEN:
+        return  # a function or a `.to` decides moving only
+    _compare("moving changed more than the device", before, _contents(moved, bare))
+    _check_split(example, mover, bare)
+    check_unchanged("split or concat")
+
+
+def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Routes) -> None:
+    if type(moved) is not type(example) and route.kind is Kind.OPEN:
+        raise _Broken(f"moving turned a {type_name(example)} into a {type_name(moved)}.")
+    places = list(survey(moved, mover._routes, mover._moving))
+    tensors = [place for place in places if isinstance(place.obj, torch.Tensor)]
+    if route.kind is not Kind.OPEN:
+        if tensors and not any(place.obj.is_meta for place in tensors):
+            raise _Broken(f"{route.name} moved nothing: {show(tensors[0].path)} is still on the CPU.")
+        return
+    decided = [place.path for place in places if mover._routes[type(place.obj)].call is not None]
+    for place in tensors:
+        if not (place.obj.is_meta or place.kept or any(place.path[: len(path)] == path for path in decided)):
+            raise _Broken(f"{show(place.path)} did not move: rebuild does not use the children that it is given.")
+    if isinstance(route.opener, Registered) and not isinstance(route.opener.handler, Fields):
+        shown = {id(place.obj) for place in tensors}
+        for place in survey(moved, bare):
+            if isinstance(place.obj, torch.Tensor) and not place.obj.is_meta and id(place.obj) not in shown:
+                raise _Broken(f"{show(place.path)} is left behind: flatten does not return it.")
+
+
+def _check_split(example: Any, mover: Mover, bare: Routes) -> None:
+    try:
+        size = mover.batch_size(example)
+    except BatchMoveError as error:
+        if error.__cause__ is None and "cannot count this" in str(error):
+            return  # not every type has rows that agree, and it can still be moved
+        raise
+    for parts in sorted({min(2, size), size} - {0, 1}):
+        shards = mover.split(example, parts)
+        if mover._routes[type(example)].opener.count(example, 0) is not None:
+            sizes = [mover.batch_size(shard) for shard in shards]
+            if sum(sizes) != size or 0 in sizes:
+                raise _Broken(f"its size is {size}, but take gives shards of the sizes {sizes}.")
+        again = _contents(mover.concat(shards), bare)
+        _compare(f"concat does not undo a split into {parts}", _contents(example, bare), again)
+
+
+def _contents(obj: Any, routes: Routes, copy: bool = False) -> dict[Path, Any]:
+    """Every leaf by path, as Python stores it, and the type of everything else."""
+    found: dict[Path, Any] = {}
+    for place in survey(obj, routes):
+        value = place.obj
+        if place.route.kind is Kind.OPEN:
+            value = _anatomy.full_name(type(value))
+        elif copy and isinstance(value, torch.Tensor | np.ndarray):
+            value = value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+        found[place.path] = value
+    return found
+
+
+def _compare(law: str, wanted: dict[Path, Any], found: dict[Path, Any]) -> None:
+    for path in [*wanted, *found]:
+        if path not in found or path not in wanted:
+            raise _Broken(f"{law}: {show(path)} is {'new' if path in found else 'missing'}.")
+        if not _equal(wanted[path], found[path]):
+            raise _Broken(f"{law}: {show(path)} was {wanted[path]!r:.200} and is {found[path]!r:.200}.")
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        if a.is_nested and b.is_nested:
+            return b.is_meta or (a.size(0) == b.size(0) and all(map(_equal, a.unbind(), b.unbind())))
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if a.is_meta or b.is_meta:
+            return True
+        a, b = a.to_dense(), b.to_dense()
+        return bool(((a == b) | ((a != a) & (b != b))).all())
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fc"))
+    return a is b or (type(a) is type(b) and bool(a == b))
