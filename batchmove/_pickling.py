@@ -105,8 +105,9 @@ def _unguarded_names(script: str | None) -> frozenset[str]:
 
 
 class _InnerPickler(Pickler):
-    def __init__(self, file: io.BytesIO, shared: Iterable[Any]) -> None:
+    def __init__(self, file: io.BytesIO, shared: Iterable[Any], root: "Sealed") -> None:
         super().__init__(file)
+        self._root = root
         self._shared = {id(obj) for obj in shared}
         self._indices: dict[int, int] = {}
         self.outside: list[Any] = []
@@ -119,7 +120,7 @@ class _InnerPickler(Pickler):
             helped = _legacy.needs_help(cls) or (isinstance(obj, torch.nn.Module) and _holds_legacy(obj))
             self.needed |= helped
             self._indices[id(obj)] = len(self.outside)
-            self.outside.append(_StandIn.of(obj) if helped else obj)
+            self.outside.append(_StandIn.of(obj, self._root) if helped else obj)
         return self._indices[id(obj)]
 
 
@@ -158,16 +159,17 @@ def _unseal(data: bytes, outside: list[Any]) -> Any:
 class Sealed:
     """Under any pickler, and under `deepcopy`, this turns into a copy of `value`."""
 
-    def __init__(self, value: Any, owner: str, shared: Iterable[Any] = ()) -> None:
+    def __init__(self, value: Any, owner: str, shared: Iterable[Any] = (), within: "Sealed | None" = None) -> None:
         self._value, self._owner, self._shared = value, owner, list(shared)
+        self._within = within  # where the path in an error starts
 
     def _dump(self) -> tuple[bytes, _InnerPickler]:
-        file = io.BytesIO()
-        pickler = _InnerPickler(file, self._shared)
+        file, root = io.BytesIO(), self._within or self
+        pickler = _InnerPickler(file, self._shared, root)
         try:
             pickler.dump(self._value)
         except Exception as error:
-            raise unpicklable(self._value, self._owner, error) from error
+            raise unpicklable(root._value, root._owner, error) from error
         return file.getvalue(), pickler
 
     def check(self) -> Self:
@@ -193,15 +195,15 @@ class _StandIn:
 
     _live: ClassVar["weakref.WeakValueDictionary[int, _StandIn]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, obj: Any) -> None:
-        self._obj = obj
+    def __init__(self, obj: Any, root: Sealed) -> None:
+        self._obj, self._root = obj, root
 
     @classmethod
-    def of(cls, obj: Any) -> "_StandIn":
-        return cls._live.setdefault(id(obj), cls(obj))
+    def of(cls, obj: Any, root: Sealed) -> "_StandIn":
+        return cls._live.setdefault(id(obj), cls(obj, root))
 
     def _state(self) -> Sealed:
-        return Sealed(_legacy.state_of(self._obj), f"a {type_name(self._obj)}")
+        return Sealed(_legacy.state_of(self._obj), "", within=self._root)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _anatomy.blank, (Sealed(type(self._obj), "a class"), {}), self._state(), None, None, _set_state

@@ -279,6 +279,6 @@ class _StructuralCopy(Walk):
         pass
 
 
-def structural_copy(obj: Any, routes: Routes, path: Path = ()) -> Any:
+def structural_copy(obj: Any, routes: Routes) -> Any:
     """New containers and objects all the way down, around the same tensors and shared state."""
-    return _StructuralCopy(routes.opening, lambda tensor, dtype=None: tensor, path).run(obj, None)
+    return _StructuralCopy(routes, lambda tensor, dtype=None: tensor).run(obj, None)

@@ -8,10 +8,10 @@ import torch
 from batchmove import _anatomy
 from batchmove._errors import BatchMoveError
 from batchmove._handler import Fields
+from batchmove._handlers.dispatch import built_in_routes
 from batchmove._handlers.user import Registered
 from batchmove._ops.mover import Mover, Options
 from batchmove._paths import Path, show, type_name
-from batchmove._registry import Registry
 from batchmove._route import Kind, Route, Routes
 from batchmove._survey import survey
 
@@ -34,7 +34,7 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
     5. If it has a batch size, the shards' sizes add up to that, and `concat` undoes `split`.
     """
     mover = Mover(**options)
-    routes, bare = mover._routes, Mover(registry=Registry())._routes
+    routes, bare = mover._routes, built_in_routes()
     route = routes[type(example)]
     if route.kind in (Kind.VALUE, Kind.SHARED):
         raise _Broken(f"a {type_name(example)} is never opened or moved. Register a handler for it.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from batchmove import _anatomy
+from batchmove._handlers.dispatch import built_in_routes
 from batchmove._handlers.user import Registered
 from batchmove._ops import devices
 from batchmove._ops.mover import PLAIN, Mover, Options, mover_for
@@ -116,7 +117,7 @@ def _left_behind(place: Place, routes: Routes) -> dict[Path, str]:
     obj = place.obj
     if all(inner.obj.is_cpu for inner in tensors_in(obj, routes)):
         try:  # only a trial shows what it chooses
-            obj = route.call(structural_copy(obj, routes), torch.device("meta"), False)
+            obj = route.call(structural_copy(obj, built_in_routes()), torch.device("meta"), False)
         except Exception:
             return {}
     reason = f"stays: {type_name(obj)}.to leaves it on the host"

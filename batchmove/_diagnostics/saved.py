@@ -24,6 +24,7 @@ import torch
 
 from batchmove import _anatomy, _legacy, _pickling
 from batchmove._errors import BatchMoveError, warn
+from batchmove._handlers.dispatch import built_in_routes
 from batchmove._ops.mover import PLAIN
 from batchmove._paths import Path, escape, show
 from batchmove._route import SHARED
@@ -35,6 +36,7 @@ _BASES = {
     base.__name__: base
     for base in (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
 }
+_PYG_BATCH = "torch_geometric.data.batch.Batch"
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 # A class stored as a value can be called by whatever holds it, so without `trust` only these are restored.
 _HARMLESS = {
@@ -63,11 +65,7 @@ def save_batch(batch: Any, path: pathlib.Path, context: dict[str, Any]) -> None:
 
 
 def _class_name(cls: type) -> list[str]:
-    if (
-        cls.__module__.startswith("torch_geometric.")
-        and len(cls.__bases__) == 2
-        and cls.__bases__[0].__name__ == "Batch"
-    ):
+    if len(cls.__bases__) == 2 and _anatomy.full_name(cls.__bases__[0]) == _PYG_BATCH:
         return [_anatomy.full_name(base) for base in cls.__bases__]  # made at run time, from these two
     return [_anatomy.full_name(cls)]
 
@@ -125,7 +123,7 @@ class _Encoder:
             return {"kind": "weak", "to": self.number(obj())}
         if cls is _legacy.DatasetView:
             return {"kind": "dataset", "fields": self.number(obj.layout())}
-        if PLAIN._routes.opening[cls] is SHARED:
+        if built_in_routes()[cls] is SHARED:
             return {"kind": "left out", "class": _class_name(cls)}
         return None if _is_transparent(cls) else _pickled(obj)
 
@@ -145,7 +143,7 @@ class _Encoder:
 
 def _is_transparent(cls: Any) -> bool:
     """Whether an instance is nothing but its items and attributes, and harmless to make and to drop."""
-    if _anatomy.definer(cls, "__del__") or PLAIN._routes.opening[cls] is SHARED:
+    if _anatomy.definer(cls, "__del__") or built_in_routes()[cls] is SHARED:
         return False
     if _anatomy.container_base(cls) is not None:
         return True
@@ -228,7 +226,7 @@ class _Decoder:
         if len(classes) == 1 or None in classes:
             return None if None in classes else classes[0]
         batch, base = classes
-        if node["class"][0] != "torch_geometric.data.batch.Batch" or not hasattr(base, "__cat_dim__"):
+        if node["class"][0] != _PYG_BATCH or not hasattr(base, "__cat_dim__"):
             return None
         return type(batch(_base_cls=base))
 
@@ -259,7 +257,8 @@ class _Decoder:
         if kind == "path":
             return pathlib.Path(node["value"])
         if kind == "weak":
-            return weakref.ref(self.build(node["to"], path))
+            target = self.build(node["to"], path)
+            return weakref.ref(target) if type(target).__weakrefoffset__ else None
         if kind == "dataset":
             return _legacy.DatasetView(None, self.build(node["fields"], path))
         if kind == "pickle" and self._trust:

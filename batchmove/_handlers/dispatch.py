@@ -44,6 +44,7 @@ _SHARED_NAMES = {
     "lightning.pytorch.trainer.trainer.Trainer",
     "pytorch_lightning.trainer.trainer.Trainer",
 }
+_EMPTY = Registry()
 _SHARED_TORCHTEXT = {"RawField", "Vocab", "Vectors", "Iterator"}
 _TEXT_AND_NUMBERS = (str, bytes, bytearray, numbers.Number, np.generic)
 _VALUES = (range, memoryview, array.array, UserString, torch.Size, pathlib.PurePath, type(None))
@@ -57,6 +58,11 @@ def routes_of(registry: Registry) -> Routes:
         opening = Routes(functools.partial(_resolve, snapshot, moving=False))
         routes = snapshot.routes = Routes(functools.partial(_resolve, snapshot, moving=True), opening)
     return routes
+
+
+def built_in_routes() -> Routes:
+    """For seeing an object as Python stores it, whatever the user has registered."""
+    return routes_of(_EMPTY).opening
 
 
 def _resolve(snapshot: Snapshot, cls: type, moving: bool) -> Route:

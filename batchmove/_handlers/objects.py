@@ -63,6 +63,24 @@ def _placement(value: Any) -> Any:
     return None
 
 
+class _Rest(dict[Any, Any]):
+    """The entries of a dict or list attribute that back no property."""
+
+
+def _without(value: Any, backing: set[int]) -> Any:
+    if not backing or type(value) not in (dict, list, tuple):
+        return value
+    entries = value.items() if type(value) is dict else enumerate(value)
+    rest = _Rest({key: item for key, item in entries if id(item) not in backing})
+    return value if len(rest) == len(value) else rest
+
+
+def _restored(value: Any, child: Any) -> Any:
+    if type(child) is not _Rest:
+        return child
+    return value | child if type(value) is dict else type(value)(child.get(i, item) for i, item in enumerate(value))
+
+
 class Plain(Opener):
     """Any other object. What its `fields` names is read even through properties."""
 
@@ -87,7 +105,9 @@ class Plain(Opener):
         properties = self._properties(obj, stored)
         # An attribute that only backs a property goes by the property's name, so that one rule covers both.
         backing = {id(value) for value in properties.values() if _placement(value) is not None}
-        children = properties | {name: value for name, value in stored.items() if id(value) not in backing}
+        children = properties | {
+            name: _without(value, backing) for name, value in stored.items() if id(value) not in backing
+        }
         if isinstance(children.get("fields"), list | tuple) and all(type(n) is str for n in children["fields"]):
             del children["fields"]  # names, never one item per sample
         return children
@@ -95,7 +115,7 @@ class Plain(Opener):
     def rebuild(self, obj: Any, children: Children) -> Any:
         stored = _anatomy.attributes(obj)
         properties = {name: child for name, child in children.items() if name not in stored}
-        stored = {name: children.get(name, value) for name, value in stored.items()}
+        stored = {name: _restored(value, children.get(name, value)) for name, value in stored.items()}
         if not properties:
             return _anatomy.assign(_shell(obj), stored)
         new, failed = rebuild_through_properties(obj, None, stored, properties)

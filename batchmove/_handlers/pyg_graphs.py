@@ -26,7 +26,7 @@ RECORDS = ("_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes")
 class _Share(NamedTuple):
     """How one value is divided among the graphs."""
 
-    axis: Any  # a pair for a block-diagonal sparse matrix
+    axis: Any  # for a sparse tensor a tuple, with two axes if it is block-diagonal
     slices: torch.Tensor
     increments: torch.Tensor | None = None
     order: torch.Tensor | None = None  # sorts the rows by graph, where they are not
@@ -139,7 +139,7 @@ class _Division:
             return None
         axis = self.data.__cat_dim__(name, value, self.stores[key]) or 0
         if _is_sparse(value):
-            return _Share(axis, slices) if isinstance(axis, tuple) else _Share(axis, slices.flatten())
+            return _Share(axis if isinstance(axis, tuple) else (axis,), slices)
         return _Share(axis, slices, increments) if value.ndim and value.size(axis) == int(slices[-1]) else None
 
     def _edges(self, key: Any) -> _Share | None:
@@ -294,7 +294,7 @@ def _assemble(like: Any, graphs: int, parts: dict[Any, tuple[dict[str, Any], dic
                 store.__dict__["_num_nodes"] = node_counts
         for field, record in records.items():
             own = {name: _records_of(values[name], share, field) for name, share in shares.items()}
-            record.update(own if key is None else {key: own})
+            record.update(own if key is None or not own else {key: own})
     if _record(like, "_slice_dict") is not None:
         main = new.stores[0].__dict__
         main.update(_slice_dict=records["slices"], _inc_dict=records["increments"], _num_graphs=graphs)
@@ -373,7 +373,7 @@ class _Joint:
         if isinstance(first, list | tuple):
             return type(first)(itertools.chain(*values)), joined
         if isinstance(share.axis, tuple):
-            return _block_diagonal(values), joined
+            return _block_diagonal(values) if len(share.axis) == 2 else join_rows(values, *share.axis), joined
         plain = [_dense(value) for value in values]
         if share.increments is not None:
             offsets = [torch.zeros_like(share.increments[0])]

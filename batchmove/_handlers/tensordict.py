@@ -34,6 +34,9 @@ class TensorDict(_Collection):
     def rebuild(self, obj: Any, children: Children) -> Any:
         # The constructor would copy and sync whatever is not on `device`.
         new = _anatomy.clone(obj, _tensordict=dict(children))
+        if obj.is_locked:  # a lock ties nested tensordicts to their parents, so the two must share none
+            nested = {key: child for key, child in children.items() if not isinstance(child, torch.Tensor)}
+            new._tensordict.update({key: child.clone(False) for key, child in nested.items()})
         state = vars(new)
         for name in [name for name in state if "lock" in name or name in ("_cache", "_consolidated", "_last_op")]:
             del state[name]
@@ -42,7 +45,6 @@ class TensorDict(_Collection):
         if obj.device is not None:
             devices = {child.device for child in children.values() if not _holds_no_tensor(child)}
             state["_device"] = devices.pop() if len(devices) == 1 else None
-        # Locking reaches into nested tensordicts, but those of a locked original are locked already.
         return new.lock_() if obj.is_locked else new
 
 

@@ -63,6 +63,8 @@ class _Sampler:
 
 
 class Loader(Portable, SharedState):
+    batch_sampler = None  # Lightning expects it of whatever has a `sampler`
+
     def __init__(self, rank: int | None, world_size: int | None, process_group: Any) -> None:
         self._placement = Placement(rank, world_size, process_group)
         self._position = Position()

@@ -39,8 +39,11 @@ class Position:
         self._label = self._lag = 0
         self._asked: int | None = None  # the label announced since the state was loaded
         self._expecting = True  # no label has been announced for this run yet
+        self._prepared: int | None = None  # the label that the mixin has said will be announced
         self._begin_again = False
         self._drop_rest = False
+        self._has_mixin = False
+        self._rolled_over = False  # the loaded epoch was over, and the trainer has asked for the next
 
     @property
     def is_waiting_to_resume(self) -> bool:
@@ -57,20 +60,25 @@ class Position:
         if not self.is_waiting_to_resume:
             self.cursor, self._label = Cursor(max(0, label - self._lag)), label
         self._expecting, self._drop_rest, self.reads_ahead = True, not continues, reads_ahead
+        self._asked = self._prepared = label
+        self._has_mixin = True
 
     def announce(self, label: int) -> None:
         label, cursor = require_int("epoch", label, 0), self.cursor
         # Lightning draws the first batch of a loader without a length before it announces the first epoch.
         self._begin_again = self._expecting and cursor.running and cursor.drawn > 0
-        self._expecting = False
+        known, rolled_over = label == self._prepared, self._rolled_over
+        self._expecting, self._prepared, self._rolled_over = False, None, False
         if self._begin_again:
-            self.reads_ahead = True
+            self.reads_ahead, self._label = True, label
             if cursor.resumed:
                 self._lag = label - cursor.epoch
-            self._label = label
         elif self.is_waiting_to_resume:
             self._asked = label
-        else:
+        elif rolled_over and cursor.drawn == 1 and not self._has_mixin:
+            # Resumed with max_steps at an epoch's end, Lightning ends the next epoch after one step.
+            self.cursor, self._asked = Cursor(cursor.epoch, 1, cursor.world_size, resumed=True), label
+        elif not known:
             self.cursor, self._label = Cursor(max(0, label - self._lag)), label
 
     def begin(self, world_size: int) -> Cursor:
@@ -99,6 +107,7 @@ class Position:
         if found_more:
             return None
         self.cursor = Cursor(self.cursor.epoch + 1 if asked is None else asked - self._lag, resumed=True)
+        self._rolled_over = asked is not None
         return self.begin(world_size)
 
     @property
@@ -128,4 +137,4 @@ class Position:
             exhausted=bool(state["finished"]),
         )
         self._label, self._lag = int(state["label"]), int(state["lag"])
-        self.cursor, self._asked, self._expecting, self._begin_again = cursor, None, True, False
+        self.cursor, self._asked, self._expecting, self._begin_again = cursor, self._prepared, True, False

@@ -7,6 +7,7 @@ import torch
 
 from batchmove import _walk
 from batchmove._errors import BatchMoveError, Refusal
+from batchmove._handlers.dispatch import built_in_routes
 from batchmove._ops import packing
 from batchmove._ops.devices import Target
 from batchmove._ops.upload import Upload
@@ -83,14 +84,14 @@ class Move(_walk.Walk):
             return obj
         if rule is not None:
             self._refuse_keep_inside(obj, route, rule)
-        given = _walk.structural_copy(obj, self.routes) if route.kind is Kind.OWN_TO else obj
+        given = _walk.structural_copy(obj, built_in_routes()) if route.kind is Kind.OWN_TO else obj
         moved = route.call(given, self._target.device, self._non_blocking and self._target.streams)
         if rule is not None:
             moved = Cast(self.routes, self.path).run(moved, rule)
         return obj if given is not obj and self._is_mere_copy(moved, obj) else moved
 
     def _is_mere_copy(self, moved: Any, obj: Any) -> bool:
-        for new, old in zip(survey(moved, self.routes), survey(obj, self.routes), strict=False):
+        for new, old in zip(survey(moved, built_in_routes()), survey(obj, built_in_routes()), strict=False):
             if new.path != old.path or type(new.obj) is not type(old.obj):
                 return False
             if new.route.kind is Kind.OPEN:

@@ -114,7 +114,7 @@ class Scan:
         if route is VALUE or route is SHARED:
             return None
         key = id(obj) if rule is None and not axis else (id(obj), rule, axis)
-        if key in self._seen:
+        if key in self._seen and id(obj) not in self._open:
             return self._seen[key]
         if route is TENSOR or route is ARRAY:
             if not obj.ndim:

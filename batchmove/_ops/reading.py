@@ -26,7 +26,7 @@ def _kind(part: Part, depth: int = 3) -> object:
         return type(obj)
     if part.items is None:
         return type(obj), frozenset(part.children)
-    return type(obj), frozenset(_kind(inner, depth - 1) for inner in part.parts.values() if inner.rows != 0)
+    return type(obj), next((_kind(inner, depth - 1) for inner in part.parts.values() if inner.rows != 0), None)
 
 
 def _is_alike(part: Part) -> bool:
@@ -51,7 +51,8 @@ def _is_uncollated(part: Part) -> bool:
         scalars = (len(inner.parts) < len(inner.children) for inner in part.parts.values())
         return isinstance(part.obj, tuple) or any(scalars)
     arrays = [inner.obj for inner in part.parts.values() if isinstance(inner.obj, torch.Tensor | np.ndarray)]
-    return len({array.shape for array in arrays if not getattr(array, "is_nested", False)}) > 1
+    shapes = {array.shape for array in arrays if not getattr(array, "is_nested", False)}
+    return len(shapes) > 1 and all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes)
 
 
 class _Attempt:

@@ -25,7 +25,7 @@ def adds_distributed_samplers(trainer: Any) -> bool:
 
 
 def result_collections(trainer: Any) -> list[Any]:
-    loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    loops = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
     return [loop._results for loop in loops]
 
 

@@ -15,12 +15,14 @@ def innermost(loader: Any) -> Any:
 
 def prepare(trainer: Any, loader: Loader, hands_over_iterator: bool) -> None:
     """Before Lightning loads the loader's state and draws from it."""
-    progress, limit = trainer.fit_loop.epoch_loop.batch_progress, trainer.limit_train_batches
-    at_limit = isinstance(limit, int) and progress.current.ready >= limit
+    progress, epochs = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop.epoch_progress.current
+    # Saved within the last step of an epoch, which Lightning is about to count as done.
+    just_ended = progress.is_last_batch and progress.total.completed < progress.total.processed
+    has_length = length_of(loader) is not None or isinstance(trainer.limit_train_batches, int)
     loader._position.prepare(
-        trainer.fit_loop.epoch_progress.current.processed,
-        continues=not (progress.is_last_batch or at_limit),
-        reads_ahead=length_of(loader) is None and not hands_over_iterator,
+        epochs.processed + (just_ended and trainer.fit_loop.restarting and epochs.processed < epochs.ready),
+        continues=not progress.is_last_batch,
+        reads_ahead=not has_length and not hands_over_iterator,
     )
 
 

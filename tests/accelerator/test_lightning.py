@@ -1,0 +1,127 @@
+import copy
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch_geometric.loader import DataLoader as GraphLoader
+
+import batchmove as bm
+from examples.graph_classifier import GraphClassifier, make_graphs
+from examples.text_classifier import Classifier
+from tests.accelerator.device import DEVICE, SIMULATED, costs
+from tests.accelerator.lightning_support import trainer
+from tests.helpers import QUIET, Frozen, Plain, assert_same, notes, t
+from tests.lightning.recorder import STAGES, recorder, run_stage
+from tests.lightning.test_resume import saver
+from tests.loaders.resumable import LOADERS, identify
+
+ROWS = [(" ".join(f"w{i * j % 7}" for j in range(1 + i % 5)), f"l{i % 3}") for i in range(40)]
+
+
+def assert_trains_as_on_the_cpu(model, on_device, loader=None):
+    pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET).fit(model, loader)
+    trainer(pl, max_epochs=2).fit(on_device, loader)
+    tolerance = {"atol": 1e-4, "rtol": 1e-4} if SIMULATED else {"atol": 2e-2, "rtol": 1e-2}
+    torch.testing.assert_close(list(on_device.cpu().parameters()), list(model.parameters()), **tolerance)
+
+
+class Counted(Classifier):
+    batch_mover = bm.Mover(keep=["text.1"], pack=True)
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        with costs(h2d=int(device == DEVICE and not self.prefetch_depth), h2d_pageable=0, host_syncs=0):
+            moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        assert moved.text[0].device == moved.label.device == device and moved.text[1].is_cpu
+        return moved
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_the_text_classifier_takes_one_copy_a_batch_and_learns_the_same(depth):
+    model = Counted(ROWS, batch_size=8, width=4, dropout=0)
+    model.prefetch_depth = depth
+    assert_trains_as_on_the_cpu(model, copy.deepcopy(model))
+
+
+@pytest.mark.parametrize("data_parallel", [False, True])
+@pytest.mark.parametrize("cached_batches", [False, True])
+def test_a_graph_classifier_learns_the_same_and_the_graphs_stay_on_the_cpu(data_parallel, cached_batches):
+    graphs, model, on_device = make_graphs(14), GraphClassifier(False), GraphClassifier(data_parallel)
+    for ours, theirs in zip(on_device.parameters(), model.parameters(), strict=True):
+        ours.data.copy_(theirs)
+    batches = list(GraphLoader(graphs, 6))
+    assert_trains_as_on_the_cpu(
+        model, on_device, bm.IterableLoader(batches) if cached_batches else GraphLoader(graphs, 6)
+    )
+    assert all(graph.x.is_cpu and graph.edge_index.is_cpu for graph in graphs + batches)
+
+
+class Source:
+    """Notes how far it has been read."""
+
+    def __init__(self, offset=0):
+        self.drawn, self.offset = 0, offset
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        for self.drawn in range(1, 6):
+            yield Frozen(t(3) + self.drawn + self.offset, t(2))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_prefetch_in_every_stage(stage):
+    source, mover = Source(), bm.Mover(keep=["y"])
+    module = recorder(pl, lambda _, b: (source.drawn, b.x.clone(), b.y), prefetch_depth=2, batch_mover=mover)
+    drawn, xs, ys = zip(*run_stage(trainer(pl, precision="64-true"), stage, module, source), strict=True)
+    assert drawn == (3, 4, 5, 5, 5) and xs[0].device == DEVICE and ys[0].is_cpu
+    assert_same(xs, tuple(t(3).double() + n for n in range(1, 6)))
+
+
+def test_prefetch_with_combined_loaders_starts_patterns_at_the_whole_batch():
+    module = recorder(pl, prefetch_depth=1, batch_mover=bm.Mover(keep=["b.y"]))
+    seen = run_stage(trainer(pl), "fit", module, {"a": Source(), "b": Source(10)})
+    assert all(batch["a"].y.device == DEVICE and batch["b"].y.is_cpu for batch in seen)
+    assert_same([batch["b"].x for batch in seen], [t(3) + n for n in range(11, 16)])
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_prefetch_calls_a_users_to_once(sized):
+    class Counting(Plain):
+        def to(self, device):
+            return Counting(x=self.x.to(device), calls=self.calls + 1)
+
+    batches = [[Counting(x=t(1), calls=0)] for _ in range(4)]
+    loader = bm.IterableLoader(batches if sized else lambda: batches)
+    seen = run_stage(trainer(pl, max_epochs=2, limit_train_batches=3), "fit", recorder(pl, prefetch_depth=2), loader)
+    assert [batch[0].calls for batch in seen] == [1] * 6
+
+
+def test_prefetch_gives_way_to_a_hook_that_needs_the_host_batch():
+    def hook(self, batch, index):
+        assert batch.x.is_cpu
+        return batch
+
+    with pytest.warns(bm.BatchMoveWarning, match="prefetch_depth is ignored"):
+        module = recorder(pl, prefetch_depth=2, on_before_batch_transfer=hook)
+        assert len(run_stage(trainer(pl), "fit", module, Source())) == 5
+
+
+@pytest.mark.parametrize("kind", ["bucket", "stream"])
+def test_resuming_with_prefetch_is_exact(kind, tmp_path):
+    def fit(path=None, **options):
+        module = recorder(pl, lambda _, batch: identify(batch), prefetch_depth=2)
+        return run_stage(trainer(pl, max_epochs=2, **options), "fit", module, LOADERS[kind](), ckpt_path=path)
+
+    whole = fit(callbacks=[saver(pl, tmp_path, "on_train_batch_end")])
+    for path in tmp_path.glob("*.ckpt"):
+        assert fit(path) == whole[int(path.stem) :], path.name
+
+
+def test_a_failure_with_prefetch_names_the_rows_in_use_and_the_cure():
+    model = Classifier(ROWS, batch_size=8, width=4)
+    model.batch_mover, model.prefetch_depth = None, 2
+    with pytest.raises(RuntimeError, match="lengths") as caught:
+        trainer(pl).fit(model)
+    next(iter(loader := model.train_dataloader()))
+    assert 'keep=["text.1"]' in notes(caught.value) and loader._origin(0) in notes(caught.value)

@@ -1,0 +1,149 @@
+import gc
+import pickle
+import threading
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import batchmove as bm
+from tests import simdev
+from tests.accelerator.device import DEVICE, SIMULATED, costs, only_simulated
+from tests.helpers import Plain, assert_same, notes, t
+from tests.loaders.resumable import LOADERS, check_resume
+
+
+def batch(number, large=100_000):
+    return {"small": [t(3) + number + i for i in range(5)], "large": t(large) + number}
+
+
+def consume(batches):
+    """Through a copy, since only copies are deferred; and letting go of each batch, so that memory is reused."""
+    return [{"small": [x.clone() for x in b["small"]], "large": b["large"].clone()} for b in batches]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("pin", [False, True])
+@pytest.mark.parametrize("pack", [None, False])
+def test_values_are_right_with_no_sync_and_nothing_pageable(depth, pin, pack):
+    source = (bm.pin(batch(n)) if pin else batch(n) for n in range(9))
+    with costs(host_syncs=0, h2d_pageable=0, h2d=9 * (2 if pack is None else 6)):
+        results = consume(bm.Prefetcher(source, depth=depth, mover=bm.Mover(pack=pack)))
+    assert results[0]["large"].device == DEVICE
+    assert_same(results, [batch(n) for n in range(9)])
+
+
+def test_it_reads_no_further_ahead_than_its_depth():
+    drawn = []
+    batches = iter(bm.Prefetcher((drawn.append(n) or batch(n) for n in range(9)), DEVICE, depth=2))
+    assert [len(drawn), *((next(batches), len(drawn))[1] for _ in range(3))] == [0, 3, 4, 5]
+
+
+@pytest.mark.parametrize("pin", [False, True])
+def test_a_source_that_refills_one_buffer(pin):
+    def refill():
+        buffer = bm.pin(batch(0)) if pin else batch(0)
+        buffer |= {"kept": t(1), "array": t(1).numpy()}
+        for number in range(6):
+            for key in ("kept", "array"):
+                buffer[key][0] = number
+            torch._foreach_copy_([*buffer["small"], buffer["large"]], [*batch(number)["small"], batch(number)["large"]])
+            yield buffer
+
+    results = list(bm.Prefetcher(refill(), mover=bm.Mover(keep=["kept"])))
+    assert_same(consume(results), [batch(n) for n in range(6)])
+    assert [(b["kept"].item(), b["array"].item()) for b in results] == [(n, n) for n in range(6)]
+
+
+def test_users_handlers_and_to_methods_see_values(registry):
+    class Own(Plain):
+        def to(self, device, non_blocking=False):
+            return Own(x=self.x.to(device, non_blocking=non_blocking) + 1)
+
+    class Doubling(bm.Fields):
+        def rebuild(self, obj, children):
+            return Plain(x=children["x"] * 2)
+
+    registry.register(Plain, Doubling("x"))
+    results = bm.Prefetcher([(Plain(x=t(3) + n), Own(x=t(3) + n)) for n in range(5)], mover=bm.Mover(registry=registry))
+    assert_same([(a.x, b.x) for a, b in results], [((t(3) + n) * 2, t(3) + n + 1) for n in range(5)])
+
+
+@pytest.mark.parametrize("in_the_source", [True, False])
+def test_an_exception_arrives_at_its_own_position(in_the_source):
+    class Broken:
+        def to(self, device):
+            raise KeyError("mine")
+
+    def source():
+        yield from map(batch, range(3))
+        yield {}["mine"] if in_the_source else batch(3) | {"broken": Broken()}
+
+    results = []
+    with pytest.raises(KeyError, match="mine") as caught:
+        for item in bm.Prefetcher(source()):
+            results += consume([item])
+    assert_same(results, [batch(n) for n in range(3)])
+    assert in_the_source or "'broken'" in notes(caught.value)
+
+
+@pytest.mark.parametrize("how", ["break", "error", "interrupt"])
+def test_leaving_early_leaves_nothing_behind(how):
+    def source():
+        for number in range(9):
+            if how == "interrupt" and number == 4:
+                raise KeyboardInterrupt
+            yield batch(number)
+
+    def loop():
+        for _ in bm.Prefetcher(source()):
+            if how == "break":
+                break
+            assert how != "error"
+
+    gc.collect()
+    threads = threading.active_count()
+    with costs(live_bytes=0):
+        try:
+            loop()
+        except (AssertionError, KeyboardInterrupt):
+            assert how != "break"
+    reusing = [torch.full((size,), -1.0, device=DEVICE) for size in (3, 100_000) for _ in range(20)]
+    torch.accelerator.synchronize()
+    assert all((tensor.cpu() == -1).all() for tensor in reusing) and threading.active_count() == threads
+
+
+@only_simulated
+def test_memory_is_flat_over_a_thousand_batches():
+    samples = []
+    for number, item in enumerate(bm.Prefetcher([t(4) + n + i for i in range(64)] for n in range(1000))):
+        item[0].sum()
+        if number in (50, 990):
+            samples.append({name: simdev.stats()[name] for name in ("live_bytes", "pinned_blocks")})
+    assert samples[0] == samples[1]
+    assert [simdev.stats()[name] for name in ("h2d", "h2d_pageable", "host_syncs")] == [1000, 0, 0]
+
+
+def test_a_consumer_on_a_stream_of_its_own():
+    batches = iter(bm.Prefetcher(map(batch, range(6))))
+    results = consume([next(batches)])
+    with torch.Stream(DEVICE):
+        results += consume(batches)
+    torch.accelerator.synchronize()
+    assert_same(results, [batch(n) for n in range(6)])
+
+
+@pytest.mark.parametrize("kind", ["bucket", "stream"])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_resume_counts_what_was_consumed(kind, sets_epoch, tmp_path):
+    check_resume(lambda: bm.Prefetcher(LOADERS[kind]()), tmp_path, sets_epoch)
+
+
+def test_it_keeps_len_and_set_epoch_and_pickles_while_running():
+    prefetcher = bm.Prefetcher(DataLoader(range(6), 2, sampler=DistributedSampler(range(6), 1, 0)))
+    prefetcher.set_epoch(3)
+    running = iter(prefetcher)
+    first = next(running)
+    twin = pickle.loads(pickle.dumps(prefetcher))
+    assert len(twin) == 3 and twin.sampler.epoch == 3 and (SIMULATED or first.device == DEVICE)
+    assert_same(list(twin), [first, *running])

@@ -1,0 +1,164 @@
+import io
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, default_collate
+
+import batchmove as bm
+from batchmove._ops import upload
+from tests import simdev, zoo
+from tests.accelerator.device import DEVICE, DEVICES, SIMULATED, costs, only_simulated, several_devices
+from tests.helpers import Frozen, Plain, assert_same, t, tensors
+from tests.strategies import DTYPES, batches
+
+
+def many(count=64):
+    return {f"key{i}": (t(4, 4) + i).to(DTYPES[i % len(DTYPES)]) for i in range(count)}
+
+
+@settings(max_examples=60)
+@given(batches, st.sampled_from([None, True, False]), st.sampled_from([None, torch.float16]), st.booleans())
+def test_law_packing_cannot_be_observed(batch, pack, dtype, inference):
+    with torch.inference_mode(inference):
+        moved = tensors(bm.move(batch, DEVICE, pack=pack, dtype=dtype))
+        wanted = [leaf.to(DEVICE, dtype if leaf.is_floating_point() else None) for leaf in tensors(batch)]
+    assert_same(moved, wanted)
+    for new, old in zip(moved, wanted, strict=True):
+        assert (new.device, new.stride(), new.is_conj(), new._base) == (old.device, old.stride(), old.is_conj(), None)
+        assert (new.untyped_storage().nbytes(), new.is_inference()) == (old.untyped_storage().nbytes(), inference)
+
+
+@pytest.mark.parametrize("case", zoo.CASES, ids=lambda case: case.name)
+def test_the_zoo_packed(case):
+    if SIMULATED and case.name == "sparse_coo":
+        case = next(case for case in zoo.CASES if case.name == "tensor")  # the simulator has no sparse tensors
+    assert zoo.problems(bm.Mover(pack=True), case, DEVICE) == []
+
+
+def test_many_small_tensors_take_one_copy_and_no_sync():
+    batch = many()
+    with costs(h2d=1, h2d_pageable=0, host_syncs=0):
+        moved = bm.move(batch, DEVICE)
+    assert_same(moved, batch)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "copies"),
+    [
+        (lambda: many(3), {}, {"h2d": 3, "pinned_blocks": 0}),
+        (lambda: many(3), {"pack": True}, {"h2d": 1, "h2d_pageable": 0}),
+        (lambda: many(8), {"pack": False}, {"h2d": 8}),
+        (lambda: [many(8), t(100_000)], {}, {"h2d": 2, "h2d_pageable": 1}),
+        (lambda: [many(8), t(2).requires_grad_(), t(0)], {}, {"h2d": 2}),
+        (lambda: bm.pin([t(100_000), many(8)]), {}, {"h2d": 9, "h2d_pageable": 0}),
+        (lambda: bm.pin(many()), {}, {"h2d": 1}),
+    ],
+)
+def test_the_route_of_each_tensor(batch, options, copies):
+    batch = batch()
+    with costs(host_syncs=0, **copies):
+        moved = bm.move(batch, DEVICE, **options)
+    assert_same(moved, batch)
+
+
+def test_the_source_is_free_as_soon_as_move_returns():
+    batch = many(8)
+    moved = bm.move(batch, DEVICE)
+    for tensor in batch.values():
+        tensor.zero_()
+    bm.move(batch, DEVICE)
+    assert_same(moved, many(8))
+
+
+def test_a_blocking_move_is_complete_for_every_stream():
+    moved = bm.move(many(8), DEVICE, non_blocking=False)
+    with torch.Stream(DEVICE):
+        assert_same(moved, many(8))
+
+
+def test_a_move_to_the_host_is_complete_on_return():
+    back = bm.move(bm.move(many(), DEVICE), "cpu")
+    assert all(torch.equal(back[key], value) for key, value in many().items())
+
+
+def test_results_are_independent_tensors():
+    a, b, c, d = bm.move([t(4) for _ in range(4)], DEVICE)
+    weight = torch.ones(4, device=DEVICE, requires_grad=True)
+    loss = (a * weight).sum()
+    b.add_(1)
+    loss.backward()
+    torch.compile(lambda x, y: x.add_(y), backend="aot_eager")(c, d)
+    a.record_stream(torch.Stream(DEVICE))
+    torch.save([a, bm.move(many(8), DEVICE)], file := io.BytesIO())
+    assert_same([weight.grad, b, c], [t(4), t(4) + 1, t(4) * 2])
+    assert_same(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"), [t(4), many(8)])
+
+
+def test_gradients_flow_back_to_the_host():
+    weight = t(3).requires_grad_()
+    bm.move([weight, many(8)], DEVICE, pack=True)[0].sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+def test_users_code_sees_filled_tensors_and_there_is_still_one_copy(registry):
+    class Summing(bm.Handler):
+        def flatten(self, obj):
+            return {"x": obj.x + 0}
+
+        def rebuild(self, obj, children):
+            return Plain(x=children["x"], doubled=children["x"] * 2)
+
+    registry.register(Plain, Summing())
+    with costs(h2d=1):
+        moved = bm.move([Plain(x=t(3) + i) for i in range(8)], DEVICE, registry=registry)
+    assert_same([part.doubled for part in moved], [(t(3) + i) * 2 for i in range(8)])
+
+
+@only_simulated
+def test_staging_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(upload, "CHUNK", 1 << 20)
+    monkeypatch.setattr(upload, "AHEAD", 4 << 20)
+    batch = [t(50_000) + i for i in range(200)]  # 40 MB
+    moved = bm.move(batch, DEVICE)
+    assert simdev.stats()["h2d"] == 40 and simdev.stats()["pinned_blocks"] <= 11
+    assert_same(moved, batch)
+
+
+@several_devices
+def test_between_devices_and_to_the_current_one():
+    with torch.accelerator.device_index(1):
+        moved = bm.move(many(8), DEVICE.type)
+    assert {tensor.device for tensor in moved.values()} == {DEVICES[1]}
+    assert_same(bm.move(moved, 0), many(8))
+
+
+def test_a_device_index_that_is_too_large():
+    with pytest.raises(bm.BatchMoveError, match=f"This process has: cpu, {DEVICE}"):
+        bm.move(t(1), len(DEVICES))
+
+
+def test_pin_reaches_every_type():
+    batch = Frozen({"a": Plain(x=t(2), wide=t(2).expand(3, 2))}, t(2))
+    pinned = bm.pin(batch, keep=["y"])
+    assert [leaf.is_pinned() for leaf in tensors(pinned)] == [True, True, False] and bm.pin(pinned.x) is pinned.x
+    assert "pinned" in bm.describe(pinned)
+    assert_same(pinned, batch)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_packed_collate_pins_every_type(workers, pin_memory):
+    collate = bm.PackedCollate(lambda samples: Frozen(default_collate(samples), t(300_000)), pin=True)
+    (batch,) = DataLoader([many()] * 2, 2, num_workers=workers, collate_fn=collate, pin_memory=pin_memory)
+    assert all(tensor.is_pinned() for tensor in tensors(batch))
+    with costs(h2d=2, h2d_pageable=0):
+        moved = bm.move(batch, DEVICE)
+    assert_same(moved.x, default_collate([many()] * 2))
+
+
+def test_describe_never_waits_for_the_device():
+    moved = bm.move({"many": many(), "scalar": torch.tensor(1.0)}, DEVICE)
+    with costs(host_syncs=0, d2h=0):
+        assert f"on {DEVICE}" in bm.describe(moved)

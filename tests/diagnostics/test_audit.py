@@ -1,0 +1,70 @@
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+
+import batchmove as bm
+from tests.helpers import graph, t, text_dataset
+
+
+class Samples:
+    def __init__(self, faults):
+        self.faults, self.alive = faults, weakref.WeakSet()
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        assert not self.alive, "an earlier sample is still held"
+        sample = {"x": t(3), "text": "words", "weight": 1.0, "tags": [{"id": t(1)}] * (1 + index % 2)}
+        self.alive.add(sample["x"])
+        return self.faults(sample) if index == 0 else sample
+
+
+@pytest.mark.parametrize(
+    ("fault", "reasons"),
+    [
+        (lambda s: s | {"x": t(0)}, ["'x' is empty", "'x' has length 0, below the least of 1"]),
+        (lambda s: s | {"x": t(99)}, ["'x' has length 99, above the most of 5"]),
+        (lambda s: s | {"text": " "}, ["'text' is empty"]),
+        (lambda s: s | {"tags": []}, ["'tags' is empty"]),
+        (lambda s: s | {"x": t(3) / 0}, ["'x' holds NaN"]),
+        (lambda s: s | {"tags": [{"id": 1 / t(1)}]}, ["'tags.0.id' holds infinity"]),
+        (lambda s: s | {"weight": float("nan")}, ["'weight' is NaN"]),
+        (lambda s: s | {"x": t(3).long()}, ["'x' is a 1-d int64 tensor, but in most samples a 1-d float32 tensor"]),
+        (lambda s: s | {"more": {"a": 1}}, ["'more' is there, unlike in most samples"]),
+        (lambda s: {key: s[key] for key in ("x", "text", "weight")}, ["'tags' is missing"]),
+        (lambda s: None, ["the sample is None, but in most samples a dict"]),
+        (lambda s: s["\x1b"], [r"raises KeyError: '\x1b'"]),
+    ],
+)
+def test_each_fault_is_reported_even_in_the_first_sample(fault, reasons):
+    report = bm.audit(Samples(fault), lengths={"x": (1, 5)}, progress=False)
+    assert report.bad == {0: reasons} and report.good == list(range(1, 9))
+
+
+def test_a_torchtext_dataset(capsys):
+    report = bm.audit(text_dataset(texts=["a b", "", "c", "d " * 90, "e f"]), lengths={"text": (None, 50)})
+    assert list(report.bad) == [1, 3] and report.lengths["text"] == (0, 2, 90, 90)
+    assert "5/5" in capsys.readouterr().err and "2 of 5 samples are bad" in str(report)
+
+
+def test_good_goes_into_subset():
+    dataset = [(np.array([n, 1.0]), [n]) for n in (1.0, np.inf, 2.0)]
+    (batch,) = DataLoader(Subset(dataset, bm.audit(dataset, progress=False).good), 9)
+    assert torch.isfinite(batch[0]).all() and len(batch[0]) == 2
+
+
+def test_graphs_of_different_sizes_are_fine():
+    assert bm.audit([graph(n) for n in range(1, 6)], progress=False).bad == {}
+
+
+def test_bad_arguments():
+    with pytest.warns(bm.BatchMoveWarning, match='"txet" matches nothing in any sample.*"text"'):
+        bm.audit(text_dataset(), lengths={"txet": (1, 2)}, progress=False)
+    with pytest.raises(bm.BatchMoveError, match="least, most"):
+        bm.audit([], lengths={"text": 5})
+    with pytest.raises(bm.BatchMoveError, match=r"\.dataset"):
+        bm.audit(DataLoader([1]))

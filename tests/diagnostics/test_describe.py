@@ -1,0 +1,54 @@
+import numpy as np
+import torch
+
+import batchmove as bm
+from tests.helpers import Plain, t, text_batch
+
+
+def line(text, path):
+    return next(" ".join(row.split()) for row in text.splitlines() if row.split()[0] == path)
+
+
+def test_paths_types_shapes_and_handlers():
+    text = bm.describe(text_batch(5), keep=["text.1"])
+    assert line(text, "batch") == "batch Batch handler: torchtext"
+    assert line(text, "text.0") == "text.0 Tensor [8, 5] int64 cpu 320 B"
+    assert line(text, "text.1").endswith("stays: a keep rule")
+
+
+def test_what_stays_and_why(registry):
+    class Choosy(Plain):
+        def to(self, device):
+            return Choosy(x=self.x.to(device), lengths=self.lengths)
+
+    class Handle(Plain):
+        def __del__(self):
+            pass
+
+    class Named(Plain):
+        pass
+
+    registry.register(Named, bm.Fields("x"))
+    batch = {"own": Choosy(x=t(1), lengths=t(1)), "file": Handle(x=t(1)), "named": Named(x=t(1), other=t(1))}
+    text = bm.describe(batch | {"array": np.ones(2), "model": torch.nn.Linear(1, 1)}, registry=registry)
+    reasons = {
+        "own.lengths": "Choosy.to",
+        "file.x": "__del__",
+        "named.other": "Fields",
+        "array": "NumPy",
+        "model": "shared",
+    }
+    assert all("stays" in line(text, path) and reason in line(text, path) for path, reason in reasons.items())
+    assert "stays" not in line(text, "own.x") + line(text, "named.x")
+    assert "stays" in line(bm.describe(bm.move(batch["own"], "meta")), "lengths")
+
+
+def test_long_lists_are_folded_but_not_the_odd_one_out():
+    batch = {"items": [{"x": t(2).to("cpu" if i == 700 else "meta")} for i in range(1000)], "words": ["a"] * 5000}
+    text = bm.describe(batch)
+    assert len(text.splitlines()) < 20 and "cpu" in line(text, "items.700.x") and "996 more" in text
+
+
+def test_control_characters_are_escaped():
+    text = bm.describe({"a\x1b[2J\nb": t(1), "text": "\x07\u202e", ("t\r",): ["\x1b"]})
+    assert all(row.isprintable() for row in text.split("\n")) and r"a\x1b[2J\nb" in text

@@ -1,0 +1,146 @@
+import gc
+
+import pytest
+import torch
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Batch, Data, TemporalData
+from torch_geometric.utils import add_self_loops
+
+import batchmove as bm
+from tests.helpers import Frozen, assert_same, graph, hetero_graph, t, tensors
+
+SIZES = [3, 1, 4, 2, 5]
+
+
+class Paired(Data):
+    def __inc__(self, key, value, *args, **kwargs):
+        if key == "pair_index":
+            return torch.tensor([[len(self.left)], [len(self.right)]])
+        return 7 if key == "slot" else super().__inc__(key, value, *args, **kwargs)
+
+    def __cat_dim__(self, key, value, *args, **kwargs):
+        return None if key == "stacked" else super().__cat_dim__(key, value, *args, **kwargs)
+
+
+def paired(n):
+    pairs = torch.zeros(2, n, dtype=torch.long)
+    return Paired(left=t(n, 2), right=t(n + 1, 2), pair_index=pairs, slot=torch.tensor([1]), stacked=t(3), num_nodes=n)
+
+
+def rich(n):
+    return graph(n, name=f"g{n}", views=[t(n), t(2 * n)], more={"a": t(n), "hop_index": torch.arange(n)}, none=t(0))
+
+
+def with_edge_index(n):
+    result = graph(n)
+    result.edge_index = EdgeIndex(result.edge_index, sparse_size=(n, n))
+    return result
+
+
+KINDS = {
+    "plain": (graph, None),
+    "followed": (rich, ["edge_attr", "views", "more"]),
+    "hetero": (hetero_graph, ["x"]),
+    "custom increments": (paired, ["left"]),
+    "EdgeIndex": (with_edge_index, None),
+    "sparse": (lambda n: graph(n, adj=t(n, n).to_sparse(), feature=t(n, 2).to_sparse()), None),
+    "temporal": (lambda n: TemporalData(src=torch.arange(n), dst=torch.arange(n) + n, t=t(n)), None),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("parts", [2, 5])
+def test_a_shard_is_what_collating_its_graphs_gives(kind, parts):
+    make, follow = KINDS[kind]
+    graphs = [make(n) for n in SIZES]
+    batch = Batch.from_data_list(graphs, follow_batch=follow)
+    shards, start = bm.split(batch, parts), 0
+    assert bm.batch_size(batch) == 5 and len(shards) == parts
+    for shard in [*shards, bm.concat(shards)]:
+        wanted = Batch.from_data_list((graphs * 2)[start : start + shard.num_graphs], follow_batch=follow)
+        start += shard.num_graphs
+        assert_same(shard, wanted)
+        assert_same((shard._slice_dict, shard._inc_dict), (wanted._slice_dict, wanted._inc_dict))
+        assert [getattr(s, "_num_nodes", None) for s in shard.stores] == [
+            getattr(s, "_num_nodes", None) for s in wanted.stores
+        ]
+    assert start == 10
+
+
+def test_attributes_added_after_collation_follow_nodes_edges_or_graphs():
+    batch = Batch.from_data_list([graph(n) for n in SIZES])
+    batch.degree, batch.edge_weight, batch.score, batch.ids, batch.step = t(15), t(30), t(5), list("abcde"), 3
+    batch.root_index = batch.ptr[:-1].clone()
+    shard = bm.split(batch, 2)[1]
+    added = shard.degree, shard.edge_weight, shard.score, shard.ids, shard.step, shard.root_index
+    assert_same(added, (t(15)[8:], t(30)[16:], t(5)[3:], ["d", "e"], 3, torch.tensor([0, 2])))
+    assert_same(bm.concat(bm.split(batch, 3)), batch)
+
+
+def test_an_attribute_of_no_known_size_needs_a_rule():
+    batch = Batch.from_data_list([graph(n) for n in SIZES])
+    batch.table = t(99)
+    with pytest.raises(bm.BatchMoveError, match=r"'table'(.|\n)*dims=.*table"):
+        bm.split(batch, 2)
+    assert bm.split(batch, 2, dims={"table": None})[1].table is batch.table
+
+
+def test_edges_that_were_changed_after_collation_stay_with_their_graph():
+    batch = Batch.from_data_list([graph(n) for n in SIZES])
+    batch.edge_index, batch.edge_attr = add_self_loops(batch.edge_index, batch.edge_attr)
+    last = graph(5)
+    wanted = add_self_loops(last.edge_index, last.edge_attr)
+    shard = bm.split(batch, 5)[-1]
+    assert_same((shard.edge_index, shard.edge_attr), wanted)
+
+
+def test_a_hand_built_batch():
+    collated = Batch.from_data_list([graph(n) for n in SIZES])
+    batch = Batch(x=collated.x, edge_index=collated.edge_index, batch=collated.batch, y=collated.y)
+    shard, wanted = bm.split(batch, 2)[1], Batch.from_data_list([graph(2), graph(5)])
+    assert all(torch.equal(shard[key], wanted[key]) for key in ("x", "edge_index", "batch", "y"))
+    assert_same(bm.concat(bm.split(batch, 3)), batch)
+
+
+def test_single_graphs():
+    graphs = [graph(n) for n in SIZES]
+    assert [len(shard) for shard in bm.split(graphs, 2)] == [3, 2]
+    assert bm.concat(bm.split(graphs[:2], 2)) == graphs[:2]
+    assert (bm.batch_size(graph(3)), bm.batch_size(graph(9, batch_size=4))) == (1, 4)
+    assert bm.batch_size(TemporalData(src=t(6), dst=t(6), t=t(6))) == 6
+
+
+def test_whatever_a_graph_holds_moves_and_the_records_stay():
+    batch = Batch.from_data_list([graph(2), graph(3)])
+    batch.extra, batch._private = {"a": (Frozen(t(1)),)}, t(2)
+    moved = bm.move(batch, "meta")
+    assert all(tensor.is_meta for tensor in [*tensors(moved), moved._private]) and batch._private.is_cpu
+    assert moved._slice_dict["x"].is_cpu and "_private" not in moved
+
+
+def test_hetero_paths_and_parents():
+    batch = hetero_graph(2)
+    moved = bm.move(batch, "meta", keep=["user.x", (("user", "buys", "item"), "edge_index")])
+    moved["tag"].added = 1
+    assert "added" not in batch["tag"]
+    del batch
+    gc.collect()
+    assert moved["user"].x.is_cpu and moved["buys"].edge_index.is_cpu and moved["item"].x.is_meta
+    assert moved.label.is_meta and moved["item"].num_nodes == 4
+
+
+def test_a_subclass_with_its_own_to_is_obeyed():
+    class Choosy(Data):
+        def to(self, device):
+            return super().to(device, "x")
+
+    batch = Choosy(x=t(2), y=t(2))
+    moved = bm.move(batch, "meta")
+    assert moved.x.is_meta and moved.y.is_cpu and batch.x.is_cpu
+
+
+def test_a_graph_in_a_cycle():
+    batch = graph(2)
+    batch.me = [batch]
+    moved = bm.move(batch, "meta")
+    assert moved.me[0] is moved and moved._store._parent() is moved and moved.x.is_meta

@@ -1,0 +1,39 @@
+import torch
+
+from batchmove.lightning import BatchMoveMixin
+from tests.helpers import QUIET
+
+
+def recorder(pl, look=lambda module, batch: batch, mixin=True, **attributes):
+    """A module whose every step appends `look(module, batch)` to its `seen`."""
+
+    class Base(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.seen.append(look(self, batch))
+
+        test_step = predict_step = validation_step
+
+        def training_step(self, batch):
+            self.seen.append(look(self, batch))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    return type("Model", (BatchMoveMixin, Base) if mixin else (Base,), attributes)()
+
+
+def trainer(pl, **options):
+    return pl.Trainer(**QUIET | {"accelerator": "cpu", "max_epochs": 1} | options)
+
+
+def run_stage(trainer, stage, module, loader=None, **options):
+    getattr(trainer, stage)(module, loader, **options)
+    return module.seen
+
+
+STAGES = ["fit", "validate", "test", "predict"]

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+import batchmove as bm
+from tests.helpers import Frozen, assert_same, notes, t
+from tests.lightning.recorder import STAGES, recorder, run_stage, trainer
+from tests.loaders.resumable import LOADERS
+
+
+def failing(pl, after, **attributes):
+    def look(module, batch):
+        module.last = batch
+        return len(module.seen) < after or torch.ones(2) @ torch.ones(3)
+
+    return recorder(pl, look, **attributes)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_note_says_where_and_the_batch_is_saved(pl, stage, tmp_path):
+    module = failing(pl, 8 if stage == "fit" else 2, failed_batch_dir=tmp_path / "failed")
+    with pytest.raises(RuntimeError, match="inconsistent tensor size") as caught:
+        run_stage(trainer(pl, max_epochs=2), stage, module, LOADERS["bucket"]())
+    note, (path,) = notes(caught.value), (tmp_path / "failed").iterdir()
+    assert f"rank 0, stage {stage.replace('fit', 'train')}, epoch {int(stage == 'fit')}, batch 2." in note
+    assert f"dataset rows {', '.join(map(str, module.last.row.tolist()))}." in note
+    assert "text.1" in note and f"load_batch({str(path)!r})" in note
+    assert_same(bm.load_batch(path), module.last)
+
+
+def test_a_stream_that_lightning_reads_ahead_is_counted_right(pl):
+    with pytest.raises(RuntimeError) as caught:
+        run_stage(trainer(pl), "fit", failing(pl, 3), LOADERS["stream"]())
+    assert "batch 3 of the source" in notes(caught.value)
+
+
+def test_an_error_in_backward_is_in_the_step_too(pl):
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_stage(trainer(pl), "fit", recorder(pl, on_after_backward=lambda self: 1 / 0), LOADERS["bucket"]())
+    assert "batch 0" in notes(caught.value)
+
+
+def test_an_error_between_steps_blames_no_batch(pl):
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_stage(trainer(pl), "fit", recorder(pl, on_train_epoch_end=lambda self: 1 / 0), LOADERS["bucket"]())
+    assert notes(caught.value) == ""
+
+
+def test_a_failure_in_diagnostics_does_not_hide_the_error(pl, tmp_path, registry):
+    registry.register(Frozen, type("Broken", (bm.Fields,), {"flatten": lambda *args: 1 / 0})("x"))
+    (tmp_path / "file").touch()
+    module = failing(pl, 0, failed_batch_dir=tmp_path / "file", batch_mover=bm.Mover(registry=registry))
+    type(module).transfer_batch_to_device = lambda self, batch, device, index: batch
+    with pytest.raises(RuntimeError, match="inconsistent tensor size") as caught:
+        run_stage(trainer(pl), "test", module, bm.IterableLoader([Frozen(t(1))]))
+    assert "could not look into" in notes(caught.value) and "could not save" in notes(caught.value)
+
+
+def test_when_the_device_cannot_be_read_the_host_batch_is_saved(pl, tmp_path):
+    def to_meta(self, batch, device, index):
+        return super(type(self), self).transfer_batch_to_device(batch, torch.device("meta"), index)
+
+    for name in ("test-epoch0-batch0-rank0.pt", "test-epoch0-batch0-rank0-1.pt"):
+        module = failing(pl, 0, failed_batch_dir=tmp_path, transfer_batch_to_device=to_meta)
+        with pytest.raises(RuntimeError, match="before its transfer"):
+            run_stage(trainer(pl), "test", module, bm.IterableLoader([Frozen(t(3))]))
+        assert_same(bm.load_batch(tmp_path / name), Frozen(t(3)))
+    assert len(list(tmp_path.iterdir())) == 2

@@ -1,0 +1,201 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torch_geometric.data import Batch
+from torchtext import data
+
+import batchmove as bm
+from batchmove.lightning import BatchMoveMixin
+from tests.helpers import Frozen, Plain, bucket, graph, hetero_graph, run, stream_dataset, t, text_batch, text_dataset
+from tests.lightning.recorder import STAGES, recorder, run_stage, trainer
+
+
+def loader(*batches):
+    return DataLoader(batches, None, collate_fn=lambda batch: batch)
+
+
+@pytest.mark.parametrize("name", ["LightningModule", "LightningDataModule"])
+def test_the_wrong_order_is_an_error_that_shows_the_right_one(pl, name):
+    with pytest.raises(bm.BatchMoveError, match=rf"class Model\(BatchMoveMixin, {name}\)"):
+
+        class Model(getattr(pl, name), BatchMoveMixin):
+            pass
+
+
+def test_the_hook_works_without_a_trainer(pl):
+    moved = recorder(pl, batch_mover=bm.Mover(keep=["text.1"])).transfer_batch_to_device(text_batch(), "meta", 0)
+    assert moved.text[0].is_meta and moved.text[1].is_cpu
+
+
+def test_bad_settings_are_named(pl):
+    with pytest.raises(bm.BatchMoveError, match="batch_mover must be"):
+        trainer(pl).fit(recorder(pl, batch_mover=["text.1"]), loader(t(1)))
+    with pytest.raises(bm.BatchMoveError, match="prefetch_depth must be"):
+        trainer(pl).fit(recorder(pl, prefetch_depth=-1), loader(t(1)))
+
+
+@pytest.mark.parametrize("name", ["LightningModule", "LightningDataModule"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))])
+def test_torchtext_attributes_survive_copying_and_stay_shared(pl, name, duplicate):
+    owner = type("Owner", (BatchMoveMixin, getattr(pl, name)), {"__module__": __name__})()
+    globals()["Owner"] = type(owner)
+    dataset = text_dataset()
+    owner.splits, owner.field, owner.iterator = {"train": dataset}, dataset.fields["text"], bucket(dataset)
+    owner.batch, owner.vocab, owner.loader = (
+        next(iter(owner.iterator)),
+        owner.field.vocab,
+        bm.TorchtextLoader(bucket(dataset)),
+    )
+    owner.encoder = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    owner.encoder[0].field, owner.tied = owner.field, [owner.encoder[0].weight, lambda: 1]
+    new, shared = duplicate((owner, dataset.fields["text"].vocab))
+    assert new.splits["train"] is new.iterator.dataset is new.loader.dataset is not dataset
+    assert new.field is new.iterator.dataset.fields["text"] is new.encoder[0].field is not owner.field
+    assert new.vocab is new.field.vocab is shared and new.tied[0] is new.encoder[0].weight
+    assert len(list(new.iterator)) == 6 and new.field.tokenize("a b") == ["a", "b"] and len(new.batch) <= 4
+    assert copy.copy(owner).splits is owner.splits
+
+
+def test_a_module_can_be_copied_in_the_middle_of_a_run(pl):
+    module = recorder(pl, lambda module, batch: type(copy.deepcopy(module)), dataset=None)
+    module.dataset = text_dataset()
+    assert run_stage(trainer(pl), "fit", module, loader(t(1))) == [type(module)]
+
+
+def test_it_can_still_be_scripted(pl):
+    class Model(BatchMoveMixin, pl.LightningModule):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+
+    assert Model().to_torchscript()(t(1)).tolist() == [1]
+
+
+def datamodule(pl, mixin=True, **attributes):
+    bases = (BatchMoveMixin, pl.LightningDataModule) if mixin else (pl.LightningDataModule,)
+    return type("Data", bases, {"train_dataloader": lambda self: loader(Frozen(t(2)))} | attributes)()
+
+
+HALF, DOUBLE = bm.Mover(dtype=torch.float16), bm.Mover(dtype=torch.float64)
+
+
+def test_a_datamodule_uses_its_own_rules_or_defers_to_the_module(pl):
+    def dtype(module, data):
+        return run_stage(trainer(pl), "fit", module, datamodule=data)[0].x.dtype
+
+    assert dtype(recorder(pl, mixin=False), datamodule(pl, batch_mover=HALF)) is torch.float16
+    assert dtype(recorder(pl, batch_mover=DOUBLE), datamodule(pl)) is torch.float64
+    assert dtype(recorder(pl, batch_mover=DOUBLE), datamodule(pl, mixin=False)) is torch.float64
+    own = recorder(pl, mixin=False, transfer_batch_to_device=lambda self, batch, device, index: HALF(batch, device))
+    assert dtype(own, datamodule(pl)) is torch.float16
+
+
+def test_a_datamodule_that_shadows_the_modules_rules_is_reported(pl):
+    hook = {"transfer_batch_to_device": lambda self, batch, device, index: batch}
+    for shadowing in (datamodule(pl, mixin=False, **hook), datamodule(pl, batch_mover=HALF)):
+        with pytest.warns(bm.BatchMoveWarning, match="batch_mover of Model is ignored"):
+            trainer(pl).fit(recorder(pl, batch_mover=DOUBLE), datamodule=shadowing)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-true", torch.bfloat16), ("16-true", torch.half), ("64-true", torch.double)]
+)
+def test_true_precision_casts_every_type_once_and_rules_exempt(pl, stage, precision, dtype):
+    batch = {"frozen": Frozen(t(2), torch.arange(2)), "graph": graph(2), "time": torch.tensor([1001.0])}
+    module = recorder(pl, batch_mover=bm.Mover(dtype={"time": None}))
+    (seen,) = run_stage(trainer(pl, precision=precision), stage, module, loader(batch))
+    assert seen["frozen"].x.dtype is seen["graph"].x.dtype is dtype and seen["frozen"].y.dtype is torch.int64
+    assert seen["time"].dtype is batch["graph"].x.dtype is torch.float32 and seen["time"].item() == 1001
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_an_overridden_hook_still_gets_the_cast(pl, calls_super):
+    def hook(self, batch, device, index):
+        return BatchMoveMixin.transfer_batch_to_device(self, batch, device, index) if calls_super else batch
+
+    module = recorder(pl, transfer_batch_to_device=hook, batch_mover=bm.Mover(dtype={"y": None}))
+    (seen,) = run_stage(trainer(pl, precision="bf16-true"), "fit", module, loader(Frozen(t(2), t(2))))
+    assert (seen.x.dtype, seen.y.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_the_trainer_is_left_as_it_was(pl):
+    used = trainer(pl, precision="bf16-true")
+    run_stage(used, "validate", recorder(pl), loader(t(1)))
+    assert not [
+        value
+        for obj in (used, used.strategy, used.precision_plugin)
+        for value in vars(obj).values()
+        if "batchmove" in repr(value)
+    ]
+    assert run_stage(used, "validate", recorder(pl, mixin=False), loader(t(1)))[0].dtype is torch.bfloat16
+
+
+SIZED = {
+    "torchtext": text_batch,
+    "bptt": lambda n: next(iter(data.BPTTIterator(stream_dataset(), n, 9))),
+    "graphs": lambda n: Batch.from_data_list([graph(4)] * n),
+    "hetero": lambda n: Batch.from_data_list([hetero_graph(2)] * n),
+    "ragged": lambda n: ([t(3, 4, 4)] * n, [{"boxes": t(5, 4)}] * n),
+}
+
+
+def logging_module(pl, values, **options):
+    def look(module, batch):
+        module.log("one", value := next(values), on_epoch=True, on_step=False, **options)
+        module.log_dict({"many": value}, on_epoch=True, on_step=False, **options)
+
+    return recorder(pl, look)
+
+
+@pytest.mark.parametrize("kind", SIZED)
+@pytest.mark.parametrize("stage", STAGES[:3])
+def test_logging_weights_by_the_true_batch_size(pl, kind, stage):
+    run_stage(used := trainer(pl), stage, logging_module(pl, iter([0.0, 8.0])), loader(SIZED[kind](6), SIZED[kind](2)))
+    assert used.callback_metrics["one"] == used.callback_metrics["many"] == 2
+
+
+def test_a_given_batch_size_wins_and_an_unknown_one_does_no_harm(pl):
+    run_stage(used := trainer(pl), "test", logging_module(pl, iter([0.0, 8.0]), batch_size=1), loader(t(6), t(2)))
+    assert used.callback_metrics["one"] == 4
+    odd = [{"x": t(n), "table": t(99)} for n in (6, 2)]
+    run_stage(used, "test", logging_module(pl, iter([0.0, 8.0])), loader(*odd))
+    assert used.callback_metrics["one"] == 2
+
+
+def test_logging_with_several_loaders(pl):
+    loaders = [loader(text_batch(6), text_batch(2)), loader([t(1), t(1)], [t(3), t(3)])]
+    run_stage(used := trainer(pl), "fit", logging_module(pl, iter([0.0, 8.0])), loaders)
+    assert used.callback_metrics["one"] == 2
+    run_stage(used, "validate", logging_module(pl, iter([0.0, 8.0] * 2)), loaders)
+    assert [used.callback_metrics[f"one/dataloader_idx_{index}"] for index in (0, 1)] == [2, 6]
+
+
+def test_fractions_of_an_epoch_work_with_a_token_budget(pl):
+    iterator = bucket(text_dataset(60), 20, batch_size_fn=lambda example, count, so_far: so_far + len(example.text))
+    train = bm.TorchtextLoader(iterator)
+    module = recorder(pl, lambda module, batch: module.training)
+    trainer(pl, max_epochs=4, limit_train_batches=0.5, val_check_interval=1.0).fit(module, train, loader(t(1)))
+    assert module.seen == ([True] * (len(train) // 2) + [False]) * 4
+
+
+def test_no_batch_outlives_its_step(pl, tmp_path):
+    def look(module, batch):
+        gc.collect()
+        alive.append(sum(ref() is not None for ref in module.seen))
+        return weakref.ref(batch.x)
+
+    alive, module = [], recorder(pl, look, failed_batch_dir=tmp_path, batch_mover=HALF)
+    run_stage(trainer(pl), "fit", module, bm.IterableLoader(lambda: (Plain(x=t(2)) for _ in range(4))))
+    assert alive == [0] * 4 and module.seen[-1]() is None
+
+
+def test_a_checkpoint_loads_without_batchmove(pl, tmp_path):
+    (used := trainer(pl)).fit(recorder(pl, batch_mover=bm.Mover()), bm.TorchtextLoader(bucket(text_dataset())))
+    used.save_checkpoint(path := tmp_path / "model.ckpt")
+    script = "import sys, torch; sys.modules['batchmove'] = None; print(torch.load(sys.argv[1], weights_only=True))"
+    assert "TorchtextLoader" in run("-c", script, path)

@@ -1,0 +1,60 @@
+"""Every resumable loader, and a way to tell its batches apart."""
+
+import torch
+from torch.utils.data import DataLoader
+from torchtext import data
+
+import batchmove as bm
+from tests.helpers import bucket, stream_dataset, text_dataset
+
+
+class Counting:
+    """A stream without a length, which is different in each epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (torch.tensor([100 * self.epoch + step]) for step in range(6))
+
+
+def budget(example, count, so_far):
+    return so_far + len(example.text)
+
+
+LOADERS = {
+    "bucket": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset()), **ranks),
+    "token budget": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset(), 25, batch_size_fn=budget), **ranks),
+    "bptt": lambda **ranks: bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 4, 5), **ranks),
+    "stream": lambda **ranks: bm.IterableLoader(Counting(), shard=True, **ranks),
+    "shuffled DataLoader": lambda **ranks: bm.IterableLoader(DataLoader(range(12), 2, True), shard=True, **ranks),
+}
+
+
+def identify(batch):
+    tensor = batch if isinstance(batch, torch.Tensor) else batch.row if hasattr(batch, "row") else batch.text
+    return tensor.flatten().tolist()
+
+
+def check_resume(make, tmp_path, sets_epoch):
+    """Stop after each batch of two epochs in turn; what follows must be what an uninterrupted run gives."""
+
+    def batches(loader, first_epoch, count):
+        for epoch in range(first_epoch, 9):
+            if sets_epoch:
+                loader.set_epoch(epoch)
+            for batch in loader:
+                yield epoch, identify(batch)
+                if not (count := count - 1):
+                    return
+
+    steps = len(list(make()))
+    whole = [batch for _, batch in batches(make(), 0, 3 * steps)]
+    stopped = make()
+    for done, (epoch, _) in enumerate(batches(stopped, 0, 2 * steps), 1):
+        torch.save(stopped.state_dict(), tmp_path / "state.pt")
+        resumed = make()
+        resumed.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+        assert [batch for _, batch in batches(resumed, epoch, 3 * steps - done)] == whole[done:], done

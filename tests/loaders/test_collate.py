@@ -1,0 +1,82 @@
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch_geometric.loader import DataLoader as GraphLoader
+
+import batchmove as bm
+from batchmove._loaders.collate import _Parcel
+from tests.helpers import Frozen, assert_same, graph, t, tensors
+from tests.strategies import batches
+
+SAMPLES = [{"x": t(3) + i, "id": f"id{i}", "y": i, "large": t(40_000), "huge": t(300_000)} for i in range(5)]
+
+
+def loader(dataset, collate_fn, batch_size=2, **options):
+    options = {"num_workers": 1} | options
+    return DataLoader(dataset, batch_size, collate_fn=collate_fn, timeout=60 * bool(options["num_workers"]), **options)
+
+
+@given(batches)
+def test_law_a_batch_arrives_as_it_left(batch):
+    arrived = pickle.loads(pickle.dumps(_Parcel(batch, pin=False)))
+    assert_same(arrived, batch)
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors(arrived))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 0},
+        {"multiprocessing_context": "fork", "persistent_workers": True, "pin_memory": True},
+        {"multiprocessing_context": "spawn", "persistent_workers": True},
+    ],
+    ids=["no workers", "fork", "spawn"],
+)
+def test_the_loop_gets_the_ordinary_batch(options):
+    packed = loader(SAMPLES, bm.PackedCollate(lambda samples: Frozen(default_collate(samples)), pin=True), **options)
+    for _ in range(2):
+        assert_same(list(packed), [Frozen(batch) for batch in DataLoader(SAMPLES, 2)])
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_by_default_it_does_what_the_dataloader_would(batch_size, workers):
+    samples = [[t(2) + i, t(2).numpy()] for i in range(4)]
+    packed = loader(samples, bm.PackedCollate(), batch_size, num_workers=workers)
+    assert_same(list(packed), list(DataLoader(samples, batch_size)))
+
+
+def test_pyg_batches():
+    graphs = [graph(n) for n in range(2, 6)]
+    stock = GraphLoader(graphs, 2, follow_batch=["x"])
+    for ours, theirs in zip(loader(graphs, bm.PackedCollate(stock.collate_fn)), stock, strict=True):
+        assert_same((ours, ours.to_data_list()), (theirs, theirs.to_data_list()))
+
+
+def test_the_collate_function_still_knows_its_worker():
+    assert list(loader(range(2), bm.PackedCollate(lambda samples: get_worker_info().num_workers))) == [1]
+
+
+@pytest.mark.parametrize(("count", "sample"), [(5000, [t(2), t(2)]), (300, [t(2), t(100_000)])], ids=["pipe", "shared"])
+def test_keeping_a_small_tensor_from_each_batch_leaks_nothing(count, sample):
+    before = len(os.listdir("/dev/fd"))
+    kept = [batch[0] for batch in loader([sample] * count, bm.PackedCollate(), 1)]
+    assert len(kept) == count and len(os.listdir("/dev/fd")) < before + 20
+    assert not any(tensor.is_shared() for tensor in kept)
+
+
+def test_errors_reach_the_loop():
+    with pytest.raises(ZeroDivisionError):
+        list(loader(range(2), bm.PackedCollate(lambda samples: 1 / 0)))
+    with pytest.raises(bm.BatchMoveError, match="'guard' is a lock"):
+        list(loader(range(2), bm.PackedCollate(lambda samples: {"guard": threading.Lock()})))
+
+
+def test_a_tensor_that_needs_gradients_still_does():
+    (batch,) = loader(range(2), bm.PackedCollate(lambda samples: torch.ones(2, requires_grad=True)))
+    assert batch.requires_grad

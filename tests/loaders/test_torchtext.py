@@ -1,0 +1,282 @@
+import copy
+import pickle
+import random
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchtext import data
+
+import batchmove as bm
+from tests.helpers import assert_same, bucket, notes, stream_dataset, text_dataset
+
+
+def rows(loader):
+    return [batch.row.tolist() for batch in loader]
+
+
+def tokens(example, count, so_far):
+    return so_far + len(example.text)
+
+
+class Pooled(data.Iterator):
+    """Shuffles with the global generator, as many copied recipes do."""
+
+    def create_batches(self):
+        ordered = sorted(self.data(), key=lambda example: (len(example.text), random.random()))
+        self.batches = list(data.batch(ordered, self.batch_size, self.batch_size_fn))
+        random.shuffle(self.batches)
+
+
+ITERATORS = {
+    "plain": lambda dataset: data.Iterator(dataset, 4),
+    "bucket": bucket,
+    "repeating": lambda dataset: bucket(dataset, repeat=True),
+    "sorted": lambda dataset: bucket(dataset, train=False),
+    "token budget": lambda dataset: bucket(dataset, 14, batch_size_fn=tokens, sort_within_batch=False),
+    "subclass": lambda dataset: Pooled(dataset, 4),
+}
+
+field_options = st.fixed_dictionaries(
+    {},
+    optional={
+        "init_token": st.just("<s>"),
+        "eos_token": st.just("</s>"),
+        "fix_length": st.integers(1, 6),
+        "dtype": st.sampled_from([torch.int32, torch.float32, torch.bfloat16]),
+        "postprocessing": st.just(lambda batch, vocab: [row[::-1] for row in batch]),
+        "pad_token": st.none(),
+        **dict.fromkeys(["include_lengths", "batch_first", "pad_first", "truncate_first"], st.booleans()),
+    },
+)
+
+
+@given(field_options, st.sampled_from([data.Iterator, data.BucketIterator]), st.data())
+def test_law_unshuffled_it_gives_what_the_iterator_gives(options, kind, draw):
+    if options.get("fix_length", 9) <= 2:
+        options = options | {"init_token": None, "eos_token": None}
+    dataset = text_dataset(draw.draw(st.sampled_from([1, 7, 230])), **options)
+    dataset.examples[0].text.append("unknown")
+    flags = {name: draw.draw(st.booleans()) for name in ("sort", "sort_within_batch")}
+    size, budget = draw.draw(st.sampled_from([(2, None), (5, None), (20, tokens)]))
+    key = draw.draw(st.sampled_from([lambda e: len(e.text), lambda e: (e.label, -len(e.text))]))
+    iterator = kind(dataset, size, sort_key=key, batch_size_fn=budget, shuffle=False, **flags)
+    loader = bm.TorchtextLoader(iterator, cache=draw.draw(st.booleans()))
+    ours = list(loader)
+    assert len(ours) == len(loader)
+    assert_same(ours, [batch for batch in iterator])  # noqa: C416 - list() would ask for its length
+
+
+def test_every_field_kind_is_faithful_and_nothing_of_the_users_changes():
+    class Doubled(data.Field):
+        def numericalize(self, arr, device=None):
+            return super().numericalize(arr, device) * 2
+
+    extra = [
+        ("chars", data.NestedField(data.Field(tokenize=list), include_lengths=True)),
+        ("raw", data.RawField()),
+        ("doubled", Doubled()),
+        ("ids", data.Field(use_vocab=False, pad_token=0, preprocessing=lambda words: [len(words)] * len(words))),
+        ("score", data.Field(sequential=False, use_vocab=False, dtype=torch.float, preprocessing=lambda s: "0.1")),
+        ("reversible", data.ReversibleField(tokenize=list)),
+        ("unused", None),
+    ]
+    dataset = text_dataset(9, extra)
+    dataset.examples[0].text.append("unknown")
+    dataset.examples[0].doubled.append("unknown")
+    iterator = data.Iterator(dataset, 4, shuffle=False)
+
+    def state():
+        fields = [field for field in dataset.fields.values() if field] + [extra[0][1].nesting_field]
+        stoi = [dict(field.vocab.stoi) for field in fields if hasattr(field, "vocab")]
+        return dict(vars(iterator)), [dict(vars(field)) for field in fields], stoi, list(dataset.examples)
+
+    before, rng = state(), random.getstate()
+    ours = list(bm.TorchtextLoader(iterator))
+    assert state() == before and random.getstate() == rng
+    assert_same(ours, list(iterator))
+
+
+def test_batches_pickle_without_the_dataset():
+    dataset = text_dataset(5000)
+    batch = next(iter(bm.TorchtextLoader(bucket(dataset))))
+    assert batch.dataset.fields["text"] is dataset.fields["text"] and len(batch.dataset) == 5000
+    assert len(pickled := pickle.dumps(batch)) < 4000
+    assert_same(bm.split(pickle.loads(pickled), 2), bm.split(batch, 2))
+    assert "size 4" in str(pickle.loads(pickled))
+
+
+def test_the_iterators_device_is_obeyed():
+    batch = next(iter(bm.TorchtextLoader(bucket(text_dataset(), device="meta"))))
+    assert batch.text[0].is_meta and batch.text[1].is_meta and batch.label.is_meta
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+@pytest.mark.parametrize("world_size", [1, 2, 3, 7])
+def test_every_example_once_in_equal_steps_and_a_new_order_each_epoch(kind, world_size):
+    dataset = text_dataset(61)
+    ranks = [bm.TorchtextLoader(ITERATORS[kind](dataset), rank=r, world_size=world_size) for r in range(world_size)]
+    steps, orders = len(ranks[0]), set()
+    for _ in range(6):
+        epoch = [rows(loader) for loader in ranks]
+        assert [len(batches) for batches in epoch] == [steps] * world_size
+        assert sorted(row for batches in epoch for batch in batches for row in batch) == list(range(61))
+        orders.add(str(epoch))
+    assert len(orders) == (1 if kind == "sorted" else 6)
+
+
+def test_split_batches_stay_sorted_and_within_the_budget():
+    dataset = text_dataset(40, texts=["w " * n for n in [30, *range(1, 12), 30]])
+    for rank in range(4):
+        for batch in bm.TorchtextLoader(bucket(dataset, 12, batch_size_fn=tokens), rank=rank, world_size=4):
+            lengths = batch.text[1].tolist()
+            assert lengths == sorted(lengths, reverse=True) and (sum(lengths) <= 12 or lengths == [30])
+
+
+def test_an_example_that_is_in_the_dataset_twice_comes_twice():
+    dataset = text_dataset(5)
+    dataset.examples += dataset.examples[:2]
+    assert sorted(row for batch in rows(bm.TorchtextLoader(Pooled(dataset, 3))) for row in batch) == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        3,
+        4,
+    ]
+
+
+@pytest.mark.parametrize("kind", ["bucket", "subclass"])
+def test_the_order_follows_from_the_seed_and_the_epoch_alone(kind, monkeypatch):
+    def order(epoch, **options):
+        random.seed()
+        loader = bm.TorchtextLoader(ITERATORS[kind](text_dataset()), **options)
+        loader.set_epoch(epoch)
+        return rows(loader)
+
+    assert order(3) == order(3, seed=0) != order(3, seed=5) != order(4, seed=5)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "5")
+    assert order(3) == order(3, seed=5)
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(2, 4), (7, 1)])
+def test_too_few_examples_are_repeated_with_a_warning(count, batch_size):
+    ranks = [bm.TorchtextLoader(bucket(text_dataset(count), batch_size), rank=r, world_size=3) for r in range(3)]
+    with pytest.warns(bm.BatchMoveWarning, match="repeated"):
+        epoch = [rows(loader) for loader in ranks]
+    assert {len(batches) for batches in epoch} == {len(ranks[0])}
+    assert {row for batches in epoch for batch in batches for row in batch} == set(range(count))
+
+
+@pytest.mark.parametrize("kind", ["bucket", "subclass", "token budget"])
+def test_drop_last(kind):
+    ranks = [bm.TorchtextLoader(ITERATORS[kind](text_dataset()), rank=r, world_size=2, drop_last=True) for r in (0, 1)]
+    for _ in range(3):
+        batches = rows(ranks[0]) + rows(ranks[1])
+        seen = [row for batch in batches for row in batch]
+        assert len(batches) == 2 * len(ranks[0]) and len(seen) == len(set(seen))
+        assert kind == "token budget" or [len(batch) for batch in batches] == [4] * 4
+
+
+def test_shard_false_gives_everything():
+    assert sum(map(len, rows(bm.TorchtextLoader(bucket(text_dataset()), shard=False, rank=1, world_size=2)))) == 23
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_bptt_is_faithful_and_shards_by_stream(batch_first):
+    dataset = stream_dataset(batch_first=batch_first, eos_token="</s>")
+    iterator = data.BPTTIterator(dataset, 5, 6)
+    whole, *ranks = [
+        list(bm.TorchtextLoader(iterator, rank=rank, world_size=size)) for rank, size in [(0, 1), (0, 2), (1, 2)]
+    ]
+    assert dataset.fields["text"].eos_token == "</s>"
+    assert_same(whole, list(iterator))
+    assert_same([bm.concat(step) for step in zip(*ranks, strict=True)], whole)
+
+
+def test_bptt_with_fewer_streams_than_ranks_warns():
+    with pytest.warns(bm.BatchMoveWarning, match="batch_size of at least 3"):
+        assert len(list(bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 2, 25), rank=2, world_size=3))) == 2
+
+
+def test_empty_examples():
+    iterator = bucket(text_dataset(texts=["a", "", "b c", " "]))
+    with pytest.warns(bm.BatchMoveWarning, match="'text' is empty in rows 1, 3") as warned:
+        loader = bm.TorchtextLoader(iterator, cache=False)
+        assert len(rows(loader)[0]) == len(rows(loader)[0]) == 4
+    assert len(warned) == 1
+    assert rows(bm.TorchtextLoader(iterator, on_empty="skip")) == [[2, 0]]
+    with pytest.raises(bm.BatchMoveError, match="'text' is empty in rows 1, 3"):
+        next(iter(bm.TorchtextLoader(iterator, on_empty="raise")))
+
+
+def test_cache_false_sees_changed_examples_and_a_new_vocabulary_is_always_seen():
+    dataset = text_dataset(texts=["a"])
+    cached, fresh = (bm.TorchtextLoader(bucket(dataset), cache=cache) for cache in (True, False))
+    assert rows(cached) == rows(fresh)
+    dataset.examples[0].text = ["a", "a"]
+    assert [next(iter(loader)).text[1].item() for loader in (cached, fresh)] == [1, 2]
+    dataset.fields["text"].build_vocab([["b"]])
+    assert next(iter(cached)).text[0].tolist() == [[0], [0]]
+
+
+def test_a_missing_vocabulary_is_named():
+    dataset = text_dataset()
+    del dataset.fields["label"].vocab
+    with pytest.raises(bm.BatchMoveError, match=r"'label' has no vocabulary.*build_vocab"):
+        len(bm.TorchtextLoader(bucket(dataset)))
+
+
+def test_an_error_while_building_names_the_examples():
+    dataset = text_dataset()
+    dataset.examples[17].label = "never seen"
+    with pytest.raises(KeyError) as caught:
+        list(bm.TorchtextLoader(bucket(dataset)))
+    assert "'label'" in notes(caught.value) and "only these fail: row 17" in notes(caught.value)
+
+
+def test_a_member_that_cannot_be_pickled_is_named():
+    dataset = text_dataset()
+    lock = threading.Lock()
+    with pytest.raises(bm.BatchMoveError, match=r"'iterator.sort_key.lock' is a lock"):
+        pickle.dumps(bm.TorchtextLoader(bucket(dataset, sort_key=lambda example: lock and 0)))
+    dataset.fields["text"].guard = lock
+    with pytest.raises(bm.BatchMoveError, match=r"'iterator.dataset.fields.text.guard' is a lock"):
+        pickle.dumps(bm.TorchtextLoader(bucket(dataset)))
+
+
+@pytest.mark.parametrize("duplicate", [lambda loader: pickle.loads(pickle.dumps(loader)), copy.deepcopy, copy.copy])
+def test_it_can_be_copied_at_any_moment(duplicate):
+    iterator = bucket(text_dataset())
+    next(iter(iterator))
+    loader = bm.TorchtextLoader(iterator)
+    assert rows(duplicate(loader)) == rows(loader)
+    running = iter(loader)
+    next(running)
+    twin = duplicate(loader)
+    assert twin.state_dict() == loader.state_dict() and rows(twin) == rows(loader)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda d: bm.TorchtextLoader(d), "wraps a torchtext Iterator"),
+        (lambda d: bm.TorchtextLoader(type("Mine", (data.Iterator,), {"__iter__": None})(d, 2)), "overrides __iter__"),
+        (lambda d: bm.TorchtextLoader(bucket(d), on_empty="drop"), "on_empty"),
+        (lambda d: bm.TorchtextLoader(bucket(d), rank=2, world_size=2), "less than"),
+        (lambda d: len(bm.TorchtextLoader(bucket(d), world_size=2)), "both rank and world_size"),
+        (lambda d: list(bm.TorchtextLoader(data.Iterator(d, 2, train=False))), "sort_key"),
+    ],
+)
+def test_bad_arguments_are_named(make, cause):
+    with pytest.raises(bm.BatchMoveError, match=cause):
+        make(text_dataset())
+
+
+def test_a_launcher_without_a_process_group_is_reported(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(bm.BatchMoveWarning, match="init_process_group"):
+        rows(bm.TorchtextLoader(bucket(text_dataset())))

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils import rnn
+from torch.utils.data import default_collate
+
+import batchmove as bm
+from tests.helpers import Frozen, Plain, assert_same, t
+from tests.strategies import sized_batches
+
+
+@given(sized_batches(), st.integers(1, 7))
+def test_law_concat_undoes_split_and_no_shard_is_empty(sized, parts):
+    batch, size = sized
+    shards = bm.split(batch, parts)
+    sizes = [len(shard["y"]) for shard in shards]
+    assert bm.batch_size(batch) == sum(sizes) == size and len(shards) == min(parts, size)
+    assert max(sizes) - min(sizes) <= 1 <= min(sizes)
+    assert_same(bm.concat(shards), batch)
+
+
+SAMPLES = {
+    "a pair": lambda i: (t(3) + i, i),
+    "two alike": lambda i: (t(2) + i, t(2) - i),
+    "with a string": lambda i: (t(2) + i, f"id{i}"),
+    "strings only": lambda i: (f"text{i}", f"label{i}"),
+    "views": lambda i: {"views": [t(3) + i, t(3) - i], "id": f"id{i}", "y": i},
+    "two dicts": lambda i: ({"ids": t(2) + i}, {"ids": t(2) - i}),
+    "nested": lambda i: ((t(3) + i, t(4) + i), ({"id": i}, {"id": -i})),
+}
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_shard_is_what_default_collate_gives_for_its_samples(sample, size):
+    if (sample, size) == ("nested", 2):
+        size = 5  # two records beside two rows are per sample, by the rule
+    samples = [SAMPLES[sample](i) for i in range(size)]
+    shards = bm.split(default_collate(samples), size)
+    assert_same(shards, [default_collate([one]) for one in samples])
+    assert_same(bm.concat(shards), default_collate(samples))
+
+
+COLLATES = {
+    "zipped": lambda samples: tuple(zip(*samples, strict=True)),
+    "lists": lambda samples: tuple(map(list, zip(*samples, strict=True))),
+    "dict": lambda samples: {"images": [s[0] for s in samples], "targets": [s[1] for s in samples]},
+    "stacked": lambda samples: (torch.stack([s[0][:, :4] for s in samples]), [s[1] for s in samples]),
+    "as they come": list,
+}
+
+
+@pytest.mark.parametrize("collate", COLLATES)
+@pytest.mark.parametrize("boxes", [[5], [1, 4], [2, 2], [3, 3], [1, 1], [3, 0, 2], [3, 3, 3, 3], [2, 1, 2, 5]])
+def test_detection_batches_are_cut_by_image(collate, boxes):
+    samples = [(t(3, 4 + i, 5), {"boxes": t(n, 4), "labels": t(n), "id": i}) for i, n in enumerate(boxes)]
+    make = COLLATES[collate]
+    if (collate, set(boxes)) == ("as they come", {3}):
+        assert bm.batch_size(make(samples), dims={"": 0}) == len(boxes)  # everything has 3 rows
+        return
+    shards = bm.split(make(samples), 8)
+    assert_same(shards, [make([sample]) for sample in samples])
+    assert_same(bm.concat(shards), make(samples))
+
+
+def test_ragged_images_beside_captions():
+    batch = {"images": [t(3, 4, 4), t(3, 5, 4)], "captions": ["a", "b"]}
+    assert_same(bm.split(batch, 2)[1], {"images": [t(3, 5, 4)], "captions": ["b"]})
+
+
+def test_a_bare_ragged_list_comes_back_as_a_list():
+    assert_same(bm.concat(bm.split([t(3), t(5)], 2)), [t(3), t(5)])
+    assert_same(bm.concat([[t(3)], [t(5)]]), [torch.cat([t(3), t(5)])])
+
+
+def test_dims_override_the_rule():
+    batch = {"y": t(2), "images": [t(2), t(2) + 5], "state": (t(1, 2), t(1, 2)), "names": ["a", "b"], "table": t(9)}
+    dims = {"images": 0, "state": 1, "names": None, "table": None}
+    shards = bm.split(batch, 2, dims=dims)
+    assert_same(shards[1], batch | {"y": t(2)[1:], "images": [t(2) + 5], "state": (t(1, 2)[:, 1:],) * 2})
+    assert_same(bm.concat(shards, dims=dims), batch)
+
+
+def test_what_has_no_rows_goes_to_every_shard():
+    shared = {"rate": 0.5, "step": torch.tensor(3), "mask": None, "classes": ["a", "b"], "config": Plain(k=1)}
+    shards = bm.split({"x": t(4), **shared}, 2)
+    assert all(shard[key] is value for shard in [*shards, bm.concat(shards)] for key, value in shared.items())
+
+
+def test_one_batch_twice():
+    batch = {"x": t(2), "ids": ["a", "b"]}
+    assert bm.concat([batch, batch])["ids"] == ["a", "b", "a", "b"]
+
+
+def test_kept_parts_are_still_split():
+    shard = bm.scatter({"x": t(4), "lengths": t(4)}, ["cpu", "meta"], keep=["lengths"])[1]
+    assert shard["x"].is_meta and shard["lengths"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        t(5, 2).to_sparse(),
+        t(5, 2).to_sparse_csr(),
+        torch.nested.nested_tensor([t(n) for n in range(1, 6)], layout=torch.jagged),
+        np.arange(10).reshape(5, 2),
+        rnn.pack_sequence([t(n) for n in (5, 4, 4, 2, 1)]),
+        rnn.pack_sequence([t(n, 2) for n in (1, 4, 2, 4, 3)], enforce_sorted=False),
+    ],
+    ids=["coo", "csr", "nested", "array", "packed", "packed unsorted"],
+)
+def test_rows_of_every_layout(rows):
+    shards = bm.split(Frozen(rows, t(5)), 2)
+    assert [bm.batch_size(shard.x) for shard in shards] == [3, 2]
+    assert_same(bm.concat(shards).x, rows)
+
+
+def test_a_packed_sequence_is_cut_by_sequence():
+    packed = rnn.pack_sequence([t(1), t(3), t(2)], enforce_sorted=False)
+    assert_same(rnn.unpack_sequence(bm.split(packed, 2)[0]), [t(1), t(3)])
+
+
+def test_aliases_cycles_and_sets():
+    batch = {"x": (x := t(4)), "labels": x, "set": {t(4), t(4) + 9}}
+    batch["me"] = batch
+    shards = bm.split(batch, 2)
+    for result in [*shards, bm.concat(shards)]:
+        assert result["x"] is result["labels"] and result["me"] is result
+    assert sorted(item.tolist() for item in result["set"]) == [[0, 1, 2, 3], [9, 10, 11, 12]]
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (
+            {"tokens": t(32), "adjacency": t(500)},
+            "cannot split this batch: 'tokens' has 32 rows, but 'adjacency' has 500.\n"
+            "If 'adjacency' is shared by all samples, pass dims={\"adjacency\": None}.",
+        ),
+        ({"x": t(4), "y": t(4), "one": t(1)}, "'x' has 4 rows, but 'one' has 1 row"),
+        ((t(7, 4), t(4)), 'dims={"0": 1}'),
+        ({"y": t(4), "ragged": [t(1), t(2), t(3)]}, "'ragged' has 3 items"),
+        ({"a": ["x"], "b": ["x", "y"]}, "'a' has 1 item, but 'b' has 2 items"),
+        ({"rate": 1}, "holds no tensor"),
+        ({"x": t(0)}, "no samples"),
+    ],
+)
+def test_sizes_that_disagree_name_both_paths_and_the_cure(batch, message):
+    with pytest.raises(bm.BatchMoveError) as caught:
+        bm.split(batch, 2)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("parts", [0, -1, 1.5, True])
+def test_parts_must_be_a_positive_integer(parts):
+    with pytest.raises(bm.BatchMoveError, match="parts"):
+        bm.split(t(2), parts)

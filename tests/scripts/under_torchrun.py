@@ -1,0 +1,70 @@
+"""Run by test_distributed.py on two ranks. It checks for itself."""
+
+import collections
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import batchmove as bm
+from tests.helpers import Frozen, bucket, text_dataset
+
+early = bm.TorchtextLoader(bucket(text_dataset()))  # before there is a rank to find
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+
+def everyones(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    return values
+
+
+def rows(loader):
+    return [row for batch in loader for row in batch.row.tolist()]
+
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("PL_GLOBAL_SEED", str(rank))
+    assert sorted(row for part in everyones(rows(early)) for row in part) == list(range(23))
+assert everyones(early.state_dict()) == [early.state_dict()] * 2
+
+alone = [dist.new_group([0]), dist.new_group([1])][rank]
+assert len(rows(pickle.loads(pickle.dumps(bm.TorchtextLoader(bucket(text_dataset()), process_group=alone))))) == 23
+if rank == 0:
+    assert len(rows(bm.TorchtextLoader(bucket(text_dataset()), shard=False))) == 23
+
+dataset = text_dataset()
+dataset.examples[0].label = f"l{rank}"
+with pytest.raises(bm.BatchMoveError, match="the data of 'label'"):
+    rows(bm.TorchtextLoader(bucket(dataset)))
+with pytest.raises(bm.BatchMoveError, match="'text' is empty"):
+    rows(bm.TorchtextLoader(bucket(text_dataset(texts=["a", "b" * rank])), on_empty="raise"))
+
+with pytest.warns(bm.BatchMoveWarning, match="dropped"):
+    assert list(bm.IterableLoader(range(3 + 2 * rank))) == [0, 1, 2]
+with pytest.warns(bm.BatchMoveWarning, match="dropped"):
+    assert list(bm.IterableLoader(lambda: iter(range(5)), shard=True)) == [rank, rank + 2]
+assert len(list(bm.IterableLoader(range(1 + 4 * rank), uneven="pad"))) == 5
+with pytest.raises(bm.BatchMoveError, match="nothing to repeat"):
+    list(bm.IterableLoader(range(rank), uneven="pad"))
+with pytest.raises(bm.BatchMoveError, match="same source"):
+    list(bm.IterableLoader(range(2 + rank), shard=True))
+for wrap in (bm.IterableLoader, bm.Prefetcher):
+    with pytest.warns(bm.BatchMoveWarning, match="all the data"):
+        list(wrap(DataLoader(range(4))))
+
+
+class Net(torch.nn.Linear):
+    def forward(self, batch, *, extra):
+        assert type(extra) is collections.defaultdict
+        return super().forward(batch.x)
+
+
+net = bm.DistributedDataParallel(Net(1, 1), mover=bm.Mover(dtype={"x": torch.float32}))
+net(Frozen(torch.full((1,), rank, dtype=torch.float64)), extra=collections.defaultdict(list)).backward()
+assert net.module.weight.grad.item() == 0.5
+dist.destroy_process_group()
+print(f"rank {rank} is done")
