@@ -18,7 +18,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.installed
-	set -e; for name in move split loader collate step; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in correctness move split loader collate step; do $(BIN)/python benchmarks/$$name.py; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,8 +40,8 @@ def tensors(batch: Any) -> list[torch.Tensor]:
     """The tensors of the benchmarks' batches, found without batchmove."""
     if isinstance(batch, torch.Tensor):
         return [batch]
-    if isinstance(batch, dict):
-        parts = [batch[key] for key in sorted(batch, key=str)]
+    if isinstance(batch, Mapping):
+        parts = [batch[key] for key in sorted(batch.keys(), key=str)]
     elif isinstance(batch, list | tuple):
         parts = list(batch)
     elif hasattr(batch, "stores"):

@@ -127,7 +127,7 @@ def read_text(path: Path) -> str:
         raise BadFileError(f"line {line} is not UTF-8 text. Save the file as CSV in UTF-8.") from None
     if "\0" in text:
         raise BadFileError("it is not a text file. Save it as CSV in UTF-8.")
-    return unicodedata.normalize("NFC", text).rstrip("\x1a")
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip("\x1a")
 
 
 def parse(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -162,6 +162,7 @@ def read_csv(path: Path, text_column: str | None = None, label_column: str | Non
     csv.field_size_limit(2**31 - 1)
     first = re.sub(r'"[^"]*"', "", next((line for line in text.splitlines() if line.strip(' \t,;|"')), ""))
     delimiter = max("\t;,|", key=first.count)
+    delimiter = delimiter if delimiter in first else ","
     rows = parse(text, delimiter) if first else []
     if not rows:
         raise BadFileError("it is empty. It needs a header row, and then a text and a label on each row.")
@@ -174,6 +175,8 @@ def read_csv(path: Path, text_column: str | None = None, label_column: str | Non
     columns = find_column(header, text_column, 0), find_column(header, label_column, 1)
     if columns[0] == columns[1]:
         raise BadFileError(f"the text and the label are both {header[columns[0]]!r}. Name both columns by their flags.")
+    if not (text_column or label_column) and header[columns[1]].casefold() == "text":
+        raise BadFileError(f"the label would be its column 'text'. Name the columns by their flags: it has {header}.")
     found = []
     for line, cells in rows:
         if any(cells[len(header) :]):

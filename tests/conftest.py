@@ -1,14 +1,12 @@
+import importlib.util
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import batchmove as bm
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=120, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # benchmarks/gpu.py runs some tests without it
+    importlib.import_module("tests.strategies")  # seeds every law
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,15 @@ import socket
 import subprocess
 import sys
 import types
-import weakref
 from pathlib import Path
 
 import numpy as np
 import torch
-from torchtext import data
+
+try:
+    from torchtext import data
+except (ImportError, OSError):  # benchmarks/gpu.py runs some tests on machines that have only torch and pytest
+    data = None
 
 ROOT = Path(__file__).parent.parent
 QUIET = {
@@ -24,6 +27,7 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 Pair = collections.namedtuple("Pair", "x y")
 
 
@@ -50,7 +54,7 @@ def members(obj):
     """One level of an object, by key."""
     if hasattr(type(obj), "stores"):
         return {store._key: dict(store) for store in obj.stores}
-    if isinstance(obj, data.Batch):
+    if type(obj).__module__ == "torchtext.data.batch":
         return {key: list(value) if key == "fields" else value for key, value in vars(obj).items() if key != "dataset"}
     if isinstance(obj, collections.abc.Mapping):
         return dict(obj)
@@ -85,10 +89,6 @@ def assert_same(a, b, path=()):
 
 def notes(error):
     return "\n".join(getattr(error, "__notes__", []))
-
-
-def is_alive(refs: list[weakref.ref]):
-    return [ref() is not None for ref in refs]
 
 
 def text_dataset(count=23, extra=(), texts=None, **options):

@@ -5,11 +5,15 @@ import types
 
 import numpy as np
 import torch
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from tests.helpers import Frozen, Pair, Plain, Rows, t
+from tests.helpers import DTYPES, Frozen, Pair, Plain, Rows, t
 
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=120, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 
 @st.composite

@@ -4,7 +4,7 @@ from torch import nn
 
 import batchmove as bm
 from tests.accelerator.device import DEVICE
-from tests.helpers import notes, t, text_batch
+from tests.helpers import notes, t
 
 
 class Net(nn.Module):
@@ -59,9 +59,9 @@ def test_a_tensor_made_in_forward():
 
 
 def test_lengths_that_should_have_stayed():
-    moved = bm.move(text_batch(), DEVICE)
+    moved = bm.move({"text": (t(3, 2), torch.tensor([3, 2])), "label": torch.tensor([0, 1])}, DEVICE)
     with pytest.raises(RuntimeError) as caught, bm.explain(moved):
-        nn.utils.rnn.pack_padded_sequence(*moved.text)
+        nn.utils.rnn.pack_padded_sequence(*moved["text"])
     assert 'keep=["text.1"]' in notes(caught.value)
 
 

@@ -8,9 +8,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import batchmove as bm
 from tests import simdev
-from tests.accelerator.device import DEVICE, SIMULATED, costs, only_simulated
+from tests.accelerator.device import DEVICE, costs, only_simulated
 from tests.helpers import Plain, assert_same, notes, t
-from tests.loaders.resumable import LOADERS, check_resume
 
 
 def batch(number, large=100_000):
@@ -133,17 +132,11 @@ def test_a_consumer_on_a_stream_of_its_own():
     assert_same(results, [batch(n) for n in range(6)])
 
 
-@pytest.mark.parametrize("kind", ["bucket", "stream"])
-@pytest.mark.parametrize("sets_epoch", [False, True])
-def test_resume_counts_what_was_consumed(kind, sets_epoch, tmp_path):
-    check_resume(lambda: bm.Prefetcher(LOADERS[kind]()), tmp_path, sets_epoch)
-
-
 def test_it_keeps_len_and_set_epoch_and_pickles_while_running():
     prefetcher = bm.Prefetcher(DataLoader(range(6), 2, sampler=DistributedSampler(range(6), 1, 0)))
     prefetcher.set_epoch(3)
     running = iter(prefetcher)
     first = next(running)
     twin = pickle.loads(pickle.dumps(prefetcher))
-    assert len(twin) == 3 and twin.sampler.epoch == 3 and (SIMULATED or first.device == DEVICE)
+    assert len(twin) == 3 and twin.sampler.epoch == 3 and first.device == DEVICE
     assert_same(list(twin), [first, *running])

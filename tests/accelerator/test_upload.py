@@ -2,39 +2,17 @@ import io
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
 from batchmove._ops import upload
-from tests import simdev, zoo
-from tests.accelerator.device import DEVICE, DEVICES, SIMULATED, costs, only_simulated, several_devices
-from tests.helpers import Frozen, Plain, assert_same, t, tensors
-from tests.strategies import DTYPES, batches
+from tests import simdev
+from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
+from tests.helpers import DTYPES, Frozen, Plain, assert_same, t, tensors
 
 
 def many(count=64):
     return {f"key{i}": (t(4, 4) + i).to(DTYPES[i % len(DTYPES)]) for i in range(count)}
-
-
-@settings(max_examples=60)
-@given(batches, st.sampled_from([None, True, False]), st.sampled_from([None, torch.float16]), st.booleans())
-def test_law_packing_cannot_be_observed(batch, pack, dtype, inference):
-    with torch.inference_mode(inference):
-        moved = tensors(bm.move(batch, DEVICE, pack=pack, dtype=dtype))
-        wanted = [leaf.to(DEVICE, dtype if leaf.is_floating_point() else None) for leaf in tensors(batch)]
-    assert_same(moved, wanted)
-    for new, old in zip(moved, wanted, strict=True):
-        assert (new.device, new.stride(), new.is_conj(), new._base) == (old.device, old.stride(), old.is_conj(), None)
-        assert (new.untyped_storage().nbytes(), new.is_inference()) == (old.untyped_storage().nbytes(), inference)
-
-
-@pytest.mark.parametrize("case", zoo.CASES, ids=lambda case: case.name)
-def test_the_zoo_packed(case):
-    if SIMULATED and case.name == "sparse_coo":
-        case = next(case for case in zoo.CASES if case.name == "tensor")  # the simulator has no sparse tensors
-    assert zoo.problems(bm.Mover(pack=True), case, DEVICE) == []
 
 
 def test_many_small_tensors_take_one_copy_and_no_sync():

@@ -103,7 +103,8 @@ def test_batches_pickle_without_the_dataset():
     dataset = text_dataset(5000)
     batch = next(iter(bm.TorchtextLoader(bucket(dataset))))
     assert batch.dataset.fields["text"] is dataset.fields["text"] and len(batch.dataset) == 5000
-    assert len(pickled := pickle.dumps(batch)) < 4000
+    pickled = pickle.dumps(batch)
+    assert len(pickled) < 4000
     assert_same(bm.split(pickle.loads(pickled), 2), bm.split(batch, 2))
     assert "size 4" in str(pickle.loads(pickled))
 

@@ -94,7 +94,7 @@ def patch_data_parallel() -> None:
     def scatter(t, devices, sizes, dim, streams):
         chunks = t.split(list(sizes), dim) if sizes else t.chunk(len(devices), dim)
         out = []
-        for i, (chunk, d) in enumerate(zip(chunks, devices)):
+        for i, (chunk, d) in enumerate(zip(chunks, devices, strict=False)):
             with streams[i] if streams else torch.accelerator.current_stream(d):
                 out.append(chunk.to(f"sim:{d}", non_blocking=True))
         return out

@@ -1,0 +1,28 @@
+"""That the benchmarks run. What they measure is never tested."""
+
+import json
+import runpy
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.helpers import ROOT, run
+
+
+@pytest.mark.parametrize("name", ["correctness", "move", "split", "loader", "collate", "step"])
+def test_it_prints_a_table(name):
+    assert "| --- |" in run(f"benchmarks/{name}.py", "--quick")
+
+
+def test_the_gpu_benchmark_runs_on_the_simulator(tmp_path):
+    output = run("benchmarks/gpu.py", "--simulate", "--quick", "--out", tmp_path, PYTHONPATH="")
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["tests"] == "passed" and (tmp_path / "results.md").read_text() in output
+    assert {"batchmove", "Lightning", "accelerate", "raw pinned copy"} <= set(results["batches"][0]["microseconds"])
+    assert results["hardware"] in "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
+
+
+def test_the_gpu_benchmark_knows_every_accelerator_test(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    known = runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["TESTS"]
+    assert set(known) == {path.stem.removeprefix("test_") for path in (ROOT / "tests/accelerator").glob("test_*.py")}
