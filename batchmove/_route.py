@@ -1,7 +1,7 @@
 """What dispatch decides for a type, in the form that the traversals use."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,6 +119,9 @@ class Routes(dict[type, Route]):
         """The types seen so far that hold no tensor, for checking a long list in one call."""
         self.plain_tensor = torch.Tensor if self[torch.Tensor] is TENSOR else None
         """`torch.Tensor`, unless the user has registered something for it."""
+
+    def holds_only_values(self, items: Iterable[Any]) -> bool:
+        return all(self[cls] is VALUE for cls in set(map(type, items)))
 
     def __missing__(self, cls: type) -> Route:
         if len(self) >= 4096:  # some programs make a class per batch

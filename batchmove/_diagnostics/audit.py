@@ -106,7 +106,7 @@ def _with_bar(total: int) -> Iterator[int]:
 
 def _is_values(obj: Any) -> bool:
     """Whether this is a flat list, such as tokens, to be looked at as a whole."""
-    return isinstance(obj, list) and all(PLAIN._routes[cls].kind is Kind.VALUE for cls in set(map(type, obj)))
+    return isinstance(obj, list) and PLAIN._routes.holds_only_values(obj)
 
 
 def _length(obj: Any) -> int | None:

@@ -61,7 +61,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
 
     def enter(place: Place) -> bool:
         obj = place.obj
-        is_values = type(obj) in (list, tuple) and routes.opening.leaves.issuperset(map(type, obj))
+        is_values = type(obj) in (list, tuple) and routes.opening.holds_only_values(obj)
         return not is_values and not (place.kept and hasattr(type(obj), "__len__") and len(obj) > 1000)
 
     def add(place: Place, remark: str) -> None:

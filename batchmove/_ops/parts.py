@@ -152,7 +152,7 @@ class Scan:
             if path in self._per_sample or (rule is not None and rule.names_it and axis == 0):
                 part.per_sample, part.rows = True, len(items)
                 return part
-            if rule is None and type(obj) in (list, tuple) and opening.leaves.issuperset(map(type, items)):
+            if rule is None and type(obj) in (list, tuple) and opening.holds_only_values(items):
                 part.children = dict(enumerate(items))
                 return part
         rule = merge(rule, opener.axes(obj))

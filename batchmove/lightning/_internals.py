@@ -1,7 +1,10 @@
 """Every private name of Lightning's that we rely on. tests/lightning/test_internals.py holds each of them."""
 
+import collections
 import traceback
 from typing import Any, NamedTuple
+
+from batchmove._paths import Path
 
 RUN_STAGE = "_run_stage"
 """The Trainer method that runs the loop, in every process, after the strategy is set up."""
@@ -39,6 +42,19 @@ def combined_loader(trainer: Any) -> Any:
 def is_sequential(combined: Any) -> bool:
     """Whether a batch comes from one of the loaders, and not from all of them."""
     return bool(combined._mode == "sequential")
+
+
+def batch_parts(trainer: Any) -> list[tuple[Path, Any]]:
+    """If each batch is put together from all the running loaders, where each one's part lies in it."""
+
+    def find(iterables: Any, path: Path) -> list[tuple[Path, Any]]:
+        if type(iterables) not in (dict, list, tuple, collections.OrderedDict):
+            return [(path, iterables)]
+        members = iterables.items() if isinstance(iterables, dict) else enumerate(iterables)
+        return [found for key, member in members for found in find(member, (*path, key))]
+
+    combined = combined_loader(trainer)
+    return [] if combined is None or is_sequential(combined) else find(combined.iterables, ())
 
 
 class Step(NamedTuple):

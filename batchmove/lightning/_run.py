@@ -4,7 +4,6 @@ Lightning has no hook for most of this, and those it has are often overridden wi
 methods are replaced on the instances, never on a class, and put back when the loop ends.
 """
 
-import collections
 import contextlib
 import functools
 import inspect
@@ -18,12 +17,12 @@ from batchmove import _anatomy, _parallel
 from batchmove._errors import BatchMoveError, require_int, warn
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
-from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, gives_all_to_all, is_resumable
+from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
 from batchmove._ops import devices
 from batchmove._ops.mover import Mover, checked_mover
-from batchmove._paths import Path, type_name
+from batchmove._paths import type_name
 from batchmove._survey import tensors_in
-from batchmove.lightning import _failure, _internals, _resume
+from batchmove.lightning import _failure, _internals, _logging, _prefetch, _resume
 
 HOOK = "transfer_batch_to_device"
 _TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
@@ -34,47 +33,6 @@ def overrides(obj: Any, hook: str) -> bool:
     return hook in vars(obj) or not _internals.is_lightnings(_anatomy.definer(type(obj), hook))
 
 
-class _Ahead(Prefetcher):
-    """The mixin's prefetcher. Lightning has added the DistributedSampler by the time it wraps a loader."""
-
-    run: "Run"
-
-    def _check_sharding(self) -> None:
-        pass
-
-    def _prefix(self) -> Path:
-        combined = _internals.combined_loader(self.run.trainer)
-        if combined is None or _internals.is_sequential(combined):
-            return ()
-        return next((path for path, loader in _loaders_in(combined.iterables) if loader is self), ())
-
-    def _handing_over(self, returned: list[Any]) -> None:
-        self.handed.append(returned)
-
-    @functools.cached_property
-    def handed(self) -> collections.deque[Any]:
-        """What users' code made for the batches yet to reach the hook: this one, and one Lightning may read ahead."""
-        return collections.deque(maxlen=2)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _itself, (self.loader,)  # a later run wraps it again
-
-
-class _ResumableAhead(_Ahead, ResumablePrefetcher):
-    pass
-
-
-def _itself(loader: Any) -> Any:
-    return loader
-
-
-def _loaders_in(iterables: Any, path: Path = ()) -> list[tuple[Path, Any]]:
-    if not isinstance(iterables, dict | list | tuple):
-        return [(path, iterables)]
-    members = iterables.items() if isinstance(iterables, dict) else enumerate(iterables)
-    return [found for key, member in members for found in _loaders_in(member, (*path, key))]
-
-
 class Run:
     def __init__(self, trainer: Any, owners: list[Any]) -> None:
         """`owners` are the DataModule and the module, in that order, as far as they have the mixin."""
@@ -82,8 +40,7 @@ class Run:
         self._module, self._datamodule = trainer.lightning_module, _internals.datamodule_in_use(trainer)
         self._undo = contextlib.ExitStack()
         self._movers: dict[Mover, Mover] = {}
-        self._prefetchers: weakref.WeakSet[_Ahead] = weakref.WeakSet()
-        self._prefetches = False
+        self._prefetchers: list[weakref.ref[_prefetch.Ahead]] = []
         self._host_batch: list[Any] = []
         plugin = trainer.precision_plugin
         stock = _internals.is_lightnings(_anatomy.definer(type(plugin), "convert_input"))
@@ -132,7 +89,7 @@ class Run:
         self._wrap(strategy, "process_dataloader", self._process_dataloader)
         self._wrap(strategy, "on_train_start", self._on_train_start)
         for results in _internals.result_collections(trainer):
-            self._wrap(results, _internals.WEIGH, functools.partial(self._weigh, results))
+            self._wrap(results, _internals.WEIGH, functools.partial(_logging.weigh, trainer, self.mover, results))
         if self._dtype is not None:
             self._wrap(trainer.precision_plugin, "convert_input", lambda original, batch: batch)
             if not self._hook_is_ours():
@@ -151,22 +108,20 @@ class Run:
 
     def _release(self) -> None:
         self._host_batch.clear()
-        for prefetcher in self._prefetchers:
+        for prefetcher in filter(None, [ref() for ref in self._prefetchers]):
             prefetcher._close()
             prefetcher.handed.clear()
 
     def _hook_is_ours(self) -> bool:
         """Whether the batch goes to `move` with no code of the user's in between."""
-        hooks = [
-            _anatomy.definer(type(obj), HOOK)
-            for obj in (self._datamodule, self._module)
-            if obj and overrides(obj, HOOK)
-        ]
-        return all(hook is not None and hook.__module__.startswith("batchmove.") for hook in hooks)
+        return all(getattr(obj, HOOK).__module__.startswith("batchmove.") for obj in self._overriding(HOOK))
+
+    def _overriding(self, hook: str) -> list[Any]:
+        return [obj for obj in (self._datamodule, self._module) if obj is not None and overrides(obj, hook)]
 
     def _report_shadowing(self) -> None:
         module, datamodule = self._module, self._datamodule
-        if not datamodule or not overrides(datamodule, HOOK) or not any(owner is module for owner in self._owners):
+        if datamodule is None or not overrides(datamodule, HOOK) or not any(owner is module for owner in self._owners):
             return
         ignored = "batch_mover" if module.batch_mover else "BatchMoveMixin"
         lost = f"Lightning calls only the DataModule's {HOOK}, so the {ignored} of {type_name(module)} is ignored"
@@ -180,14 +135,10 @@ class Run:
 
     def transfer(self, mover: Mover | None, batch: Any, device: torch.device) -> Any:
         chosen = self.mover(mover)
-        if not self._prefetches:
-            moved = chosen.move(batch, device)
+        if self._prefetchers:
+            moved = _prefetch.transfer(self.trainer, chosen, batch, device)
         else:
-            walk = chosen._walk_to(device)
-            loaders = _internals.combined_loader(self.trainer).flattened
-            handed = [loader.handed.popleft() for loader in loaders if isinstance(loader, _Ahead) and loader.handed]
-            walk.moved_before = {id(part) for parts in handed for part in parts}
-            moved = chosen._run(walk, batch)
+            moved = chosen.move(batch, device)
         if moved is not batch and self.setting("failed_batch_dir") is not None:
             self._keep_for_this_step(batch, moved, chosen)
         return moved
@@ -205,10 +156,10 @@ class Run:
         return "dataloader_iter" in inspect.signature(step).parameters
 
     def _process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
-        trainer, loader = self.trainer, original(loader.loader if isinstance(loader, _Ahead) else loader)
+        trainer, loader = self.trainer, original(loader.loader if isinstance(loader, _prefetch.Ahead) else loader)
         inner = _resume.innermost(loader)
         if trainer.world_size > 1:
-            self._check_sharding(loader, inner)
+            _check_sharding(trainer, loader, inner)
         if isinstance(inner, Loader) and trainer.training:
             _resume.prepare(trainer, inner, self._hands_over_iterator())
         depth = require_int("prefetch_depth", self.setting("prefetch_depth") or 0, 0)
@@ -220,65 +171,35 @@ class Run:
             or self._hands_over_iterator()
         ):
             return loader
-        if any(obj and overrides(obj, "on_before_batch_transfer") for obj in (self._datamodule, self._module)):
+        if self._overriding("on_before_batch_transfer"):
             warn(
                 "prefetch_depth is ignored, because on_before_batch_transfer must see each batch before it is "
                 "copied. Move that work to the collate_fn, or to on_after_batch_transfer."
             )
             return loader
-        ahead = (_ResumableAhead if is_resumable(loader) else _Ahead)(loader, device, depth=depth, mover=self.mover())
-        ahead.run = self
-        self._prefetchers.add(ahead)
-        self._prefetches = True
+        self._prefetchers = [old for old in self._prefetchers if old() is not None]
+        self._prefetchers.append(weakref.ref(ahead := _prefetch.wrap(loader, trainer, depth, self.mover())))
         return ahead
-
-    def _check_sharding(self, loader: Any, inner: Any) -> None:
-        ranks = self.trainer.world_size
-        if "Iterator" in _anatomy.torchtext_kind(type(inner)):
-            warn(
-                f"a raw torchtext {type_name(inner)} gives each of the {ranks} ranks all the data. "
-                "Wrap it: batchmove.TorchtextLoader(iterator)."
-            )
-        elif inner is not loader and gives_all_to_all(inner) and _internals.adds_distributed_samplers(self.trainer):
-            raise BatchMoveError(
-                f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "
-                f"{ranks} ranks would get all the data. Return the plain DataLoader and set prefetch_depth = 2."
-            )
-        elif isinstance(inner, IterableLoader) and inner._uneven == "allow" and self.trainer.training:
-            warn(
-                'training with uneven="allow" hangs if the ranks take different numbers of steps. Use "drop" or "pad".'
-            )
 
     def _on_train_start(self, original: Callable[[], None]) -> None:
         _resume.align(self.trainer, _internals.combined_loader(self.trainer).flattened)
         original()
 
-    def _weigh(self, results: Any, original: Callable[..., Any], value: Any, batch_size: Any, meta: Any) -> Any:
-        averages = value.is_tensor and meta.on_epoch and meta.is_mean_reduction
-        if averages and batch_size is None and results.batch_size is None and results.batch is not None:
-            with contextlib.suppress(Exception):  # then Lightning guesses, as it would without us
-                results.batch_size = self._size(results.batch)
-        weight = original(value, batch_size, meta)
-        # Lightning averages the ranks' counts, and would round an integer mean down. A Python float would
-        # not do: it takes the default dtype, which is bfloat16 under bf16-true.
-        return (
-            torch.tensor(weight, dtype=torch.float32)
-            if averages and meta.sync.should and isinstance(weight, int)
-            else weight
-        )
 
-    def _size(self, batch: Any) -> int:
-        """The number of samples; for a batch from several loaders, in the first one's part."""
-        combined, mover = _internals.combined_loader(self.trainer), self.mover()
-        paths = [()] if _internals.is_sequential(combined) else [path for path, _ in _loaders_in(combined.iterables)]
-        parts = ((path, functools.reduce(lambda part, key: part[key], path, batch)) for path in paths)
-        try:
-            path, part = next((path, part) for path, part in parts if part is not None)
-        except (LookupError, TypeError):  # a hook has given the batch another structure
-            path, part = (), batch
-        for key in reversed(path):
-            part = {key: part}  # so that the patterns still start at the whole batch
-        return mover.batch_size(part)
+def _check_sharding(trainer: Any, loader: Any, inner: Any) -> None:
+    ranks = trainer.world_size
+    if "Iterator" in _anatomy.torchtext_kind(type(inner)):
+        warn(
+            f"a raw torchtext {type_name(inner)} gives each of the {ranks} ranks all the data. "
+            "Wrap it: batchmove.TorchtextLoader(iterator)."
+        )
+    elif inner is not loader and gives_all_to_all(inner) and _internals.adds_distributed_samplers(trainer):
+        raise BatchMoveError(
+            f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "
+            f"{ranks} ranks would get all the data. Return the plain DataLoader and set prefetch_depth = 2."
+        )
+    elif isinstance(inner, IterableLoader) and inner._uneven == "allow" and trainer.training:
+        warn('training with uneven="allow" hangs if the ranks take different numbers of steps. Use "drop" or "pad".')
 
 
 class _Wrapped:

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from batchmove._handlers import pyg_graphs
+from batchmove._handlers.pyg import cutting, joining, shares
 from batchmove._route import Bounds, Children, Opener
 from batchmove._rules import Rule
 
-_BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *pyg_graphs.RECORDS})
+_BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *shares.RECORDS})
 _MAIN_STORES = ("_store", "_global_store")
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 
@@ -64,13 +64,13 @@ class Data(Opener):
             store._parent = shell
 
     def count(self, obj: Any, axis: int) -> int | None:
-        return pyg_graphs.count(obj)
+        return shares.count(obj)
 
     def is_one_sample(self, obj: Any) -> bool:
-        return not pyg_graphs.is_batch(obj)
+        return not shares.is_batch(obj)
 
     def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        return pyg_graphs.cut(obj, bounds, rule)
+        return cutting.cut(obj, bounds, rule)
 
     def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
-        return pyg_graphs.join(shards, rule)
+        return joining.join(shards, rule)
