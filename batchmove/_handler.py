@@ -1,5 +1,6 @@
 """The public handler protocol."""
 
+import copy
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -77,6 +78,8 @@ class Fields(Handler[Any]):
         behind = {}
         for name, child in children.items():
             if name in stored:
+                if isinstance(items, dict) and name in items and items[name] is stored[str(name)]:
+                    items[name] = child  # an item that mirrors the attribute
                 stored[str(name)] = child
             elif isinstance(items, dict) and name in items:
                 items[name] = child
@@ -96,6 +99,25 @@ class Fields(Handler[Any]):
         return f"Fields({', '.join(map(repr, self._names))})"
 
 
+def _swapped(value: Any, swaps: Mapping[int, Any], depth: int) -> Any:
+    """What a property reads is usually stored in an attribute, or a little way down in one."""
+    if id(value) in swaps:
+        return swaps[id(value)]
+    cls = type(value)
+    if not depth or callable(value) or _anatomy.definer(cls, "__del__"):
+        return value
+    items, values = _anatomy.contents(value), _anatomy.attributes(value)
+    keyed: dict[Any, Any] = dict(enumerate(items)) if isinstance(items, list) else items or {}
+    new_items, new_values = ({k: _swapped(v, swaps, depth - 1) for k, v in part.items()} for part in (keyed, values))
+    if all(new[key] is old[key] for new, old in ((new_items, keyed), (new_values, values)) for key in old):
+        return value
+    if items is None:
+        return _anatomy.clone(value, **new_values)
+    return _anatomy.make(
+        cls, _anatomy.settings(value), new_items if keyed is items else list(new_items.values()), new_values
+    )
+
+
 def rebuild_through_properties(
     obj: Any, items: Any, stored: dict[str, Any], properties: Mapping[str, Any]
 ) -> tuple[Any, list[str]]:
@@ -103,15 +125,12 @@ def rebuild_through_properties(
     changed = {name: (getattr(obj, name), child) for name, child in properties.items()}
     swaps = {id(old): child for old, child in changed.values() if old is not child}
     if swaps:
-        for name, value in stored.items():
-            # A property usually reads an attribute, or an entry of one. The fresh containers also keep a
-            # setter from writing into the original's.
-            if id(value) in swaps:
-                stored[name] = swaps[id(value)]
-            elif type(value) is dict:
-                stored[name] = {key: swaps.get(id(item), item) for key, item in value.items()}
-            elif type(value) in (list, tuple):
-                stored[name] = type(value)(swaps.get(id(item), item) for item in value)
+        ours = set(map(id, _anatomy.attributes(obj).values()))
+        stored = {name: _swapped(value, swaps, 4) for name, value in stored.items()}
+        # A setter may write into an attribute that held no old value, and must not reach the original's.
+        stored |= {
+            name: copy.copy(value) for name, value in stored.items() if type(value) is dict and id(value) in ours
+        }
     if items is None:
         new = _anatomy.assign(_anatomy.shell(obj), stored)
     else:

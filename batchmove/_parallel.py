@@ -68,7 +68,8 @@ class DataParallel(nn.DataParallel[M]):
             if size is not None:
                 shards, _shard_sizes.last = self.mover._cut(root, size, len(device_ids))
         calls = [
-            _as_call(self.mover.move(shard, self._device(i))) for shard, i in zip(shards, device_ids, strict=False)
+            _as_call(self.mover._move_shard(shard, self._device(i)))
+            for shard, i in zip(shards, device_ids, strict=False)
         ]
         return tuple(args for args, _ in calls), tuple(kwargs for _, kwargs in calls)
 

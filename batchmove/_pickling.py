@@ -14,7 +14,7 @@ import sys
 import tokenize
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, ClassVar, Self, SupportsIndex
 
 import cloudpickle
@@ -138,14 +138,21 @@ def _belongs_outside(cls: type) -> bool:
 
 
 def _holds_legacy(module: torch.nn.Module) -> bool:
-    if isinstance(module, Portable):
-        return False
-    for part in module.modules():
-        for value in vars(part).values():
-            items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-            if any(map(_legacy.needs_help, set(map(type, items)))):
-                return True
+    """Whether a torchtext object is among the attributes of the module or its submodules, or a few levels down."""
+    level: list[Any] = [] if isinstance(module, Portable) else list(module.modules())
+    for _ in range(6):
+        level = [member for obj in level for _, member in _members(obj) if _may_hold_legacy(type(member))]
+        level = list({id(obj): obj for obj in level}.values())
+        if any(_legacy.needs_help(type(obj)) for obj in level):
+            return True
     return False
+
+
+@_anatomy.per_class
+def _may_hold_legacy(cls: type) -> bool:
+    if issubclass(cls, type | FunctionType | ModuleType) or (_belongs_outside(cls) and not _legacy.needs_help(cls)):
+        return False
+    return _anatomy.has_attributes(cls) or _anatomy.container_base(cls) is not None
 
 
 def _unseal(data: bytes, outside: list[Any]) -> Any:

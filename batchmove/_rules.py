@@ -148,10 +148,11 @@ def merge(outer: Rule | None, inner: Rule | None) -> Rule | None:
 
 
 def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
-    known = {dotted(path): path for path in paths if path}
+    known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
     wanted = dotted(pattern.steps)
     last = escape(str(pattern.steps[-1]))
-    near = [name for name in known if name.rpartition(".")[2] == last][:3]
+    near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
+    near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
     near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
     hint = f" The nearest paths are {', '.join(as_pattern(known[name]) for name in near)}." if near else ""
     return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"

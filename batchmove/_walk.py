@@ -1,5 +1,6 @@
 """The walker: rebuilds a batch around new tensors, copying only what has to change."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sized
 from typing import Any
 
@@ -10,6 +11,7 @@ from batchmove._errors import warn
 from batchmove._paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
 from batchmove._route import SHARED, VALUE, Children, Kind, Opener, Route, Routes, Stuck
 from batchmove._rules import Rule, merge
+from batchmove._survey import tensors_in
 
 Convert = Callable[..., torch.Tensor]
 """`convert(tensor)` or `convert(tensor, dtype)`. It returns the tensor itself to leave it alone."""
@@ -34,6 +36,8 @@ class Walk:
 
     verb = "move"
     copies_all = False
+    already: dict[Hashable, Any] | None = None
+    """What to put in place of some containers, by their ids."""
     _again = False
     _stuck: dict[Path, str] | None = None
 
@@ -67,6 +71,8 @@ class Walk:
     def run(self, batch: Any, rule: Rule | None) -> Any:
         try:
             while True:
+                if self.already:
+                    self._built.update(self.already)
                 out = self._visit(batch, self.routes[type(batch)], rule)
                 if self._unfilled:
                     self.finish()
@@ -130,7 +136,8 @@ class Walk:
         return self.converted[key]
 
     def _array(self, array: Any) -> Any:
-        if array.dtype == object and any(isinstance(item, torch.Tensor) for item in array.flat):
+        is_mixed = array.dtype == object and not self.routes.holds_only_values(array.flat)
+        if is_mixed and next(tensors_in(list(array.flat), self.routes), None):
             self.stuck("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
         return self.leave(array)
 
@@ -235,7 +242,8 @@ class Walk:
         cycles = self._cycles = self._cycles or _Cycles()
         ident = id(obj)
         if ident not in cycles.changing:
-            cycles.assumed_unchanged.add(ident)
+            between = itertools.takewhile(lambda other: other != ident, reversed(self._trail))
+            cycles.dependants.setdefault(ident, set()).update(between)
             return obj
         if ident not in cycles.shells:
             if _anatomy.container_base(type(obj)) in _anatomy.IMMUTABLE:
@@ -255,9 +263,8 @@ class Walk:
             if _anatomy.container_base(type(obj)) not in _anatomy.IMMUTABLE:
                 opener.become(shell, opener.rebuild(obj, opener.flatten(obj)) if new is obj else new)
             return shell
-        if new is not obj and ident in self._cycles.assumed_unchanged:
-            self._cycles.assumed_unchanged.remove(ident)
-            self._cycles.changing.add(ident)
+        if new is not obj and ident in self._cycles.dependants:
+            self._cycles.found_changing(ident)
             self._again = True
         return new
 
@@ -266,19 +273,13 @@ class _Cycles:
     """Objects that their own descendants point at. Each is taken to be unchanged until a pass shows it is not."""
 
     def __init__(self) -> None:
-        self.assumed_unchanged: set[int] = set()
+        self.dependants: dict[int, set[int]] = {}
+        """For each that is taken to be unchanged, the objects on the way down to what points at it."""
         self.changing: set[int] = set()
         self.shells: dict[int, Any] = {}
 
-
-class _StructuralCopy(Walk):
-    verb = "copy"
-    copies_all = True
-
-    def stuck(self, reason: str) -> None:
-        pass
-
-
-def structural_copy(obj: Any, routes: Routes) -> Any:
-    """New containers and objects all the way down, around the same tensors and shared state."""
-    return _StructuralCopy(routes, lambda tensor, dtype=None: tensor).run(obj, None)
+    def found_changing(self, ident: int) -> None:
+        pending = [ident]
+        while pending:
+            self.changing.add(pending[-1])
+            pending += self.dependants.pop(pending.pop(), ())

@@ -13,7 +13,7 @@ from batchmove._handlers.user import Registered
 from batchmove._ops.mover import Mover, Options
 from batchmove._paths import Path, show, type_name
 from batchmove._route import Kind, Route, Routes
-from batchmove._survey import survey
+from batchmove._survey import survey, tensors_in
 
 __all__ = ["check_handler"]
 
@@ -69,18 +69,21 @@ def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Rou
     places = list(survey(moved, mover._routes, mover._moving))
     tensors = [place for place in places if isinstance(place.obj, torch.Tensor)]
     if route.kind is not Kind.OPEN:
-        if tensors and not any(place.obj.is_meta for place in tensors):
-            raise _Broken(f"{route.name} moved nothing: {show(tensors[0].path)} is still on the CPU.")
+        held = next(tensors_in(example, bare), None)
+        if held is not None and not any(place.obj.is_meta for place in tensors):
+            raise _Broken(f"{route.name} moved nothing: {show(held.path)} is not on the device.")
         return
     decided = [place.path for place in places if mover._routes[type(place.obj)].call is not None]
     for place in tensors:
         if not (place.obj.is_meta or place.kept or any(place.path[: len(path)] == path for path in decided)):
             raise _Broken(f"{show(place.path)} did not move: rebuild does not use the children that it is given.")
-    if isinstance(route.opener, Registered) and not isinstance(route.opener.handler, Fields):
-        shown = {id(place.obj) for place in tensors}
-        for place in survey(moved, bare):
-            if isinstance(place.obj, torch.Tensor) and not place.obj.is_meta and id(place.obj) not in shown:
-                raise _Broken(f"{show(place.path)} is left behind: flatten does not return it.")
+    shown = {id(place.obj) for place in tensors}
+    for owner in places:
+        opener = owner.route.opener
+        if isinstance(opener, Registered) and not isinstance(opener.handler, Fields) and not owner.kept:
+            for place in tensors_in(owner.obj, bare):
+                if not place.obj.is_meta and id(place.obj) not in shown:
+                    raise _Broken(f"{show((*owner.path, *place.path))} is left behind: flatten does not return it.")
 
 
 def _check_split(example: Any, mover: Mover, bare: Routes) -> None:

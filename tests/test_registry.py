@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import batchmove as bm
+from tests.handlers.test_containers import Mirrored
 from tests.helpers import Plain, assert_same, graph, notes, t
 
 
@@ -178,3 +179,18 @@ def test_a_function_that_returns_nothing_is_an_error(registry):
     registry.register(Lattice, lambda obj, device: None)
     with pytest.raises(bm.BatchMoveError, match=r"'0'.*returned None"):
         bm.move([Lattice()], "meta", registry=registry)
+
+
+def test_fields_behind_a_setter_leave_the_original_alone(registry):
+    class Indirect(Plain):
+        x = property(lambda self: self.store.x, lambda self, value: setattr(self.store, "x", value))
+
+    registry.register(Indirect, bm.Fields("x"))
+    batch = Indirect(store=Plain(x=t(2)))
+    assert bm.move(batch, "meta", registry=registry).x.is_meta and batch.x.is_cpu
+
+
+def test_fields_of_a_dict_that_mirrors_its_items(registry):
+    registry.register(Mirrored, bm.Fields("x"))
+    moved = bm.move(Mirrored(x=t(2)), "meta", registry=registry)
+    assert moved["x"] is moved.x and moved.x.is_meta

@@ -104,3 +104,8 @@ def test_a_mover_is_immutable_and_picklable():
     for same in (pickle.loads(pickle.dumps(mover)), copy.deepcopy(mover)):
         assert sizes(same(batch(), "meta"), lambda tensor: tensor.dtype is torch.float32) == [1]
     assert repr(mover) == "Mover(keep=['x'], dtype=torch.float16)"
+
+
+def test_a_mistyped_wildcard_warns_beside_a_pattern_that_matches():
+    with pytest.warns(bm.BatchMoveWarning, match="lenghts"):
+        bm.move({"a": t(2), "lengths": t(2)}, "meta", keep=["a", "**.lenghts"])

@@ -39,6 +39,12 @@ def test_each_broken_law_is_named(registry, fault, law):
         check_handler(lattice(), registry=registry)
 
 
+def test_a_handler_is_checked_wherever_its_type_lies(registry):
+    registry.register(Lattice, type("Hiding", (Ragged,), {"flatten": lambda s, o: {}})())
+    with pytest.raises(AssertionError, match=r"'k\.values' is left behind"):
+        check_handler({"k": lattice()}, registry=registry)
+
+
 @pytest.mark.parametrize(
     ("function", "law"),
     [

@@ -140,3 +140,18 @@ def test_an_error_from_a_tensor_names_it():
     with pytest.raises(NotImplementedError) as caught:
         bm.move({"ok": t(1), "a": [t(1), t(1).to("meta")]}, "cpu")
     assert "'a.1'" in notes(caught.value)
+
+
+def test_a_chain_of_cycles_takes_two_passes(registry):
+    class Counting(bm.Fields):
+        def rebuild(self, obj, children):
+            rebuilt.append(obj)
+            return super().rebuild(obj, children)
+
+    registry.register(Plain, Counting("x", "before", "after"))
+    rebuilt, head = [], Plain(x=t(1), before=None, after=None)
+    node = head
+    for _ in range(100):
+        node.after = node = Plain(x=None, before=node, after=None)
+    moved = bm.move(head, "meta", registry=registry)
+    assert moved.after.after.before.before is moved and len(rebuilt) <= 2 * 101

@@ -105,8 +105,23 @@ def _with_bar(total: int) -> Iterator[int]:
 
 
 def _is_values(obj: Any) -> bool:
-    """Whether this is a flat list, such as tokens, to be looked at as a whole."""
-    return isinstance(obj, list) and PLAIN._routes.holds_only_values(obj)
+    """Whether this is a flat sequence, such as tokens, to be looked at as a whole."""
+    return type(obj) in (list, tuple) and PLAIN._routes.holds_only_values(obj)
+
+
+def _is_whole(place: Place) -> bool:
+    """Whether a part is not to be looked into."""
+    obj = place.obj
+    if _is_values(obj):  # unless it is a record, such as (text, label)
+        return (type(obj) is list and bool(place.path)) or (
+            len(_types(obj)) <= 1 and (bool(place.path) or type(obj) is list)
+        )
+    is_foreign = bool(place.path) and place.route.opener.guessed  # such as an image, with its own bookkeeping
+    return is_foreign and not any(p.route.kind in (Kind.TENSOR, Kind.ARRAY) for p in survey(obj, PLAIN._routes))
+
+
+def _types(values: Any) -> list[str]:
+    return sorted({"number" if cls in (int, float) else escape(cls.__name__) for cls in set(map(type, values))})
 
 
 def _length(obj: Any) -> int | None:
@@ -120,7 +135,7 @@ def _length(obj: Any) -> int | None:
 def _fault(obj: Any) -> str | None:
     if isinstance(obj, str | bytes):
         return None if obj.strip() else "is empty"
-    if isinstance(obj, list | tuple | dict):
+    if isinstance(obj, list | tuple):
         if not obj:
             return "is empty"
         floats = [item for item in obj if isinstance(item, float)] if _is_values(obj) else []
@@ -144,14 +159,15 @@ def _fault(obj: Any) -> str | None:
     return None
 
 
-def _kind(obj: Any) -> str:
+def _kind(place: Place) -> str:
+    obj = place.obj
     if isinstance(obj, torch.Tensor | np.ndarray):
         dtype = obj.dtype.type.__name__ if isinstance(obj, np.ndarray) else str(obj.dtype).removeprefix("torch.")
         return f"a {obj.ndim}-d {dtype} {'array' if isinstance(obj, np.ndarray) else 'tensor'}"
-    if isinstance(obj, list) and not obj:
+    if type(obj) in (list, tuple) and not obj:
         return _ANYTHING
-    if _is_values(obj):
-        return f"a list of {' and '.join(sorted({type_name(item) for item in obj}))}"
+    if _is_values(obj) and _is_whole(place):
+        return f"a {type_name(obj)} of {' and '.join(_types(obj))}"
     return "None" if obj is None else f"a {type_name(obj)}"
 
 
@@ -174,21 +190,21 @@ class _Auditor:
             del self._bad[index]
 
     def _check(self, sample: Any, reasons: list[str]) -> _Structure:
-        structure = set()
+        kinds: dict[Path, set[str]] = collections.defaultdict(set)
         general: dict[Path, tuple[Path, bool]] = {}  # each path with * for the items of a list, and if it is one
-        for place in survey(sample, PLAIN._routes, self._rule, enter=lambda p: not (p.path and _is_values(p.obj))):
+        for place in survey(sample, PLAIN._routes, self._rule, enter=lambda place: not _is_whole(place)):
             path, obj = place.path, place.obj
             parent, in_list = general[path[:-1]] if path else ((), False)
             pattern = (*parent, "*" if in_list else path[-1]) if path else ()
             general[path] = pattern, bool(path) and isinstance(obj, list)
-            structure.add((pattern, _kind(obj)))
+            kinds[pattern].add(_kind(place))
             name = show(path) if path else "the sample"
             if fault := _fault(obj):
                 reasons.append(f"{name} {fault}")
-            if (length := _length(obj)) is not None and (path or place.route.kind is not Kind.OPEN):
+            if (length := _length(obj)) is not None and (path or place.route.kind is not Kind.OPEN or _is_whole(place)):
                 self._lengths[pattern][length] += 1
                 reasons += [f"{name} has length {length}, {why}" for why in self._out_of_bounds(place, length)]
-        return frozenset(structure)
+        return frozenset((path, " or ".join(sorted(found - {_ANYTHING})) or _ANYTHING) for path, found in kinds.items())
 
     def _out_of_bounds(self, place: Place, length: int) -> Iterator[str]:
         for pattern in place.rule.matched if place.rule else ():

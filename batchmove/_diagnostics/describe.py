@@ -8,14 +8,13 @@ import numpy as np
 import torch
 
 from batchmove import _anatomy
-from batchmove._handlers.dispatch import built_in_routes
 from batchmove._handlers.user import Registered
 from batchmove._ops import devices
 from batchmove._ops.mover import PLAIN, Mover, Options, mover_for
+from batchmove._ops.shield import Shield, can_shield
 from batchmove._paths import Path, dotted, escape, type_name
 from batchmove._route import Kind, Routes
 from batchmove._survey import Place, survey, tensors_in
-from batchmove._walk import structural_copy
 
 _LIST_ITEMS = 3
 _DICT_ITEMS = 40
@@ -62,7 +61,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
     def enter(place: Place) -> bool:
         obj = place.obj
         is_values = type(obj) in (list, tuple) and routes.opening.holds_only_values(obj)
-        return not is_values and not (place.kept and hasattr(type(obj), "__len__") and len(obj) > 1000)
+        return not is_values and not (place.kept and len(place.route.opener.flatten(obj)) > 1000)
 
     def add(place: Place, remark: str) -> None:
         node = nodes[place.path] = _Node(place, remark)
@@ -95,7 +94,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
 def nbytes(tensor: torch.Tensor) -> int:
     if tensor.layout is torch.sparse_coo:
         return tensor._values().nbytes + tensor._indices().nbytes
-    return (tensor if tensor.layout is torch.strided else tensor.values()).numel() * tensor.itemsize
+    return (tensor if tensor.layout is torch.strided or tensor.is_mkldnn else tensor.values()).numel() * tensor.itemsize
 
 
 def size(count: float) -> str:
@@ -116,8 +115,10 @@ def _left_behind(place: Place, routes: Routes) -> dict[Path, str]:
         return {}
     obj = place.obj
     if all(inner.obj.is_cpu for inner in tensors_in(obj, routes)):
+        if not can_shield(obj):
+            return {}
         try:  # only a trial shows what it chooses
-            obj = route.call(structural_copy(obj, built_in_routes()), torch.device("meta"), False)
+            obj = route.call(Shield(obj).copy, torch.device("meta"), False)
         except Exception:
             return {}
     reason = f"stays: {type_name(obj)}.to leaves it on the host"

@@ -159,6 +159,8 @@ def examine() -> list[Finding]:
 
 
 def run(as_json: bool) -> int:
+    if sys.stderr.isatty():
+        print("Importing each library in a process of its own...", file=sys.stderr)
     findings = examine()
     problems = sum(finding.status == "problem" for finding in findings)
     if as_json:

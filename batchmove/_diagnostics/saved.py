@@ -196,7 +196,8 @@ def load_batch(path: str | os.PathLike[str], *, trust: bool = False) -> Any:
     except Exception as error:
         raise BatchMoveError(f"{name} is damaged ({error!r:.200}).") from error
     if decoder.losses:
-        cure = "" if trust else " Import their classes first; or, if you trust the file, pass trust=True."
+        cure = " Import their classes first." * decoder.lacks_classes
+        cure += "" if trust else " If the file is your own, trust=True restores all that was saved."
         warn(f"parts of {name} are not as they were: {'; '.join(list(decoder.losses.values())[:8])}.{cure}")
     return batch
 
@@ -206,6 +207,7 @@ class _Decoder:
         self._nodes, self._trust = nodes, trust
         self._built: dict[int, Any] = {}
         self.losses: dict[str, str] = {}
+        self.lacks_classes = False
 
     def _find(self, name: str) -> Any:
         steps = name.split(".")
@@ -232,7 +234,8 @@ class _Decoder:
 
     def _lose(self, node: dict[str, Any], path: Path, instead: str) -> None:
         name = escape(node["class"][-1])
-        self.losses.setdefault(name, f"{show(path)}, a {name}, is {instead}")
+        self.lacks_classes |= node["kind"] in ("object", "enum")
+        self.losses.setdefault(name, f"each {name}, such as {show(path)}, is {instead}")
 
     def build(self, number: int, path: Path) -> Any:
         if number not in self._built:

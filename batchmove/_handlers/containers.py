@@ -1,5 +1,6 @@
 """Dicts, lists, tuples, sets and their relatives, subclasses included."""
 
+from collections import ChainMap
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -50,6 +51,36 @@ class DictLike(Opener):
         items = {key: children[key] for key in _anatomy.contents(obj)}
         values = new_attributes(_anatomy.attributes(obj), children)
         return _anatomy.make(type(obj), _anatomy.settings(obj), items, values)
+
+
+class Chain(Opener):
+    """A ChainMap, by its visible keys. An entry that an earlier map hides is under `(position, key)`."""
+
+    name = "mapping"
+
+    def _keys(self, obj: Any) -> list[dict[Any, Any]]:
+        owners = {key: position for position, part in reversed(list(enumerate(obj.maps))) for key in part}
+        return [{key: key if owners[key] == n else (n, key) for key in part} for n, part in enumerate(obj.maps)]
+
+    def flatten(self, obj: Any) -> Children:
+        maps = zip(obj.maps, self._keys(obj), strict=True)
+        items = {name: part[key] for part, names in maps for key, name in names.items()}
+        return with_attributes(items, self._others(obj))
+
+    def _others(self, obj: Any) -> dict[str, Any]:
+        return {name: value for name, value in _anatomy.attributes(obj).items() if name != "maps"}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        maps = []
+        for part, names in zip(obj.maps, self._keys(obj), strict=True):
+            items = {key: children[name] for key, name in names.items()}
+            is_dict = isinstance(part, dict)
+            maps.append(
+                _anatomy.make(type(part), _anatomy.settings(part), items, _anatomy.attributes(part))
+                if is_dict
+                else items
+            )
+        return _anatomy.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
 
 
 class Sequence(Opener):
@@ -110,7 +141,7 @@ def _set_order(item: Any) -> tuple[Any, ...]:
 def container_opener(cls: type) -> Opener | None:
     base = _anatomy.container_base(cls)
     if base is None:
-        return None
+        return Chain() if issubclass(cls, ChainMap) else None
     if cls is dict:
         return Dict()
     if cls is list or cls is tuple:

@@ -17,7 +17,7 @@ from torch.utils import data
 
 from batchmove import _anatomy
 from batchmove._handler import Handler
-from batchmove._handlers import containers, objects, pyg, pytrees, tensordict, tensors, torchtext, user
+from batchmove._handlers import containers, huggingface, objects, pyg, pytrees, tensordict, tensors, torchtext, user
 from batchmove._registry import Registry, Snapshot
 from batchmove._route import ARRAY, SHARED, TENSOR, VALUE, Kind, Opener, Route, Routes, SharedState
 
@@ -30,6 +30,8 @@ _BUILT_IN: dict[str, Callable[[type], Opener]] = {
     "transformers.tokenization_utils_base.BatchEncoding": lambda cls: objects.Wrapper(cls, ("_n_sequences",)),
     "transformers.feature_extraction_utils.BatchFeature": lambda cls: objects.Wrapper(cls, ("skip_tensor_conversion",)),
     "transformers.utils.generic.ModelOutput": lambda cls: containers.DictLike(),
+    "transformers.cache_utils.Cache": lambda cls: huggingface.Cache(),
+    "transformers.cache_utils.CacheLayerMixin": lambda cls: huggingface.Cache(),
     "tensordict._td.TensorDict": lambda cls: tensordict.TensorDict(),
     "tensordict._lazy.LazyStackedTensorDict": lambda cls: tensordict.LazyStack(),
 }

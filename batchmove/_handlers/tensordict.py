@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from batchmove import _anatomy
+from batchmove._errors import Refusal
 from batchmove._route import Bounds, Children, Opener
 from batchmove._rules import Rule
 
@@ -20,6 +21,10 @@ class _Collection(Opener):
         return int(obj.batch_size[axis]) if -len(obj.batch_size) <= axis < len(obj.batch_size) else None
 
     def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
+        if rule is not None and any(set(p.steps[used:]) - {"**"} and p.steps[used] != "**" for p, used in rule.cursors):
+            raise Refusal(
+                "a dims pattern points inside it, but its entries are cut together. Take that entry out of it."
+            )
         before = (slice(None),) * (axis % len(obj.batch_size))
         return [obj[(*before, slice(a, b))] for a, b in itertools.pairwise(bounds)]
 

@@ -17,7 +17,10 @@ def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A sparse COO tensor in the layout of `like`."""
     if like.layout is torch.sparse_coo:
         return coo.coalesce() if like.is_coalesced() else coo
-    return coo.to_sparse(layout=like.layout)
+    blocks = like.values().shape[1:3] if like.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+    if blocks is not None and any(size % block for size, block in zip(coo.shape, blocks, strict=False)):
+        raise Refusal(f"that would cut through its blocks of {tuple(blocks)}. Use the COO or CSR layout.")
+    return coo.to_sparse(layout=like.layout, blocksize=blocks)
 
 
 def cut_rows(value: Any, bounds: Bounds, axis: int) -> Sequence[Any]:

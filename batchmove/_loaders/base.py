@@ -55,10 +55,14 @@ def reseeded(iterator: Any, seed: int, **changes: Any) -> Any:
     return _anatomy.assign(_anatomy.shell(iterator), state)
 
 
-class _Sampler:
-    """Lightning tells a loader the epoch only through `loader.sampler.set_epoch`."""
+class _Sampler(torch.utils.data.SequentialSampler):
+    """Lightning tells a loader the epoch only through `loader.sampler.set_epoch`.
+
+    For `overfit_batches` it tries to replace any sampler that is not a `SequentialSampler`.
+    """
 
     def __init__(self, position: Position) -> None:
+        super().__init__(())
         self.set_epoch = position.announce
 
 

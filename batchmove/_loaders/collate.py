@@ -1,6 +1,7 @@
 """`PackedCollate`: a batch leaves the DataLoader worker in one piece."""
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from batchmove import _pickling
+from batchmove import _anatomy, _pickling
 from batchmove._errors import UsageError
 from batchmove._ops import devices, packing
 from batchmove._ops.mover import PLAIN
@@ -38,8 +39,12 @@ class PackedCollate(_pickling.Portable):
         self.collate_fn, self.pin = collate_fn, pin
 
     def __call__(self, samples: Any) -> Any:
-        collate = self.collate_fn or (default_collate if _is_batched(samples) else default_convert)
-        if get_worker_info() is None:
+        fetcher, worker = _fetcher(), get_worker_info()
+        # With `batch_size=None` we are given one sample, which may itself be a list.
+        is_batched = isinstance(samples, list | tuple) if fetcher is None else fetcher.auto_collation
+        collate = self.collate_fn or (default_collate if is_batched else default_convert)
+        # A dataset may run a DataLoader of its own in the worker, whose batches do not leave it.
+        if worker is None or (fetcher is not None and fetcher.dataset is not worker.dataset):
             batch = collate(samples)
             return PLAIN.pin(batch) if self.pin else batch
         with _stacking_small_tensors_privately():
@@ -47,10 +52,10 @@ class PackedCollate(_pickling.Portable):
         return _Parcel(batch, self.pin)
 
 
-def _is_batched(samples: Any) -> bool:
-    """With `batch_size=None` we are given one sample, which may itself be a list. Only the caller knows."""
-    fetcher = sys._getframe(2).f_locals.get("self")
-    return bool(getattr(fetcher, "auto_collation", isinstance(samples, list | tuple)))
+def _fetcher() -> Any:
+    """The part of the DataLoader that called `PackedCollate`, which knows what a `collate_fn` is not told."""
+    caller = sys._getframe(2).f_locals.get("self")
+    return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
 
 
 @contextlib.contextmanager
@@ -85,23 +90,50 @@ class _Packer(_pickling.Pickler):
         self.others: list[torch.Tensor] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _Slot:
-            return NotImplemented
+        if isinstance(obj, type):
+            return NotImplemented if _is_found_by_name(obj) else (_local_class, _describe_class(obj))
         if not isinstance(obj, torch.Tensor):
             return super().reducer_override(obj)
-        if packing.is_packable(obj) and obj.nbytes <= SMALL and not obj.__dict__:
-            self.small.append(obj)
-            return _Slot, (True, len(self.small) - 1)
-        if _is_small_enough_for_the_pipe(obj):
-            return NotImplemented  # by value, so that keeping it holds no file descriptor
+        is_simple = obj.is_cpu and obj.grad_fn is None and not (obj.is_nested or obj.is_quantized or obj.is_mkldnn)
+        if is_simple and obj.layout is not torch.strided:
+            return NotImplemented  # torch pickles it as its dense parts, which come back here
+        if is_simple and obj.nbytes <= SMALL:
+            if packing.is_packable(obj) and not obj.__dict__:
+                self.small.append(obj)
+                return _Slot, (True, len(self.small) - 1)
+            if not packing.is_packable(torch.empty(0, dtype=obj.dtype, device="cpu")):
+                if type(obj) is torch.Tensor and not obj.requires_grad and obj.itemsize in _INTEGERS:
+                    return _viewed, (obj.view(_INTEGERS[obj.itemsize]), obj.dtype)
+            elif obj.untyped_storage().nbytes() <= PIPE:
+                return NotImplemented  # by value, so that keeping it holds no file descriptor
         self.others.append(obj)
         return _Slot, (False, len(self.others) - 1)
 
 
-def _is_small_enough_for_the_pipe(tensor: torch.Tensor) -> bool:
-    if not tensor.is_cpu or tensor.is_nested or tensor.grad_fn is not None:
-        return False
-    return tensor.layout is torch.strided and tensor.untyped_storage().nbytes() <= PIPE
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _viewed(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return bits.view(dtype)
+
+
+def _is_found_by_name(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), cls.__qualname__.split("."), module)
+    return found is cls  # type: ignore[comparison-overlap]
+
+
+@_anatomy.per_class
+def _describe_class(cls: type) -> tuple[Any, ...]:
+    _pickling.Pickler(file := io.BytesIO()).dump(cls)
+    return cls.__bases__[-1], id(cls), cls.__qualname__, file.getvalue()
+
+
+def _local_class(base: type, address: int, name: str, by_value: bytes) -> Any:
+    """A class with no importable name. A forked worker has it at the same address as we do."""
+    subclasses: list[type] = type.__subclasses__(base)
+    ours = (cls for cls in subclasses if id(cls) == address and cls.__qualname__ == name)
+    return next(ours, None) or pickle.loads(by_value)
 
 
 class _Parcel:
@@ -117,7 +149,7 @@ class _Parcel:
             raise _pickling.unpicklable(batch, "the batch", error) from error
         templates = [t if t.is_contiguous() else torch.empty_like(t, device="meta") for t in packer.small]
         offsets, nbytes = packing.plan(templates)
-        buffer = _shared_bytes(nbytes) if nbytes > PIPE else torch.empty(nbytes, dtype=torch.uint8)
+        buffer = _shared_bytes(nbytes) if nbytes > PIPE else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         packing.write(buffer, offsets, packer.small, templates)
         layout = [(t.dtype, tuple(t.shape), t.stride()) for t in templates]
         payload = buffer if nbytes > PIPE else bytearray(buffer.numpy())
@@ -134,7 +166,7 @@ class _Parcel:
 
 def _shared_bytes(nbytes: int) -> torch.Tensor:
     """Allocated in shared memory at once: `share_memory_()` would copy it there."""
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(nbytes))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(nbytes))
 
 
 def _unpack(
@@ -142,7 +174,10 @@ def _unpack(
 ) -> Any:
     # Each tensor gets storage of its own, so keeping one keeps neither the buffer nor its file descriptor.
     pinned = pin and devices.streaming_accelerator() is not None
-    small = [torch.empty_strided(shape, stride, dtype=dtype, pin_memory=pinned) for dtype, shape, stride in layout]
+    small = [
+        torch.empty_strided(shape, stride, dtype=dtype, device="cpu", pin_memory=pinned)
+        for dtype, shape, stride in layout
+    ]
     if len(payload):
         buffer = payload if isinstance(payload, torch.Tensor) else torch.frombuffer(payload, dtype=torch.uint8)
         packing.read_on_host(buffer, offsets, small)

@@ -34,18 +34,20 @@ def list_rows(rows: Any, most: int = 256) -> str:
     return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:most]))}{more}"
 
 
-def stamp(dataset: Any) -> tuple[Any, ...]:
-    """Changes when the user swaps the examples or builds a vocabulary again, which outdates a snapshot."""
+def stamp(iterator: Any) -> tuple[Any, ...]:
+    """Changes when the user swaps the examples, rebuilds a vocabulary or sets an option, which outdates a snapshot."""
+    dataset = iterator.dataset
+    options = [(n, v) for n, v in vars(iterator).items() if isinstance(v, int | float | str) and "iterations" not in n]
     vocabs = [vars(field).get("vocab") for field in dataset.fields.values() if field is not None]
     sizes = [len(getattr(vocab, "itos", ())) for vocab in vocabs]
-    return id(dataset), id(vars(dataset).get("examples")), len(dataset), *map(id, vocabs), *sizes
+    return id(dataset), id(vars(dataset).get("examples")), len(dataset), *map(id, vocabs), *sizes, *options
 
 
 class Corpus:
     def __init__(self, iterator: Any, cache: bool) -> None:
         dataset = self.dataset = iterator.dataset
         self._cache = cache
-        self.stamp = stamp(dataset)
+        self.stamp = stamp(iterator)
         if not is_stock(dataset, "__getitem__", "__len__"):
             self.examples = [dataset[row] for row in range(len(dataset))]
         elif hasattr(dataset.examples, "__len__"):

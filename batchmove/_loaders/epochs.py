@@ -36,8 +36,19 @@ class ExampleEpochs:
     @functools.cached_property
     def _keys(self) -> Rows:
         """Integers that order the examples as `sort_key` does."""
-        key = self._iterator.sort_key
-        keys = self._corpus.examples if key is None else list(map(key, self._corpus.examples))
+        keys = np.zeros(len(self._corpus.examples), np.int64)
+        examples, key = map(self._corpus.examples.__getitem__, self._rows.tolist()), self._iterator.sort_key
+        found: list[Any] = []
+        try:
+            found.extend(examples if key is None else map(key, examples))
+        except Exception as error:
+            error.add_note(f"batchmove: raised by sort_key on the dataset's row {self._rows[len(found)]}.")
+            raise
+        keys[self._rows] = self._ranked(found)
+        return keys
+
+    @staticmethod
+    def _ranked(keys: list[Any]) -> Rows:
         if set(map(type, keys)) <= {int} and max(map(abs, keys), default=0) < 2**62:
             return np.array(keys, np.int64)
         try:

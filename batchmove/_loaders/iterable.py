@@ -1,11 +1,12 @@
 """`IterableLoader`."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 
 from batchmove import _anatomy
 from batchmove._errors import BatchMoveError, UsageError, require_choice, warn
@@ -102,10 +103,11 @@ class IterableLoader(Loader):
 
     def _ranks(self) -> Ranks:
         ranks = self._placement.find(quiet=not self._shard)
-        if ranks.connected and not self._shard and gives_everyone_everything(self.source):
+        is_torchtext = "Iterator" in _anatomy.torchtext_kind(type(self.source))
+        if ranks.connected and not self._shard and (is_torchtext or gives_everyone_everything(self.source)):
             warn(
-                "this IterableLoader wraps a DataLoader with no DistributedSampler, so every rank gets all the "
-                "data. Pass shard=True, or give the DataLoader a DistributedSampler."
+                f"this IterableLoader wraps a {type_name(self.source)} that knows nothing of the ranks, so every rank "
+                "gets all the data. Pass shard=True; or, if each rank has its own data, return it from a function."
             )
         if ranks.connected and self._shard and self._uneven != "allow":
             lengths, seeds = zip(*ranks.exchange((self._source_length(), self._seed)), strict=True)
@@ -118,24 +120,26 @@ class IterableLoader(Loader):
         return ranks
 
     def _open(self, epoch: int, ranks: Ranks) -> Iterator[Any]:
-        source: Any = self.source if _is_iterable(self.source) else self.source()  # type: ignore[operator]
-        if not _is_iterable(source):
-            raise BatchMoveError(
-                f"the source function returned a {type_name(source)}. It must return, or yield, batches."
-            )
-        forward_epoch(source, epoch)
-        # These two shuffle from a generator that differs between ranks and between runs.
-        seed = int(plan.generator(self._seed, epoch, 0 if self._shard else ranks.rank).integers(2**63))
-        if "Iterator" in _anatomy.torchtext_kind(type(source)):
-            source = reseeded(source, seed)
-        if isinstance(source, DataLoader) and isinstance(source.sampler, RandomSampler):
-            with seeded(seed):
-                stream = iter(source)
-                first = list(itertools.islice(stream, 1))
-        else:
+        # A shuffle must be the same on every rank and after a resume, which the global generators are not.
+        # With "allow" the ranks never talk, so they cannot agree on anything but a constant.
+        base = 0 if self._shard and self._uneven == "allow" else self._seed
+        seed = int(plan.generator(base, epoch, 0 if self._shard else ranks.rank).integers(2**63))
+        with contextlib.ExitStack() as scope:
+            if self._shard:
+                scope.enter_context(seeded(seed))
+            source: Any = self.source if _is_iterable(self.source) else self.source()  # type: ignore[operator]
+            if not _is_iterable(source):
+                raise BatchMoveError(
+                    f"the source function returned a {type_name(source)}. It must return, or yield, batches."
+                )
+            forward_epoch(source, epoch)
+            if "Iterator" in _anatomy.torchtext_kind(type(source)):
+                source = reseeded(source, seed)
+            elif isinstance(getattr(source, "loader", source), DataLoader) and not self._shard:
+                scope.enter_context(seeded(seed))
             stream = iter(source)
             first = list(itertools.islice(stream, 1))
-        if not first and self._had_batches and isinstance(source, Iterator):
+        if not first and self._had_batches:
             raise BatchMoveError(f"the source is used up: it gave batches before, and none now. {_PASS_THE_FUNCTION}")
         self._had_batches |= bool(first)
         if first:

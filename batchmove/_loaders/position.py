@@ -24,6 +24,10 @@ class Cursor:
     running: bool = False
     exhausted: bool = False
 
+    def rewound(self) -> "Cursor":
+        """As it was before any batch was drawn."""
+        return Cursor(self.epoch, self.step - self.drawn, self.world_size, self.earlier, resumed=self.resumed)
+
 
 class Position:
     """Hands a cursor to each iteration.
@@ -43,6 +47,7 @@ class Position:
         self._begin_again = False
         self._drop_rest = False
         self._has_mixin = False
+        self._repeats = False  # every epoch is the first, for `overfit_batches`
         self._rolled_over = False  # the loaded epoch was over, and the trainer has asked for the next
 
     @property
@@ -55,18 +60,26 @@ class Position:
             self.cursor = Cursor(epoch)
         self._label = self._asked = epoch + self._lag
 
-    def prepare(self, label: int, *, continues: bool, reads_ahead: bool) -> None:
+    def prepare(self, label: int, *, continues: bool, reads_ahead: bool, repeats: bool) -> None:
         """Hear from the mixin what Lightning is about to do, which `announce` alone leaves us to guess."""
+        self._repeats = repeats
         if not self.is_waiting_to_resume:
-            self.cursor, self._label = Cursor(max(0, label - self._lag)), label
+            self._go_to(label)
         self._expecting, self._drop_rest, self.reads_ahead = True, not continues, reads_ahead
         self._asked = self._prepared = label
         self._has_mixin = True
 
+    def release(self) -> None:
+        """The mixin's run is over."""
+        self._has_mixin = self._repeats = False
+
+    def _go_to(self, label: int) -> None:
+        self.cursor, self._label = Cursor(0 if self._repeats else max(0, label - self._lag)), label
+
     def announce(self, label: int) -> None:
         label, cursor = require_int("epoch", label, 0), self.cursor
         # Lightning draws the first batch of a loader without a length before it announces the first epoch.
-        self._begin_again = self._expecting and cursor.running and cursor.drawn > 0
+        self._begin_again = self._expecting and cursor.drawn > 0 and (cursor.running or self.reads_ahead)
         known, rolled_over = label == self._prepared, self._rolled_over
         self._expecting, self._prepared, self._rolled_over = False, None, False
         if self._begin_again:
@@ -79,11 +92,18 @@ class Position:
             # Resumed with max_steps at an epoch's end, Lightning ends the next epoch after one step.
             self.cursor, self._asked = Cursor(cursor.epoch, 1, cursor.world_size, resumed=True), label
         elif not known:
-            self.cursor, self._label = Cursor(max(0, label - self._lag)), label
+            self._go_to(label)
+        elif cursor.drawn:  # a hook has looked through the loader before training
+            self.cursor = cursor.rewound()
 
     def begin(self, world_size: int) -> Cursor:
         cursor = self.cursor
-        if cursor.used:
+        if self._has_mixin and cursor.drawn and not cursor.exhausted:
+            # A hook's peek at the loader, or the epoch after one. It must not cost the epoch its place.
+            if cursor.running:
+                return Cursor(cursor.epoch, world_size=world_size, used=True, running=True)
+            cursor, self._begin_again = cursor.rewound(), False
+        elif cursor.used:
             cursor = Cursor(cursor.epoch + (not self._begin_again))
             self._begin_again = False
         elif cursor.resumed:

@@ -6,6 +6,7 @@ own kernels are queued; then it makes the caller's stream wait for the oldest co
 
 import collections
 import copy
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, cast
@@ -29,6 +30,7 @@ from batchmove._route import Route, Routes, SharedState
 from batchmove._rules import Rule
 from batchmove._survey import tensors_in
 
+_FEW = 1024
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
 
@@ -52,16 +54,20 @@ class _ReadAhead(Move):
         self.returned.append(moved := super().call(obj, route, rule))
         return moved
 
-    def leave(self, obj: Any) -> Any:
+    def leave(self, obj: Any, depth: int = 0) -> Any:
         if not self._may_refill:
             return obj
-        if isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and obj.is_cpu):
+        if isinstance(obj, np.ndarray | torch.Tensor):
             if (id(obj), "left") not in self.converted:
                 self.converted[id(obj), "left"] = obj.copy() if isinstance(obj, np.ndarray) else obj.clone()
             return self.converted[id(obj), "left"]
-        if type(obj) in (list, tuple) and obj and isinstance(obj[0], torch.Tensor | np.ndarray):
-            return type(obj)(map(self.leave, obj))
-        return obj
+        if type(obj) not in (dict, list, tuple) or len(obj) > _FEW or depth > 8:
+            return obj  # such as a vocabulary, which was kept so as not to be walked
+        old = list(obj.values()) if type(obj) is dict else obj
+        new = [self.leave(item, depth + 1) for item in old]
+        if all(map(operator.is_, new, old)):
+            return obj
+        return dict(zip(obj, new, strict=True)) if type(obj) is dict else type(obj)(new)
 
 
 class _Ready(NamedTuple):
@@ -139,7 +145,7 @@ class _Iteration:
 
     def _send(self, batch: Any) -> _Ready:
         owner, mover = self._owner, self._owner._mover
-        upload = SideUpload(self._target, mover._pack, self._side)
+        upload = SideUpload(self._target, mover._pack, self._side, self._may_refill)
         walk = _ReadAhead(mover._routes, self._target, upload, self._may_refill)
         stream = torch.accelerator.current_stream(self._side.device)
         try:

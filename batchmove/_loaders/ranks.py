@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from batchmove._errors import UsageError, require_int, warn
 
@@ -86,4 +86,4 @@ def gives_everyone_everything(loader: object) -> bool:
     if not isinstance(loader, DataLoader):
         return False
     sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
-    return type(sampler) in (RandomSampler, SequentialSampler)
+    return type(sampler) in (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)

@@ -87,7 +87,7 @@ class TorchtextLoader(Loader):
         return self._prepare(fresh=not self._cache)[1].steps(ranks.world_size)
 
     def _prepare(self, fresh: bool = False) -> tuple[Corpus, ExampleEpochs | StreamEpochs]:
-        if self._prepared is not None and self._prepared[0].stamp != stamp(self.dataset):
+        if self._prepared is not None and self._prepared[0].stamp != stamp(self.iterator):
             self._prepared = self._digests = None
         if self._prepared is None or fresh:
             corpus = Corpus(self.iterator, self._cache)

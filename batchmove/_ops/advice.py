@@ -9,7 +9,7 @@ import torch
 
 from batchmove._errors import warn
 from batchmove._paths import Path, as_pattern, show, type_name
-from batchmove._route import Routes
+from batchmove._route import Kind, Routes
 from batchmove._rules import Pattern, compile_rule, unmatched_message
 from batchmove._survey import survey, tensors_in
 
@@ -24,7 +24,8 @@ def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> N
     for place in survey(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
         if place.rule is not None:
             # Below a kept part we do not look, so give the benefit of the doubt.
-            found = [pattern for pattern, _ in place.rule.cursors] if place.kept else place.rule.matched
+            unseen = place.kept and place.route.kind is Kind.OPEN
+            found = [pattern for pattern, _ in place.rule.cursors] if unseen else place.rule.matched
             for pattern in found:
                 waiting.pop(pattern, None)
         if not waiting:
@@ -36,6 +37,14 @@ def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> N
         warn(unmatched_message(pattern, paths))
 
 
+def _how_to_skip(batch: Any, path: Path, routes: Routes) -> str:
+    for place in survey(batch, routes, enter=lambda place: place.path == path[: len(place.path)] != path):
+        if place.path == path[: len(place.path)] != path and routes[type(place.obj)].call is not None:
+            name = type_name(place.obj)
+            return f"It is copied to shield it from {name}.to. Register Fields(...) for {name} instead."
+    return f"Skip it with keep=[{as_pattern(path)}]."
+
+
 class Habits:
     """What one `Mover` has seen happen again and again."""
 
@@ -43,7 +52,7 @@ class Habits:
         self._walked: dict[tuple[Path, type, int], int] = {}
         self._uploaded: dict[Path, tuple[weakref.ref[torch.Tensor], int]] = {}
 
-    def walked_in_vain(self, parts: list[tuple[Path, Any, int]], routes: Routes) -> None:
+    def walked_in_vain(self, batch: Any, parts: list[tuple[Path, Any, int]], routes: Routes) -> None:
         if len(self._walked) > _MEMORY:
             self._walked = {key: times for key, times in self._walked.items() if times >= _HABIT}
         named: list[Path] = []
@@ -57,7 +66,7 @@ class Habits:
                 named.append(path)
                 warn(
                     f"every move walks {show(path)}, a {type_name(obj)} of {items:,} items with no tensor in it. "
-                    f"Skip it with keep=[{as_pattern(path)}]."
+                    f"{_how_to_skip(batch, path, routes)}"
                 )
 
     def uploaded(self, tensors: list[tuple[Path, torch.Tensor]]) -> None:

@@ -12,7 +12,7 @@ from batchmove import _anatomy
 from batchmove._errors import Refusal
 from batchmove._handlers.tensors import join_rows
 from batchmove._ops import reading
-from batchmove._ops.parts import MIXED, SAMPLES, Part, Scan
+from batchmove._ops.parts import ITEMS, MIXED, SAMPLES, Part, Scan
 from batchmove._ops.splitting import shells_for
 from batchmove._paths import Path, reraise, type_name
 from batchmove._route import SHARED, Routes
@@ -49,17 +49,13 @@ class Concat:
         per_sample = {part.path for part in undecided if SAMPLES.is_marked(part)}
         if per_sample:
             roots = self._scan(shards, per_sample)
-        forced = set()
-        for root, size in zip(roots, sizes or itertools.repeat(None), strict=False):
-            if root.rows is not None:
-                forced |= self._forced(root, size)
-        if forced:
+        if forced := self._forced(roots, sizes):
             roots = self._scan(shards, per_sample | forced)
         self._sizes = sizes or [self._size(root) for root in roots]
         return roots
 
-    def _forced(self, root: Part, size: int | None) -> set[Path]:
-        return {part.path for part in (reading.force(root) or (0, []))[1]}
+    def _forced(self, roots: list[Part], sizes: Sequence[int] | None) -> set[Path]:
+        return {part.path for part in _forced_lists(roots, None)}
 
     def _size(self, root: Part) -> int | None:
         if root.rows == MIXED:
@@ -98,9 +94,11 @@ class Concat:
                 if odd := part.children.keys() ^ first.children.keys():
                     raise Refusal(f"only some shards have {sorted(map(repr, odd))[0]}. Give each the same keys.")
             children = dict(first.children)
-            for name in children.keys() - set(first.shared):
+            for name in [n for n in children if n not in first.shared and not self._is_setting(first, children[n])]:
                 column = [part.children[name] for part in parts]
-                children[name] = self._join(column, [part.parts.get(name) for part in parts], (*path, name))
+                children[name] = self._join(
+                    column, [part.parts.get(name) for part in parts], path if name is ITEMS else (*path, name)
+                )
             self._at = path
             joined = self._rebuild(first, children, values)
         self._done[key] = joined
@@ -120,6 +118,10 @@ class Concat:
         opener.become(self._shells[first], joined)
         return self._shells[first]
 
+    def _is_setting(self, owner: Part, value: Any) -> bool:
+        """Whether a value describes its owner, and is no result."""
+        return False
+
     def _is_shared(self, parts: list[Part]) -> bool:
         return all(part.obj is parts[0].obj for part in parts)
 
@@ -131,7 +133,11 @@ class Concat:
             return True
         if any(part.rows is not None for part in parts) or (not parts[0].path and reading.is_columns(parts[0])):
             return False
-        return self._matches_sizes(parts)
+        return self._matches_sizes(parts) and not self._is_transposed(parts)
+
+    def _is_transposed(self, parts: list[Part]) -> bool:
+        pairs = zip(parts, self._sizes, strict=True)
+        return all(size is not None and reading.is_transposed(part, size) for part, size in pairs)
 
     def _join_values(self, values: Sequence[Any]) -> Any:
         return values[0]
@@ -146,10 +152,18 @@ class Gather(Concat):
         super().__init__(routes, rule, axis)
         self._device = device
 
-    def _forced(self, root: Part, size: int | None) -> set[Path]:
-        lists = (reading.force(root, size) or (0, []))[1]
-        # A model's tuple is its several outputs, as torch takes it to be.
-        return {part.path for part in lists if not isinstance(part.obj, tuple)}
+    def _forced(self, roots: list[Part], sizes: Sequence[int] | None) -> set[Path]:
+        # As in torch, a model's tuple is its several outputs, and so is a list of tensors of one shape.
+        found: dict[Path, set[tuple[int, ...]]] = {}
+        for part in (part for root in roots for part in root.walk() if part.items is not None):
+            found.setdefault(part.path, set()).update(reading.shapes(part))
+        lists = [part for part in _forced_lists(roots, sizes) if not isinstance(part.obj, tuple)]
+        forced = {part.path for part in lists if reading.holds_records(part) or len(found[part.path]) > 1}
+        # A list of records that is the whole output, such as detections, has one per sample.
+        are_records = all(type(root.obj) is list and reading.holds_records(root) for root in roots)
+        if are_records and (sizes is None or list(sizes) == [len(root.obj) for root in roots]):
+            forced.add(())
+        return forced
 
     def _size(self, root: Part) -> int | None:
         return None if root.rows == MIXED else root.rows
@@ -158,21 +172,25 @@ class Gather(Concat):
         return False
 
     def _is_per_sample(self, parts: list[Part]) -> bool:
-        first = parts[0]
-        if len({len(part.items or ()) for part in parts}) > 1:
+        first, lengths = parts[0], [len(part.items or ()) for part in parts]
+        if len(set(lengths)) > 1:
+            if isinstance(first.obj, tuple) and first.rows is not None and lengths != list(self._sizes):
+                raise Refusal(f"the shards' tuples have the lengths {lengths}. If they are per sample, return lists.")
             return True
         if any(part.rows is not None for part in parts):
             return False
         if all(isinstance(item, str | bytes) for part in parts for item in part.items or ()):
             return True
-        if isinstance(first.obj, tuple) or any(isinstance(item, torch.Tensor) for item in first.items or ()):
-            return (
-                bool(first.path)
-                and None not in self._sizes
-                and self._matches_sizes(parts)
-                and not any(isinstance(item, torch.Tensor) for item in first.items or ())
-            )
+        if any(isinstance(item, torch.Tensor) for item in first.items or ()) or self._is_transposed(parts):
+            return False
+        if isinstance(first.obj, tuple):
+            return bool(first.path) and None not in self._sizes and self._matches_sizes(parts)
         return True
+
+    def _is_setting(self, owner: Part, value: Any) -> bool:
+        return isinstance(value, torch.Size | torch.dtype | torch.device) or (
+            type(value) is bool and owner.opener is not None and owner.opener.guessed
+        )
 
     def _join_values(self, values: Sequence[Any]) -> Any:
         first = values[0]
@@ -185,6 +203,11 @@ class Gather(Concat):
         if all(isinstance(value, int | float | complex | np.number | np.bool_) for value in values):
             return torch.tensor([v.item() if isinstance(v, np.generic) else v for v in values], device=self._device)
         return np.stack(values) if all(isinstance(value, np.ndarray) for value in values) else list(values)
+
+
+def _forced_lists(roots: list[Part], sizes: Sequence[int] | None) -> list[Part]:
+    pairs = zip(roots, sizes or itertools.repeat(None), strict=False)
+    return [part for root, size in pairs if root.rows is not None for part in (reading.force(root, size) or (0, []))[1]]
 
 
 def _family(part: Part) -> Any:

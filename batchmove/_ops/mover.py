@@ -11,8 +11,8 @@ from batchmove._errors import BatchMoveError, UsageError, require_choice, requir
 from batchmove._handlers.dispatch import routes_of
 from batchmove._ops import advice, devices, joining, moving, reading, splitting
 from batchmove._ops.devices import DeviceLike
-from batchmove._ops.parts import Part, Scan
-from batchmove._ops.upload import Upload
+from batchmove._ops.parts import SAMPLES, Part, Scan
+from batchmove._ops.upload import Upload, is_transformed
 from batchmove._paths import Path, type_name
 from batchmove._registry import DEFAULT, Registry
 from batchmove._route import Routes, SharedState
@@ -128,7 +128,8 @@ class Mover(SharedState):
         """Split, and move each shard to its device. With fewer samples than devices, the last get none."""
         targets = _checked_devices(devices)
         return [
-            self.move(shard, device) for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
+            self._move_shard(shard, device)
+            for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
         ]
 
     def gather(self, shards: Sequence[Any], device: DeviceLike) -> Any:
@@ -150,9 +151,14 @@ class Mover(SharedState):
         """Apply the `dtype` rules where the batch is."""
         return moving.Cast(self._routes).run(batch, self._moving) if self._options["dtype"] else batch
 
+    def _move_shard(self, shard: Any, device: DeviceLike) -> Any:
+        moved = self._run(walk := self._walk_to(device), shard)
+        SAMPLES.carry(walk.converted)
+        return moved
+
     def _walk_to(self, device: DeviceLike) -> moving.Move:
         target = devices.target(device)
-        packs = target.streams and self._pack is not False
+        packs = target.streams and self._pack is not False and not is_transformed()
         upload = Upload(target, self._non_blocking, self._pack) if packs else None
         return moving.Move(routes_of(self._registry), target, self._non_blocking, upload)
 
@@ -167,7 +173,7 @@ class Mover(SharedState):
         if self._unchecked:
             self._check_patterns("move", batch)
         if walk.huge:
-            self._habits.walked_in_vain(walk.huge, self._routes)
+            self._habits.walked_in_vain(batch, walk.huge, self._routes)
         if walk.large:
             self._habits.uploaded(walk.large)
         return moved
@@ -196,7 +202,7 @@ class Mover(SharedState):
 
     def _gather(self, shards: list[Any], device: DeviceLike, axis: int = 0, sizes: list[int] | None = None) -> Any:
         self._check_patterns("cut", shards[0])
-        moved = [self.move(shard, device) for shard in shards]
+        moved = [self._move_shard(shard, device) for shard in shards]
         return joining.Gather(self._routes, self._cutting, devices.target(device).device, axis).run(moved, sizes)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:

@@ -1,15 +1,15 @@
 """The walks that move, cast and pin."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
 from batchmove import _walk
 from batchmove._errors import BatchMoveError, Refusal
-from batchmove._handlers.dispatch import built_in_routes
 from batchmove._ops import packing
 from batchmove._ops.devices import Target
+from batchmove._ops.shield import Shield
 from batchmove._ops.upload import Upload
 from batchmove._paths import Path, as_pattern, show, type_name
 from batchmove._route import Kind, Route, Routes
@@ -27,8 +27,11 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
 def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     if not tensor.is_cpu:
         return _cast(tensor, dtype)
+    if tensor.is_quantized or tensor.is_mkldnn:
+        return tensor  # torch cannot pin these
     if not packing.is_packable(tensor):
-        return _cast(tensor, dtype).pin_memory()
+        is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+        return _cast(tensor.contiguous() if is_expanded else tensor, dtype).pin_memory()
     if dtype is None and (not tensor.numel() or tensor.is_pinned()):
         return tensor
     return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded
@@ -84,22 +87,22 @@ class Move(_walk.Walk):
             return obj
         if rule is not None:
             self._refuse_keep_inside(obj, route, rule)
-        given = _walk.structural_copy(obj, built_in_routes()) if route.kind is Kind.OWN_TO else obj
-        moved = route.call(given, self._target.device, self._non_blocking and self._target.streams)
-        if rule is not None:
-            moved = Cast(self.routes, self.path).run(moved, rule)
-        return obj if given is not obj and self._is_mere_copy(moved, obj) else moved
+        is_own = route.kind is Kind.OWN_TO
+        non_blocking = self._non_blocking and self._target.streams
+        try:
+            moved = self._call(obj, route.call, is_own, non_blocking)
+        except TypeError as error:
+            if not (is_own and non_blocking and "non_blocking" in str(error)):
+                raise
+            moved = self._call(obj, route.call, is_own, False)  # its **kwargs go to a `.to` without the flag
+        return moved if rule is None else Cast(self.routes, self.path).run(moved, rule)
 
-    def _is_mere_copy(self, moved: Any, obj: Any) -> bool:
-        for new, old in zip(survey(moved, built_in_routes()), survey(obj, built_in_routes()), strict=False):
-            if new.path != old.path or type(new.obj) is not type(old.obj):
-                return False
-            if new.route.kind is Kind.OPEN:
-                if len(new.route.opener.flatten(new.obj)) != len(old.route.opener.flatten(old.obj)):
-                    return False
-            elif new.obj is not old.obj:
-                return False
-        return True
+    def _call(self, obj: Any, call: Callable[..., Any], shielded: bool, non_blocking: bool) -> Any:
+        if not shielded:
+            return call(obj, self._target.device, non_blocking)
+        shield = Shield(obj)
+        self.huge += [((*self.path, *path), part, items) for path, part, items in shield.large_parts]
+        return shield.restore(call(shield.copy, self._target.device, non_blocking))
 
     def _refuse_keep_inside(self, obj: Any, route: Route, rule: Rule) -> None:
         keeps = [(pattern, used) for pattern, used in rule.cursors if pattern.option == "keep"]

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
+
 from batchmove._errors import BatchMoveError, Refusal
 from batchmove._paths import MAX_DEPTH, Path, as_pattern, reraise, too_deep, type_name
 from batchmove._route import ARRAY, SHARED, TENSOR, VALUE, Children, Kind, Opener, Routes
@@ -52,6 +54,25 @@ class Part:
         return (part for part in self.walk() if part.rows is not None and (part.per_sample or not part.parts))
 
 
+ITEMS = object()
+
+
+class _Annotated(Opener):
+    """Shows a list subclass as its items and its attributes, since each may or may not be per sample."""
+
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+
+    def flatten(self, obj: Any) -> Children:
+        others = {key: child for key, child in self._opener.flatten(obj).items() if type(key) is not int}
+        return {ITEMS: self._opener.items(obj), **others}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        resized = self._opener.with_items(obj, children[ITEMS])
+        others = {key: child for key, child in children.items() if key is not ITEMS}
+        return self._opener.rebuild(resized, {**self._opener.flatten(resized), **others})
+
+
 class Samples:
     """Remembers the first tensor of each per-sample list that `split` has cut, and how far down it lies.
 
@@ -71,9 +92,19 @@ class Samples:
 
     def mark(self, item: Part) -> None:
         obj, depth = self._first(item)
-        if item.rows is not None and type(obj).__weakrefoffset__:
+        if item.rows is not None:
+            self._add(obj, depth + 1)
+
+    def carry(self, converted: dict[Any, Any]) -> None:
+        """Mark the moved copies of marked tensors, given a walk's `converted`."""
+        for key, new in converted.items() if self._marks else ():
+            if mark := self._marks.get(key[0] if type(key) is tuple else key):
+                self._add(new, mark[1])
+
+    def _add(self, obj: Any, depth: int) -> None:
+        if type(obj).__weakrefoffset__:
             marks, key = self._marks, id(obj)
-            marks[key] = weakref.ref(obj, lambda _: marks.pop(key, None)), depth + 1
+            marks[key] = weakref.ref(obj, lambda _: marks.pop(key, None)), depth
 
     def is_marked(self, sequence: Part) -> bool:
         obj, depth = self._first(sequence)
@@ -123,6 +154,9 @@ class Scan:
                 raise Refusal(
                     f"it has {obj.ndim} dimension(s), so no axis {axis}. "
                     f"Give it a rule of its own, such as dims={{{as_pattern(path)}: 0}}."
+                    if as_pattern(path) != '""' or not path
+                    else f"it has {obj.ndim} dimension(s), so no axis {axis}. Pass it by keyword, "
+                    "and set that name to 0 in dims."
                 )
             part = self._seen[key] = Part(obj, path, axis, obj.size(axis) if route is TENSOR else obj.shape[axis])
             return part
@@ -146,7 +180,11 @@ class Scan:
             part.whole = True
             return part
 
-        items = part.items = opener.items(obj)
+        items = opener.items(obj)
+        if items is not None and opener.inline is None and len(opener.flatten(obj)) > len(items):
+            opener, items = _Annotated(opener), None
+            part.opener = opener
+        part.items = items
         if items is not None:
             self.has_lists = True
             if path in self._per_sample or (rule is not None and rule.names_it and axis == 0):
@@ -161,10 +199,10 @@ class Scan:
         self._open[id(obj)] = part
         rows = None
         for name, child in children.items():
-            below = None if rule is None else rule.step(name)
+            below = rule if rule is None or name is ITEMS else rule.step(name)
             if below is not None and below.names_it:
                 part.items = None  # a rule for an item says that the list is structure
-            inner = self._scan(child, (*path, name), below, axis)
+            inner = self._scan(child, path if name is ITEMS else (*path, name), below, axis)
             if inner is _SHARED:
                 part.shared = {*part.shared, name}
             elif inner is not None:
@@ -179,8 +217,13 @@ class Scan:
         """Whether an object that knows how to move shows us nothing that it could be moving."""
         if self._routes.opening[type(obj)].opener.count(obj, 0) is not None:
             return False
-        places = survey(obj, self._routes)
-        return not any(p.route in (TENSOR, ARRAY) or isinstance(p.obj, list | tuple) for p in places)
+        places = list(survey(obj, self._routes))[1:]
+        if any(place.route in (TENSOR, ARRAY) or isinstance(place.obj, list | tuple) for place in places):
+            return False
+        return not places or any(
+            place.route.kind is not Kind.OPEN and type(place.obj) not in _SCALARS for place in places
+        )
 
 
+_SCALARS = (type(None), bool, int, float, str, torch.device, torch.dtype)
 _SHARED = Part(None, (), 0, None)

@@ -36,8 +36,9 @@ def _is_alike(part: Part) -> bool:
     return len(kinds) <= 1 and all(item is None for item in others)
 
 
-def _holds_records(part: Part) -> bool:
-    return all(inner.opener is not None and inner.items is None and not inner.whole for inner in part.parts.values())
+def holds_records(part: Part) -> bool:
+    inners = part.parts.values()
+    return bool(inners) and all(inner.opener and inner.items is None and not inner.whole for inner in inners)
 
 
 def _holds_graphs(part: Part) -> bool:
@@ -45,14 +46,45 @@ def _holds_graphs(part: Part) -> bool:
     return len(items) == len(part.children) > 0 and all(p.opener and p.opener.is_one_sample(p.obj) for p in items)
 
 
-def _is_uncollated(part: Part) -> bool:
-    """Whether the list is unlike anything that stacking samples gives: ragged images, or records of scalars."""
-    if _holds_records(part):
-        scalars = (len(inner.parts) < len(inner.children) for inner in part.parts.values())
-        return isinstance(part.obj, tuple) or any(scalars)
-    arrays = [inner.obj for inner in part.parts.values() if isinstance(inner.obj, torch.Tensor | np.ndarray)]
-    shapes = {array.shape for array in arrays if not getattr(array, "is_nested", False)}
-    return len(shapes) > 1 and all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes)
+def _is_scalar(value: Any) -> bool:
+    return type(value) in (int, float, str) or (isinstance(value, torch.Tensor) and not value.ndim)
+
+
+def _are_samples(records: Part) -> bool:
+    """Whether a list of records is unlike what collating gives, which is lists, and no bare numbers."""
+    values = (value for record in records.parts.values() for value in record.children.values())
+    return isinstance(records.obj, tuple) or any(map(_is_scalar, values))
+
+
+def shapes(part: Part) -> set[tuple[int, ...]]:
+    """Those of the tensors and arrays in it."""
+    arrays = (inner.obj for inner in part.walk() if isinstance(inner.obj, torch.Tensor | np.ndarray))
+    return {tuple(array.shape) for array in arrays if not getattr(array, "is_nested", False)}
+
+
+def _agrees_by_chance(root: Part, lists: list[Part]) -> tuple[int, list[Part]] | None:
+    """Images all have 3 channels, and may all have 3 boxes. The lists around them give the true size away."""
+
+    def are_images(part: Part) -> bool:
+        return root.rows in (1, 3) and all(len(shape) == 3 for shape in shapes(part))
+
+    if _is_undecided(root) and isinstance(root.obj, list) and holds_records(root) and _is_alike(root):
+        return (len(root.parts), [root]) if _are_samples(root) and are_images(root) else None
+    tried = {root.rows}
+    for part in lists:
+        length = len(part.items or ())
+        if not part.path or part.rows is None or length in tried or not _is_alike(part):
+            continue
+        flat = [p for p in lists if p.path and not p.parts and len(p.items or ()) == length]
+        if holds_records(part):
+            suspect = _are_samples(part)
+        else:
+            suspect = len(shapes(part)) > 1 and (are_images(part) or (bool(flat) and root.rows in (1, 2, 3)))
+        if suspect:
+            tried.add(length)
+            if (attempt := _Attempt(root, length)).fits and len(attempt.lists + flat) > 1:
+                return length, attempt.lists
+    return None
 
 
 class _Attempt:
@@ -125,16 +157,7 @@ def force(root: Part, size: int | None = None) -> tuple[int, list[Part]] | None:
         return (size, attempt.lists) if attempt.fits else None
 
     if root.rows is not None and root.rows != MIXED:
-        # Images with three channels and three boxes each agree by chance. Side-by-side lists give them away.
-        for part in holding:
-            length = len(part.items or ())
-            if part.path and length != root.rows and _is_alike(part) and _is_uncollated(part):
-                attempt = _Attempt(root, length)
-                beside = [p for p in lists if p.path and p.rows is None and len(p.items or ()) == length]
-                if attempt.fits and len(attempt.lists + beside) > 1:
-                    return length, attempt.lists
-                break
-        return root.rows, []
+        return _agrees_by_chance(root, lists) or (root.rows, [])
 
     first = holding[:1] if holding and _is_list_of_tuples(holding[0]) else []
     lengths = dict.fromkeys(len(part.items or ()) for part in [*first, *(p for p in holding if p.path), *holding])
@@ -188,15 +211,22 @@ def read(root: Part, has_lists: bool, verb: str) -> int | None:
     size, lists = forced
     for part in lists:
         part.per_sample, part.rows = True, size
-    confirmed = None
     for part in root.walk():
         if part.path and _is_undecided(part) and len(part.items or ()) == size:
-            if part.rows is not None and _holds_records(part) and _is_alike(part):
-                confirmed = _Attempt(root, size).confirmed if confirmed is None else confirmed
-                part.per_sample = confirmed
-            elif part.rows is None:
+            if part.rows is None and not is_transposed(part, size):
                 part.per_sample, part.rows = True, size
+            elif part.rows is not None and holds_records(part) and _is_alike(part):
+                part.per_sample = _are_samples(part)
     return size
+
+
+def is_transposed(part: Part, size: int) -> bool:
+    """Whether this is what `default_collate` makes of lists of strings: a tuple per position."""
+    columns = part.items or []
+    return isinstance(part.obj, list) and all(
+        type(column) is tuple and len(column) == size and all(type(text) is str for text in column)
+        for column in columns
+    )
 
 
 def _suspects(root: Part) -> list[Part]:
@@ -224,7 +254,7 @@ def disagreement(parts: list[Part], verb: str) -> BatchMoveError:
         cure = f"If {show(odd.path)} is shared by all samples, pass dims={{{as_pattern(odd.path)}: None}}."
     for part, size in ((odd, good.rows), (good, odd.rows)):
         shape = () if part.opener or getattr(part.obj, "is_nested", False) else tuple(part.obj.shape)
-        if size in shape:
+        if size in shape and as_pattern(part.path) != '""':
             axis = shape.index(size)
             cure += (
                 f" If {show(part.path)} has its samples on axis {axis}, pass dims={{{as_pattern(part.path)}: {axis}}}."

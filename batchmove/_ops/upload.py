@@ -13,6 +13,7 @@ The life of each buffer:
 import threading
 
 import torch
+from torch.autograd import forward_ad
 
 from batchmove._ops import packing
 from batchmove._ops.devices import Target
@@ -46,6 +47,11 @@ class _Throttle(threading.local):
 
 
 _throttle = _Throttle()
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry more than their values, as under `vmap` and forward-mode autodiff."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class Upload:
@@ -93,7 +99,7 @@ class Upload:
         offsets, nbytes = packing.plan(results)
         # Pinning for the current device would create a context there, which on most ranks is the wrong one.
         with torch.accelerator.device_index(self.device.index):
-            staging = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+            staging = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         packing.write(staging, offsets, sources, results)
         packing.read(staging.to(self.device, non_blocking=True), offsets, results)
         _throttle.add(nbytes, self.device)
@@ -102,10 +108,10 @@ class Upload:
 class SideUpload(Upload):
     """An upload that copies on a side stream, and so never makes the host wait for a pageable tensor."""
 
-    def __init__(self, target: Target, pack: bool | None, side: torch.Stream) -> None:
+    def __init__(self, target: Target, pack: bool | None, side: torch.Stream, may_refill: bool) -> None:
         super().__init__(target, True, pack)
         self._largest = 1 << 62
-        self._side = side
+        self._side, self._may_refill = side, may_refill
         self.borrowed: list[torch.Tensor] = []
         """Pinned sources that a queued copy has yet to read."""
 
@@ -114,7 +120,7 @@ class SideUpload(Upload):
         result = super().convert(tensor, dtype)
         if len(self.pending) == waiting:
             self.borrow(tensor)
-        return result
+        return result.clone() if result is tensor and self._may_refill else result
 
     def borrow(self, tensor: torch.Tensor) -> None:
         if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.is_pinned():

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from batchmove._paths import Path
 
-RUN_STAGE = "_run_stage"
-"""The Trainer method that runs the loop, in every process, after the strategy is set up."""
+RUN = "_run"
+"""The Trainer method that sets everything up and runs the loop, in every process."""
 WEIGH = "_extract_batch_size"
 """The method of a result collection that chooses the weight of a logged value."""
 
@@ -37,6 +37,12 @@ def combined_loader(trainer: Any) -> Any:
     if trainer.training:
         return trainer.fit_loop._combined_loader
     return (trainer.predict_loop if trainer.predicting else trainer._evaluation_loop)._combined_loader
+
+
+def start_train_loaders_again(trainer: Any) -> None:
+    """Load the checkpoint's loader states, and begin a new iteration."""
+    trainer.fit_loop._load_combined_loader_states()
+    iter(trainer.fit_loop._data_fetcher)
 
 
 def is_sequential(combined: Any) -> bool:

@@ -65,8 +65,8 @@ class BatchMoveMixin(Portable):
             inherited.__set__(self, trainer)
         else:
             vars(self)["trainer"] = trainer
-        if hasattr(type(trainer), _internals.RUN_STAGE):
-            vars(trainer)[_internals.RUN_STAGE] = functools.partial(_run_stage, trainer)
+        if hasattr(type(trainer), _internals.RUN):
+            vars(trainer)[_internals.RUN] = functools.partial(_run, trainer)
 
     def _batchmove_check_state(self, state: dict[str, Any]) -> None:
         if not _is_spawning():
@@ -84,9 +84,9 @@ def _is_spawning() -> bool:
     return multiprocessing.context.get_spawning_popen() is not None
 
 
-def _run_stage(trainer: Any) -> Any:
-    del vars(trainer)[_internals.RUN_STAGE]
-    loop = getattr(trainer, _internals.RUN_STAGE)
+def _run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    del vars(trainer)[_internals.RUN]
+    loop = functools.partial(getattr(trainer, _internals.RUN), *args, **kwargs)
     candidates = _internals.datamodule_in_use(trainer), trainer.lightning_module
     owners = [owner for owner in candidates if isinstance(owner, BatchMoveMixin)]
     if not owners:

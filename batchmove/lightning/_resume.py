@@ -1,5 +1,6 @@
 """Keep Lightning's count of steps and epochs in line with the position of our loaders."""
 
+import weakref
 from typing import Any
 
 from batchmove._loaders.base import Loader
@@ -23,7 +24,13 @@ def prepare(trainer: Any, loader: Loader, hands_over_iterator: bool) -> None:
         epochs.processed + (just_ended and trainer.fit_loop.restarting and epochs.processed < epochs.ready),
         continues=not progress.is_last_batch,
         reads_ahead=not has_length and not hands_over_iterator,
+        repeats=trainer.overfit_batches > 0,
     )
+
+
+def release(loader: "weakref.ref[Loader]") -> None:
+    if (alive := loader()) is not None:
+        alive._position.release()
 
 
 def align(trainer: Any, loaders: list[Any]) -> None:

@@ -1,7 +1,7 @@
-"""One run of a Trainer's loop, and the hooks that are on its objects for that long.
+"""One run of a Trainer, and the hooks that are on its objects for that long.
 
 Lightning has no hook for most of this, and those it has are often overridden without `super()`. So the
-methods are replaced on the instances, never on a class, and put back when the loop ends.
+methods are replaced on the instances, never on a class, and put back when the run ends.
 """
 
 import contextlib
@@ -86,6 +86,8 @@ class Run:
         self.mover()
         self._report_shadowing()
         self._undo.callback(self._release)
+        self._wrap(strategy, "setup", self._setup)
+        self._wrap(trainer.fit_loop, "run", self._fit)
         self._wrap(strategy, "process_dataloader", self._process_dataloader)
         self._wrap(strategy, "on_train_start", self._on_train_start)
         for results in _internals.result_collections(trainer):
@@ -98,13 +100,35 @@ class Run:
                     "batch_to_device",
                     lambda original, batch, *a, **k: original(self.mover()._cast(batch), *a, **k),
                 )
-        ddp = strategy.model
-        if isinstance(ddp, torch.nn.parallel.DistributedDataParallel) and ddp.device_ids:
+
+    def _setup(self, original: Callable[[Any], None], trainer: Any) -> None:
+        original(trainer)
+        self._stop_second_move()
+
+    def _stop_second_move(self) -> None:
+        ddp = self.trainer.strategy.model
+        is_ddp = isinstance(ddp, torch.nn.parallel.DistributedDataParallel)
+        if is_ddp and ddp.device_ids and _parallel.PRE_FORWARD not in vars(ddp):
             self._wrap(
                 ddp,
                 _parallel.PRE_FORWARD,
                 lambda original, *a, **k: _parallel.without_input_move(ddp, original, (a, k)),
             )
+
+    def _fit(self, original: Callable[[], None]) -> None:
+        combined = _internals.combined_loader(self.trainer)
+        if combined is not None and self.trainer.ckpt_path is not None:
+            # Reading `estimated_stepping_batches` started the loaders before the checkpoint was restored.
+            ours = [loader for loader in map(_resume.innermost, combined.flattened) if isinstance(loader, Loader)]
+            for loader in ours:
+                self._take_charge(loader)
+            if ours:
+                _internals.start_train_loaders_again(self.trainer)
+        original()
+
+    def _take_charge(self, loader: Loader) -> None:
+        _resume.prepare(self.trainer, loader, self._hands_over_iterator())
+        self._undo.callback(_resume.release, weakref.ref(loader))
 
     def _release(self) -> None:
         self._host_batch.clear()
@@ -161,7 +185,7 @@ class Run:
         if trainer.world_size > 1:
             _check_sharding(trainer, loader, inner)
         if isinstance(inner, Loader) and trainer.training:
-            _resume.prepare(trainer, inner, self._hands_over_iterator())
+            self._take_charge(inner)
         depth = require_int("prefetch_depth", self.setting("prefetch_depth") or 0, 0)
         device = trainer.strategy.root_device
         if (
@@ -177,11 +201,11 @@ class Run:
                 "copied. Move that work to the collate_fn, or to on_after_batch_transfer."
             )
             return loader
-        self._prefetchers = [old for old in self._prefetchers if old() is not None]
         self._prefetchers.append(weakref.ref(ahead := _prefetch.wrap(loader, trainer, depth, self.mover())))
         return ahead
 
     def _on_train_start(self, original: Callable[[], None]) -> None:
+        self._stop_second_move()
         _resume.align(self.trainer, _internals.combined_loader(self.trainer).flattened)
         original()
 

@@ -12,7 +12,7 @@ from tests.accelerator.device import DEVICE, SIMULATED, costs
 from tests.accelerator.lightning_support import trainer
 from tests.helpers import QUIET, Frozen, Plain, assert_same, notes, t
 from tests.lightning.recorder import STAGES, recorder, run_stage
-from tests.lightning.test_resume import saver
+from tests.lightning.test_resume import saver, schedule
 from tests.loaders.resumable import LOADERS, identify
 
 ROWS = [(" ".join(f"w{i * j % 7}" for j in range(1 + i % 5)), f"l{i % 3}") for i in range(40)]
@@ -125,3 +125,9 @@ def test_a_failure_with_prefetch_names_the_rows_in_use_and_the_cure():
         trainer(pl).fit(model)
     next(iter(loader := model.train_dataloader()))
     assert 'keep=["text.1"]' in notes(caught.value) and loader._origin(0) in notes(caught.value)
+
+
+def test_prefetch_when_the_optimizer_asks_for_the_number_of_steps():
+    source = Source()
+    module = recorder(pl, lambda _, batch: source.drawn, prefetch_depth=2, configure_optimizers=schedule)
+    assert run_stage(trainer(pl), "fit", module, source) == [3, 4, 5, 5, 5]

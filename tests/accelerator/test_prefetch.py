@@ -140,3 +140,15 @@ def test_it_keeps_len_and_set_epoch_and_pickles_while_running():
     twin = pickle.loads(pickle.dumps(prefetcher))
     assert len(twin) == 3 and twin.sampler.epoch == 3 and first.device == DEVICE
     assert_same(list(twin), [first, *running])
+
+
+def test_a_source_that_refills_a_buffer_on_the_device_or_in_a_kept_dict():
+    buffer = {"there": t(1).to(DEVICE), "meta": {"n": t(1)}}
+
+    def refill():
+        for number in range(5):
+            buffer["there"].fill_(number), buffer["meta"]["n"].fill_(number)
+            yield buffer
+
+    results = list(bm.Prefetcher(refill(), mover=bm.Mover(keep=["meta"])))
+    assert [(b["there"].item(), b["meta"]["n"].item()) for b in results] == [(n, n) for n in range(5)]

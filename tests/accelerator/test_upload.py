@@ -1,10 +1,13 @@
 import io
+import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
+from batchmove._loaders.collate import _Parcel
 from batchmove._ops import upload
 from tests import simdev
 from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
@@ -140,3 +143,35 @@ def test_describe_never_waits_for_the_device():
     moved = bm.move({"many": many(), "scalar": torch.tensor(1.0)}, DEVICE)
     with costs(host_syncs=0, d2h=0):
         assert f"on {DEVICE}" in bm.describe(moved)
+
+
+def test_a_to_that_forwards_to_one_without_non_blocking():
+    class Inner(Plain):
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    class Outer(Inner):
+        def to(self, *args, **kwargs):
+            return super().to(*args, **kwargs)
+
+    assert bm.move(Outer(x=t(2)), DEVICE).x.device == DEVICE
+
+
+def test_pinning_an_expanded_tensor_that_needs_gradients():
+    assert bm.pin(t(2).requires_grad_().expand(3, 2)).is_pinned()
+
+
+def test_forward_mode_tangents_and_vmap_go_through():
+    with forward_ad.dual_level():
+        moved = bm.move([forward_ad.make_dual(t(2), t(2) + 1) for _ in range(4)], DEVICE)
+        assert forward_ad.unpack_dual(moved[0]).tangent.tolist() == [1, 2]
+    assert_same(torch.vmap(lambda *rows: bm.move(rows, DEVICE))(*(t(3, 2) for _ in range(4))), (t(3, 2),) * 4)
+
+
+def test_another_default_device_changes_nothing():
+    batch = many(8)
+    parcel = pickle.dumps(_Parcel(batch, pin=True))
+    with torch.device(DEVICE):
+        moved, arrived = bm.move(batch, DEVICE), pickle.loads(parcel)
+    assert_same([moved, arrived], [batch, batch])
+    assert arrived["key0"].is_cpu

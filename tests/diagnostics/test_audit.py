@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import batchmove as bm
-from tests.helpers import graph, t, text_dataset
+from tests.helpers import Plain, graph, t, text_dataset
 
 
 class Samples:
@@ -68,3 +68,17 @@ def test_bad_arguments():
         bm.audit([], lengths={"text": 5})
     with pytest.raises(bm.BatchMoveError, match=r"\.dataset"):
         bm.audit(DataLoader([1]))
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        [(Plain(info={}, size=(4, 4)), 1), (Plain(info={"exif": 1}, size=(5, 4)), 0), (Plain(info={}, size=(4, 4)), 1)],
+        [{"pair": [t(2), 1], "options": {}}] * 3,
+        [[1, 2, 3], [4, 5], [6, 7, 8, 9]],
+        [{"tokens": ("a",) * n} for n in (1, 3, 3)],
+        [{"scores": scores} for scores in ([0, 1.5], [0.5], [2.5])],
+    ],
+)
+def test_healthy_data_is_not_reported(dataset):
+    assert bm.audit(dataset, progress=False).bad == {}

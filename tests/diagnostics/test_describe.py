@@ -52,3 +52,12 @@ def test_long_lists_are_folded_but_not_the_odd_one_out():
 def test_control_characters_are_escaped():
     text = bm.describe({"a\x1b[2J\nb": t(1), "text": "\x07\u202e", ("t\r",): ["\x1b"]})
     assert all(row.isprintable() for row in text.split("\n")) and r"a\x1b[2J\nb" in text
+
+
+def test_describing_does_not_move_a_module_that_a_to_would():
+    class Holder(Plain):
+        def to(self, device):
+            self.model.to(device)
+
+    batch = Holder(model=torch.nn.Linear(1, 1))
+    assert "shared state" in bm.describe(batch) and batch.model.weight.is_cpu

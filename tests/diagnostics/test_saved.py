@@ -70,7 +70,7 @@ def test_no_code_runs_unless_the_caller_allows_it(tmp_path):
 
 def test_a_class_that_is_not_imported_becomes_a_namespace(tmp_path):
     gone = dataclasses.make_dataclass("Gone", ["x"])
-    with pytest.warns(bm.BatchMoveWarning, match="Gone, is a SimpleNamespace"):
+    with pytest.warns(bm.BatchMoveWarning, match="Gone.* is a SimpleNamespace"):
         assert_same(bm.load_batch(saved(gone(t(2)), tmp_path)), types.SimpleNamespace(x=t(2)))
 
 

@@ -131,3 +131,8 @@ def test_a_mapping_that_computes_its_tensors_says_so():
 
     with pytest.warns(bm.BatchMoveWarning, match="'lazy'.*not stored"):
         bm.move({"lazy": Lazy("a", {"x": [1]})}, "meta")
+
+
+def test_a_chain_map_takes_rules_by_key():
+    moved = bm.move(collections.ChainMap({"a": t(1)}, {"b": t(2)}), "meta", keep=["b"])
+    assert moved["a"].is_meta and moved["b"].is_cpu

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import BatchFeature, PreTrainedTokenizerFast
+from transformers import BatchFeature, GPT2Config, GPT2Model, PreTrainedTokenizerFast
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 import batchmove as bm
@@ -41,3 +41,14 @@ def test_model_outputs_are_gathered():
     merged = bm.gather(outputs, "cpu")
     assert merged.loss is merged["loss"] and merged.loss.tolist() == [2, 2] and merged.attentions is None
     assert [state.shape for state in merged.hidden_states] == [(4, 3), (4, 3)]
+
+
+def test_a_cache_is_cut_by_row_and_gathered_into_one_that_works():
+    model = GPT2Model(GPT2Config(n_layer=2, n_head=1, n_embd=4, vocab_size=9)).eval()
+    tokens = torch.arange(6).reshape(2, 3)
+    whole = model(tokens, use_cache=True)
+    merged = bm.gather([model(shard, use_cache=True) for shard in bm.split(tokens, 2)], "cpu")
+    shard = bm.split(whole.past_key_values, 2)[1]
+    wanted = model(tokens, past_key_values=whole.past_key_values)[0]
+    torch.testing.assert_close(model(tokens, past_key_values=merged.past_key_values)[0], wanted)
+    torch.testing.assert_close(model(tokens[1:], past_key_values=shard)[0], wanted[1:])

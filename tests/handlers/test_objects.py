@@ -209,3 +209,18 @@ def test_registrations_with_torchs_pytree_and_optree_are_followed():
     for cls in (ForTorch, ForOptree):
         moved = bm.move(cls(x=t(2), y=t(2)), "meta", dtype={"x": torch.float16})
         assert moved.x.is_meta and moved.x.dtype is torch.float16 and moved.y.is_cpu
+
+
+def test_an_own_to_copies_nothing_that_it_leaves_alone_and_changes_nothing():
+    class Noting(Plain):
+        def to(self, device):
+            self.x, self.notes["device"] = self.x.to(device), device
+
+    batch = Noting(x=t(2), notes={}, config=Plain(names=["a"]))
+    moved = bm.move(batch, "meta")
+    assert moved.config is batch.config and batch.notes == {} and moved.notes == {"device": torch.device("meta")}
+
+
+def test_tensors_deeper_in_an_object_array_are_named():
+    with pytest.warns(bm.BatchMoveWarning, match="'records'"):
+        bm.move({"records": np.array([{"x": t(2)}])}, "meta")

@@ -144,3 +144,22 @@ def test_a_graph_in_a_cycle():
     batch.me = [batch]
     moved = bm.move(batch, "meta")
     assert moved.me[0] is moved and moved._store._parent() is moved and moved.x.is_meta
+
+
+def test_edges_that_were_shuffled_after_collation_stay_with_their_graph():
+    batch = Batch.from_data_list([graph(n) for n in SIZES])
+    batch.edge_index, batch.edge_attr = batch.edge_index.flip(1), batch.edge_attr.flip(0)
+    shard = bm.split(batch, 5)[-1]
+    assert_same((shard.edge_index, shard.edge_attr), (graph(5).edge_index.flip(1), graph(5).edge_attr.flip(0)))
+
+
+@pytest.mark.parametrize("numbers", [[100, 300, 700, 101, 5], [10, 3, 7, 1, 0]])
+def test_a_number_per_graph_is_no_node_index_whatever_its_name(numbers):
+    batch = Batch.from_data_list([graph(n) for n in SIZES])
+    batch.sample_index = torch.tensor(numbers)
+    shards = bm.split(batch, 2)
+    assert [shard.sample_index.tolist() for shard in [*shards, bm.concat(shards)]] == [
+        numbers[:3],
+        numbers[3:],
+        numbers,
+    ]

@@ -48,3 +48,8 @@ def test_is_cut_and_joined(kind):
     shards = bm.split(batch, 3)
     assert [shard.batch_size[0] for shard in shards] == [2, 1, 1]
     assert torch.equal(bm.concat(shards).get("x"), batch.get("x"))
+
+
+def test_a_dims_rule_inside_one_is_refused():
+    with pytest.raises(bm.BatchMoveError, match="points inside"):
+        bm.split(plain(), 2, dims={"x": None})

@@ -12,7 +12,8 @@ from tests.loaders.resumable import LOADERS
 
 def test_the_methods_that_are_wrapped(pl):
     used = trainer(pl, use_distributed_sampler=False)
-    assert not inspect.signature(getattr(used, _internals.RUN_STAGE)).parameters
+    assert "model" in inspect.signature(getattr(used, _internals.RUN)).parameters
+    assert callable(used.fit_loop._load_combined_loader_states) and used.fit_loop._data_fetcher is None
     assert not _internals.adds_distributed_samplers(used)
     for results in _internals.result_collections(used):
         assert list(inspect.signature(getattr(results, _internals.WEIGH)).parameters) == ["value", "batch_size", "meta"]

@@ -199,3 +199,10 @@ def test_a_checkpoint_loads_without_batchmove(pl, tmp_path):
     used.save_checkpoint(path := tmp_path / "model.ckpt")
     script = "import sys, torch; sys.modules['batchmove'] = None; print(torch.load(sys.argv[1], weights_only=True))"
     assert "TorchtextLoader" in run("-c", script, path)
+
+
+def test_torchtext_objects_deep_in_a_submodule_survive_copying(pl):
+    module = recorder(pl)
+    module.encoder = torch.nn.Linear(1, 1)
+    module.encoder.config = Plain(splits=[("train", text_dataset())])
+    assert len(copy.deepcopy(module).encoder.config.splits[0][1]) == 23

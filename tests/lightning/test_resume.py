@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.lightning.recorder import recorder, trainer
 from tests.loaders.resumable import LOADERS, identify
@@ -82,3 +83,41 @@ def test_reloading_the_loader_each_epoch(pl, kind):
     module = recorder(pl, lambda module, batch: identify(batch), train_dataloader=lambda self: LOADERS[kind]())
     trainer(pl, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(module)
     assert module.seen == fit(pl, kind)[1]
+
+
+def schedule(self):
+    assert self.trainer.estimated_stepping_batches
+    return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def peek(self, *args):
+    next(iter(self.trainer.train_dataloader))
+
+
+@pytest.mark.parametrize("kind", ["bucket", "stream"])
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {"configure_optimizers": schedule},
+        {"on_train_start": peek},
+        {"on_train_start": lambda self: sum(1 for _ in self.trainer.train_dataloader)},
+        {"on_train_epoch_start": peek},
+        {"on_before_zero_grad": peek},
+    ],
+    ids=["schedule", "peek first", "look through", "peek each epoch", "peek each step"],
+)
+def test_hooks_that_touch_the_loader_disturb_neither_the_order_nor_resuming(pl, kind, hooks, tmp_path):
+    def run(path=None, **options):
+        module = recorder(pl, lambda module, batch: identify(batch), **hooks)
+        trainer(pl, max_epochs=2, **options).fit(module, LOADERS[kind](), ckpt_path=path)
+        return module.seen
+
+    whole = run(callbacks=[saver(pl, tmp_path, "on_train_batch_end")])
+    assert whole == fit(pl, kind, max_epochs=2)[1]
+    for path in tmp_path.glob("*.ckpt"):
+        assert run(path) == whole[int(path.stem) :], path.name
+
+
+def test_overfit_batches_repeats_the_same_batches(pl):
+    seen = fit(pl, "bucket", overfit_batches=2)[1]
+    assert seen == seen[:2] * 3

@@ -80,3 +80,26 @@ def test_errors_reach_the_loop():
 def test_a_tensor_that_needs_gradients_still_does():
     (batch,) = loader(range(2), bm.PackedCollate(lambda samples: torch.ones(2, requires_grad=True)))
     assert batch.requires_grad
+
+
+def test_a_forked_worker_gives_back_our_own_local_class():
+    class Local(Frozen):
+        pass
+
+    (batch,) = loader(range(2), bm.PackedCollate(Local), multiprocessing_context="fork")
+    assert type(batch) is Local
+
+
+def test_unusual_small_tensors_arrive_and_hold_no_shared_memory():
+    sent = [t(4).to(torch.uint16), t(4).to(torch.float8_e4m3fn), t(2, 2).to_sparse()]
+    ((ids, eighth, sparse),) = loader(range(2), bm.PackedCollate(lambda samples: sent))
+    assert_same([ids, eighth.float(), sparse], [sent[0], t(4), sent[2]])
+    assert eighth.dtype is sent[1].dtype and not any(part.is_shared() for part in (ids, eighth, sparse._values()))
+
+
+def test_a_loader_inside_a_worker_gets_ordinary_batches():
+    class Outer(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (batch + 1 for batch in DataLoader(range(2), 2, collate_fn=bm.PackedCollate()))
+
+    assert [batch.tolist() for batch in loader(Outer(), None, None, multiprocessing_context="fork")] == [[1, 2]]

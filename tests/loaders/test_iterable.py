@@ -1,7 +1,7 @@
 import pickle
 
 import pytest
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 import batchmove as bm
 from tests.helpers import bucket, text_dataset
@@ -68,3 +68,17 @@ def test_a_raw_torchtext_iterator_shuffles_alike_on_every_rank():
 def test_a_source_that_is_none_is_named(source, cause):
     with pytest.raises(bm.BatchMoveError, match=cause):
         list(bm.IterableLoader(source))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        DataLoader(range(16), batch_sampler=BatchSampler(RandomSampler(range(16)), 2, False)),
+        DataLoader(range(16), 2, sampler=SubsetRandomSampler(range(16))),
+        lambda: iter(DataLoader(range(16), 2, shuffle=True)),
+    ],
+)
+@pytest.mark.parametrize("uneven", ["drop", "allow"])
+def test_every_rank_sees_the_same_shuffle(source, uneven):
+    ranks = [bm.IterableLoader(source, shard=True, rank=rank, world_size=2, uneven=uneven) for rank in (0, 1)]
+    assert sorted(row for loader in ranks for batch in loader for row in batch.tolist()) == list(range(16))

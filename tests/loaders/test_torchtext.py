@@ -281,3 +281,17 @@ def test_a_launcher_without_a_process_group_is_reported(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(bm.BatchMoveWarning, match="init_process_group"):
         rows(bm.TorchtextLoader(bucket(text_dataset())))
+
+
+def test_a_changed_option_of_the_iterator_is_seen():
+    loader = bm.TorchtextLoader(bucket(text_dataset(), 30, batch_size_fn=tokens))
+    rows(loader)
+    loader.iterator.batch_size = 9
+    assert max(batch.text[1].sum() for batch in loader) <= 9
+
+
+def test_sort_key_is_not_called_on_skipped_examples_and_its_error_names_the_row():
+    iterator = bucket(text_dataset(texts=["b", "", "c"]), sort_key=lambda example: example.text[0])
+    assert rows(bm.TorchtextLoader(iterator, on_empty="skip")) == [[2, 0]]
+    with pytest.warns(bm.BatchMoveWarning), pytest.raises(IndexError, match="row 1"):
+        rows(bm.TorchtextLoader(iterator))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import batchmove as bm
-from tests.helpers import Frozen, assert_same, t
+from tests.helpers import Frozen, Plain, assert_same, t
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,9 @@ from tests.helpers import Frozen, assert_same, t
         ([(t(1, 2), t(3, 2))] * 2, (t(1, 2).repeat(2, 1), t(3, 2).repeat(2, 1))),
         ([[{"boxes": t(1)}, {"boxes": t(2)}], [{"boxes": t(3)}]], [{"boxes": t(n)} for n in (1, 2, 3)]),
         ([[{"boxes": t(1)}, {"boxes": t(2)}]] * 2, [{"boxes": t(n)} for n in (1, 2, 1, 2)]),
+        ([[{"boxes": t(3)}], [{"boxes": t(1)}]], [{"boxes": t(3)}, {"boxes": t(1)}]),
+        ([{"y": t(2), "aux": [t(1), t(1)]}] * 2, {"y": t(2).repeat(2), "aux": [torch.zeros(2)] * 2}),
+        ([Plain(x=t(1), ready=True, dtype=torch.half)] * 2, Plain(x=torch.zeros(2), ready=True, dtype=torch.half)),
         ([{"loss": torch.tensor(1.0)}], {"loss": torch.ones(1)}),
     ],
 )
@@ -54,3 +57,8 @@ def test_shards_that_do_not_match_are_named(join, shards, cause):
 def test_concat_does_not_repeat_a_shared_tensor_in_silence():
     with pytest.raises(bm.BatchMoveError, match=r'dims=\{"table": None\}'):
         bm.concat(bm.split({"x": t(4), "table": t(9)}, 2, dims={"table": None}))
+
+
+def test_tuples_of_different_lengths_are_not_joined_in_silence():
+    with pytest.raises(bm.BatchMoveError, match=r"'states'.*\[3, 4\]"):
+        bm.gather([{"states": (t(2),) * 3}, {"states": (t(2),) * 4}], "cpu")

@@ -56,3 +56,12 @@ def test_a_large_tensor_behind_a_plain_object_warns_once_with_the_rule():
     (message,) = warnings_over(9, lambda step: {"x": t(1), "table": table})
     assert 'keep=["table.vectors.0"]' in message
     assert warnings_over(9, lambda step: {"table": table.vectors}) == []
+
+
+def test_a_huge_part_behind_an_own_to_gets_the_cure_that_works_there():
+    class Own(Plain):
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    (message,) = warnings_over(5, lambda step: Own(x=t(1), vocab=dict.fromkeys(range(20_000))))
+    assert "'vocab'" in message and "Register Fields" in message

@@ -7,7 +7,7 @@ from torch.nn.utils import rnn
 from torch.utils.data import default_collate
 
 import batchmove as bm
-from tests.helpers import Frozen, Plain, assert_same, t
+from tests.helpers import Frozen, Plain, Rows, assert_same, t
 from tests.strategies import sized_batches
 
 
@@ -28,6 +28,8 @@ SAMPLES = {
     "strings only": lambda i: (f"text{i}", f"label{i}"),
     "views": lambda i: {"views": [t(3) + i, t(3) - i], "id": f"id{i}", "y": i},
     "two dicts": lambda i: ({"ids": t(2) + i}, {"ids": t(2) - i}),
+    "lists of strings": lambda i: {"x": t(3) + i, "tags": [f"a{i}", f"b{i}"]},
+    "lists of dicts": lambda i: {"x": t(3) + i, "views": [{"image": t(5) + i}, {"image": t(5) - i}]},
     "nested": lambda i: ((t(3) + i, t(4) + i), ({"id": i}, {"id": -i})),
 }
 
@@ -35,8 +37,6 @@ SAMPLES = {
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_shard_is_what_default_collate_gives_for_its_samples(sample, size):
-    if (sample, size) == ("nested", 2):
-        size = 5  # two records beside two rows are per sample, by the rule
     samples = [SAMPLES[sample](i) for i in range(size)]
     shards = bm.split(default_collate(samples), size)
     assert_same(shards, [default_collate([one]) for one in samples])
@@ -157,3 +157,45 @@ def test_sizes_that_disagree_name_both_paths_and_the_cure(batch, message):
 def test_parts_must_be_a_positive_integer(parts):
     with pytest.raises(bm.BatchMoveError, match="parts"):
         bm.split(t(2), parts)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        [{"image": t(3, 4, 5), "id": 0}, {"image": t(3, 5, 5), "id": 1}],
+        {"waves": [t(1, 40), t(1, 50)], "ids": ["a", "b"]},
+    ],
+)
+def test_channels_are_not_mistaken_for_samples(batch):
+    assert bm.batch_size(batch) == 2
+    assert_same(bm.concat(bm.split(batch, 2)), batch)
+
+
+@pytest.mark.parametrize("items", [list("abcd"), [t(1), t(2), t(3), t(5)]])
+def test_a_list_and_its_attribute_are_both_cut(items):
+    rows = Rows(items)
+    rows.lengths, rows.name = t(4), "train"
+    shards = bm.split({"x": t(4), "rows": rows}, 2)
+    for batch, start in ((shards[1], 2), (bm.concat(shards), 0)):
+        assert_same((batch["rows"], vars(batch["rows"])), (Rows(items[start:]), vars(rows) | {"lengths": t(4)[start:]}))
+
+
+def test_a_per_sample_list_is_still_one_after_scatter():
+    shards = bm.scatter({"x": t(2, 2), "rows": [t(1, 3), t(1, 3)]}, ["meta"] * 2)
+    assert [row.shape for row in bm.concat(shards)["rows"]] == [(1, 3)] * 2
+
+
+def test_block_sparse_rows():
+    blocks = t(4, 4).to_sparse_bsr((2, 2))
+    assert_same(bm.concat(bm.split(blocks, 2)), blocks)
+    with pytest.raises(bm.BatchMoveError, match="blocks"):
+        bm.split(blocks, 4)
+
+
+def test_an_object_with_a_to_and_no_tensor_is_shared():
+    class Optional(Plain):
+        def to(self, device):
+            return self
+
+    part = Optional(x=None)
+    assert bm.split([t(2), part], 2)[1][1] is part

@@ -49,7 +49,7 @@ class _Joint:
         if isinstance(share.axis, tuple):
             return _block_diagonal(values) if len(share.axis) == 2 else join_rows(values, *share.axis), joined
         plain = [dense(value) for value in values]
-        if share.increments is not None:
+        if all(part.increments is not None for part in shares):
             offsets = [torch.zeros_like(share.increments[0])]
             for graph, last, part in zip(self.last_graphs, lasts, shares, strict=False):
                 step = graph.__inc__(name, last, stores_of(graph)[key])

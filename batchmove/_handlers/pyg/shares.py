@@ -101,6 +101,7 @@ class Division:
                 "every shard the whole graph, set its path to None in dims."
             )
         self.graphs = graphs
+        self._rewired: dict[Any, bool] = {}
 
     def nodes(self, key: Any) -> torch.Tensor | None:
         items = items_of(self.stores[key]) if key in self.stores else {}
@@ -115,9 +116,25 @@ class Division:
 
     def _recorded(self, key: Any, name: str) -> Any:
         slices, increments = (record_of(self.data, record, key) or {} for record in RECORDS[:2])
-        if name not in slices:
+        if name not in slices or (name.startswith("edge_") and "label" not in name and self._is_rewired(key)):
             return None
         return self._from_record(key, name, items_of(self.stores[key])[name], slices[name], increments.get(name))
+
+    def _is_rewired(self, key: Any) -> bool:
+        """Whether the edges no longer lie where collation put them, though there may be as many."""
+        if key not in self._rewired:
+            slices, increments = ((record_of(self.data, r, key) or {}).get("edge_index") for r in RECORDS[:2])
+            edges = items_of(self.stores[key]).get("edge_index")
+            self._rewired[key] = False
+            if isinstance(increments, torch.Tensor) and isinstance(edges, torch.Tensor) and increments.any():
+                starts = increments.reshape(self.graphs, -1)[1:, 0].contiguous()
+                found, order = _pointers(
+                    torch.bucketize(dense(edges)[0].cpu().contiguous(), starts, right=True), self.graphs
+                )
+                self._rewired[key] = (
+                    order is not None or not isinstance(slices, torch.Tensor) or not torch.equal(found, slices)
+                )
+        return self._rewired[key]
 
     def _from_record(self, key: Any, name: str, value: Any, slices: Any, increments: Any) -> Any:
         if not isinstance(slices, torch.Tensor):  # a dict or list of tensors, collated member by member
@@ -150,6 +167,8 @@ class Division:
         if source is None or target is None:
             return None
         first = torch.atleast_2d(dense(edges))[0].cpu().contiguous()
+        if first.numel() and not 0 <= first.min() <= first.max() < source[-1]:
+            return None
         slices, order = _pointers(torch.bucketize(first, source[1:].contiguous(), right=True), self.graphs)
         increments = source[:-1] if source is target or key is None else torch.stack([source, target], 1)[:-1, :, None]
         return Share(-1, slices, increments, order)
@@ -178,8 +197,11 @@ class Division:
         if is_sparse(value) and nodes is not None and value.shape == (int(nodes[-1]),) * 2:
             return Share((0, 1), torch.stack([nodes, nodes], 1))
         is_index = ("index" in name or name == "face") and isinstance(value, torch.Tensor)
-        if is_index and not value.is_floating_point() and (share := self._indices(key, value)):
-            return share
+        if is_index and axis is UNSET and not value.is_floating_point() and (share := self._indices(key, value)):
+            # One number per graph is a node index only if each points into its own graph.
+            per_graph = value.shape == (self.graphs,)
+            if not per_graph or (share.order is None and torch.equal(share.slices, graphs)):
+                return share
         edges = self._edges(key)
         options = [nodes is not None and Share(0, nodes), edges and edges._replace(increments=None), Share(0, graphs)]
         # As in PyG, the name settles a tie between the number of nodes and the number of edges.
