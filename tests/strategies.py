@@ -60,6 +60,7 @@ def sized_batches(draw):
         st.lists(st.integers(1, 3), max_size=2).map(lambda shape: t(size, *shape)),
         st.builds(lambda: np.arange(size)),
         st.builds(lambda: [f"id{i}" for i in range(size)]),
+        st.builds(lambda: [(f"question{i}", f"answer{i}") for i in range(size)]),
         lengths.map(lambda ns: [["word"] * n for n in ns]),
         lengths.map(lambda ns: [t(n, 2) for n in ns]),
         lengths.map(lambda ns: [{"boxes": t(n, 4), "id": n} for n in ns]),

@@ -179,7 +179,7 @@ class _Iteration:
 
     def close(self) -> None:
         if self._cursor is not None:
-            self._cursor.running = False
+            self._loader._position.abandon(self._cursor)
         self._batches = iter(())
 
     __del__ = close

@@ -23,6 +23,8 @@ class Cursor:
     drawn: int = 0
     running: bool = False
     exhausted: bool = False
+    follows: "Cursor | None" = None
+    """The epoch before, if this one was begun under the mixin without having been announced."""
 
     def rewound(self) -> "Cursor":
         """As it was before any batch was drawn."""
@@ -104,7 +106,8 @@ class Position:
                 return Cursor(cursor.epoch, world_size=world_size, used=True, running=True)
             cursor, self._begin_again = cursor.rewound(), False
         elif cursor.used:
-            cursor = Cursor(cursor.epoch + (not self._begin_again))
+            cursor.follows = None
+            cursor = Cursor(cursor.epoch + (not self._begin_again), follows=cursor if self._has_mixin else None)
             self._begin_again = False
         elif cursor.resumed:
             cursor.exhausted |= self._drop_rest and cursor.step > 0
@@ -115,6 +118,11 @@ class Position:
         cursor.world_size, cursor.used, cursor.running = world_size, True, True
         self.cursor = cursor
         return cursor
+
+    def abandon(self, cursor: Cursor) -> None:
+        cursor.running = False
+        if cursor is self.cursor and cursor.follows is not None and not cursor.exhausted:
+            self.cursor = cursor.follows  # it was only a peek, in the last step
 
     def settle(self, world_size: int, found_more: bool) -> Cursor | None:
         """After a resumed cursor's first draw. If its epoch is over and was not asked for, the next one."""

@@ -87,7 +87,7 @@ class Concat:
             joined = opener.join(values, first.axis, first.rule)
         elif first.rows is None and not self._repeats and self._is_shared(parts):
             joined = first.obj
-        elif first.items is not None and (first.per_sample or self._is_per_sample(parts)):
+        elif first.items is not None and self._holds_samples(parts):
             joined = opener.with_items(first.obj, [item for part in parts for item in part.items or ()])
         else:
             for part in parts:
@@ -121,6 +121,10 @@ class Concat:
     def _is_setting(self, owner: Part, value: Any) -> bool:
         """Whether a value describes its owner, and is no result."""
         return False
+
+    def _holds_samples(self, parts: list[Part]) -> bool:
+        noted = SAMPLES.noted(parts[0].obj) if parts[0].parts else None
+        return parts[0].per_sample or (self._is_per_sample(parts) if noted is None else noted)
 
     def _is_shared(self, parts: list[Part]) -> bool:
         return all(part.obj is parts[0].obj for part in parts)

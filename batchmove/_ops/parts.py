@@ -1,5 +1,6 @@
 """A batch as a tree of parts, each knowing how many rows it holds."""
 
+import collections
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -82,6 +83,14 @@ class Samples:
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._values: collections.deque[tuple[Any, bool]] = collections.deque(maxlen=256)
+
+    def note(self, piece: Any, per_sample: bool) -> None:
+        """For nested lists of plain values, which have no tensor to mark, remember the last few themselves."""
+        self._values.append((piece, per_sample))
+
+    def noted(self, piece: Any) -> bool | None:
+        return next((per_sample for known, per_sample in list(self._values) if known is piece), None)
 
     @staticmethod
     def _first(part: Part) -> tuple[Any, int]:

@@ -67,6 +67,8 @@ class Cut:
         elif part.per_sample:
             assert part.items is not None
             pieces = [opener.with_items(obj, part.items[a:b]) for a, b in itertools.pairwise(self._bounds)]
+            if all(type(item) is tuple and all(type(text) is str for text in item) for item in part.items):
+                SAMPLES.note(pieces[0], True)  # it could be taken for columns
             for start in self._bounds[:-1]:
                 if start in part.parts:
                     SAMPLES.mark(part.parts[start])
@@ -77,6 +79,8 @@ class Cut:
                     columns[key] = column
             self._at = part
             pieces = self._rebuild(part, columns) if columns else None
+            if pieces and part.rows is None and part.items is not None:
+                SAMPLES.note(pieces[0], False)
         self._done[part] = pieces
         return pieces
 

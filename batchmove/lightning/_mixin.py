@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from batchmove import _anatomy
 from batchmove._errors import UsageError
 from batchmove._ops.mover import Mover, checked_mover
 from batchmove._pickling import Portable
@@ -43,6 +44,11 @@ class BatchMoveMixin(Portable):
                 f"silence. Write:\n    class {cls.__name__}({', '.join(base.__name__ for base in bases)}):"
             )
 
+        if isinstance(lightnings := getattr(super(), "trainer", None), property):
+            # Lightning reads it many times a step, so a module keeps the getter that it had.
+            if _anatomy.definer(cls, "trainer") is BatchMoveMixin:
+                cls.trainer = vars(BatchMoveMixin)["trainer"].getter(lightnings.fget)  # type: ignore[method-assign]
+
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
         trainer = vars(self).get("trainer")  # only a DataModule keeps it there
         module = None if trainer is None or self.batch_mover is not None else trainer.lightning_module
@@ -56,7 +62,7 @@ class BatchMoveMixin(Portable):
     # Being given a Trainer is the one event that no subclass overrides, and that happens in every process.
     @property
     def trainer(self) -> Any:
-        return super().trainer if isinstance(self, torch.nn.Module) else vars(self).get("trainer")  # type: ignore[misc]
+        return vars(self).get("trainer")
 
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
@@ -66,7 +72,7 @@ class BatchMoveMixin(Portable):
         else:
             vars(self)["trainer"] = trainer
         if hasattr(type(trainer), _internals.RUN):
-            vars(trainer)[_internals.RUN] = functools.partial(_run, trainer)
+            setattr(trainer, _internals.RUN, functools.partial(_run, trainer))
 
     def _batchmove_check_state(self, state: dict[str, Any]) -> None:
         if not _is_spawning():
@@ -85,7 +91,7 @@ def _is_spawning() -> bool:
 
 
 def _run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    del vars(trainer)[_internals.RUN]
+    delattr(trainer, _internals.RUN)
     loop = functools.partial(getattr(trainer, _internals.RUN), *args, **kwargs)
     candidates = _internals.datamodule_in_use(trainer), trainer.lightning_module
     owners = [owner for owner in candidates if isinstance(owner, BatchMoveMixin)]

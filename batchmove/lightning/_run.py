@@ -73,13 +73,14 @@ class Run:
 
     def _wrap(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the run ends, `obj.name(...)` calls `wrapper(original, ...)`."""
-        state = vars(obj)
-        self._undo.callback(
-            functools.partial(state.__setitem__, name, state[name])
-            if name in state
-            else functools.partial(state.pop, name)
-        )
-        state[name] = _Wrapped(obj, name, wrapper)
+        original = getattr(obj, name)
+        # Not through `vars`, which would slow every attribute of the object.
+        inherited = getattr(original, "__func__", None) is getattr(type(obj), name)
+        if inherited:
+            self._undo.callback(delattr, obj, name)
+        else:
+            self._undo.callback(setattr, obj, name, original)
+        setattr(obj, name, _Wrapped(obj, name, wrapper))
 
     def _install(self) -> None:
         trainer, strategy = self.trainer, self.trainer.strategy

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.utils import rnn
 from torch.utils.data import default_collate
@@ -12,6 +12,7 @@ from tests.strategies import sized_batches
 
 
 @given(sized_batches(), st.integers(1, 7))
+@example(({"y": t(2), "rest": [[["a", "b"]]]}, 2), 2)
 def test_law_concat_undoes_split_and_no_shard_is_empty(sized, parts):
     batch, size = sized
     shards = bm.split(batch, parts)
