@@ -109,7 +109,8 @@ class Walk:
         """Hear of a converted tensor that was found by opening a plain object."""
 
     def stuck(self, reason: str) -> None:
-        self._stuck = {**(self._stuck or {}), self.path: reason}
+        self._stuck = self._stuck or {}
+        self._stuck[self.path] = reason
 
     def _visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         if rule is not None and rule.keep:

@@ -11,6 +11,7 @@ import common
 import pytorch_lightning as pl
 import torch
 
+import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 
 
@@ -26,6 +27,13 @@ class Stock(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters())
+
+
+class Moving(Stock):
+    """The same transfer as the mixin's, with none of its diagnostics or other hooks."""
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return bm.move(batch, device)
 
 
 class Mixed(BatchMoveMixin, Stock):
@@ -48,15 +56,17 @@ def main(quick: bool) -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    ratios = []
     with tempfile.TemporaryDirectory() as Mixed.failed_batch_dir:
-        for _ in range(1 if quick else 60):
-            stock, ours = (step_time(model, 10 if quick else 150) for model in (Stock(), Mixed()))
-            ratios.append((ours / stock, stock, ours))
-    ratio, stock, ours = sorted(ratios)[len(ratios) // 2]
-    cost = f"{ratio - 1:+.1%} (target under 1%: {'met' if ratio < 1.01 else 'MISSED'})"
-    row = [f"{stock * 1e6:.0f}", f"{ours * 1e6:.0f}", cost]
-    common.report("A training step, µs", ["Stock", "Mixin, with failed_batch_dir", "Cost"], [row])
+        rounds = [
+            {model: step_time(model(), 10 if quick else 100) for model in (Stock, Moving, Mixed)}
+            for _ in range(1 if quick else 150)
+        ]
+    rows = []
+    for name, peer in (("a hook that only calls move", Moving), ("stock Lightning", Stock)):
+        cost = statistics.median(times[Mixed] / times[peer] for times in rounds) - 1
+        step = statistics.median(times[peer] for times in rounds)
+        rows.append([name, f"{step * 1e6:.0f}", f"{cost:+.1%} (target under 1%: {'met' if cost < 0.01 else 'MISSED'})"])
+    common.report("The mixin, with failed_batch_dir", ["Against", "Its step, µs", "Cost"], rows)
 
 
 if __name__ == "__main__":

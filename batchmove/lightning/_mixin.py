@@ -44,10 +44,10 @@ class BatchMoveMixin(Portable):
                 f"silence. Write:\n    class {cls.__name__}({', '.join(base.__name__ for base in bases)}):"
             )
 
-        if isinstance(lightnings := getattr(super(), "trainer", None), property):
+        lightnings = getattr(super(), "trainer", None)
+        if isinstance(lightnings, property) and _anatomy.definer(cls, "trainer") is BatchMoveMixin:
             # Lightning reads it many times a step, so a module keeps the getter that it had.
-            if _anatomy.definer(cls, "trainer") is BatchMoveMixin:
-                cls.trainer = vars(BatchMoveMixin)["trainer"].getter(lightnings.fget)  # type: ignore[method-assign]
+            cls.trainer = vars(BatchMoveMixin)["trainer"].getter(lightnings.fget)  # type: ignore[method-assign]
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
         trainer = vars(self).get("trainer")  # only a DataModule keeps it there
