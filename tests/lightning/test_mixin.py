@@ -1,5 +1,6 @@
 import copy
 import gc
+import importlib
 import pickle
 import weakref
 
@@ -206,3 +207,12 @@ def test_torchtext_objects_deep_in_a_submodule_survive_copying(pl):
     module.encoder = torch.nn.Linear(1, 1)
     module.encoder.config = Plain(splits=[("train", text_dataset())])
     assert len(copy.deepcopy(module).encoder.config.splits[0][1]) == 23
+
+
+def test_the_rules_hold_under_the_tuner(pl, tmp_path):
+    module = recorder(pl, lambda module, batch: batch.x.dtype, lr=0.1)
+    tuner = importlib.import_module(f"{pl.__name__}.tuner").Tuner(
+        trainer(pl, precision="64-true", default_root_dir=tmp_path)
+    )
+    tuner.lr_find(module, loader(*[Frozen(t(2))] * 3), num_training=3, update_attr=False)
+    assert set(module.seen) == {torch.float64}
