@@ -1,7 +1,8 @@
 """What it takes to copy and pickle legacy torchtext objects. Nothing here imports torchtext."""
 
+import inspect
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import GeneratorType, SimpleNamespace
 from typing import Any
 
 from batchmove import _anatomy
@@ -60,7 +61,7 @@ def needs_help(cls: type) -> bool:
 
 
 def state_of(obj: Any) -> Any:
-    kind = _anatomy.torchtext_kind(type(obj))
+    kind = _kind_of(obj)
     state = obj.__getstate__() or {}
     if "Iterator" in kind and isinstance(state, dict):
         return {name: value for name, value in state.items() if not (name == "batches" and _is_running(value))}
@@ -69,6 +70,36 @@ def state_of(obj: Any) -> Any:
         view = dataset if isinstance(dataset, DatasetView) else DatasetView(dataset)
         return state | {"fields": list(state.get("fields", ())), "dataset": view}
     return state
+
+
+def is_pass(obj: Any) -> bool:
+    """Whether this is what `iter()` of a torchtext iterator returns, and it has not ended."""
+    frame = obj.gi_frame if type(obj) is GeneratorType else None
+    return (
+        frame is not None and frame.f_code.co_name == "__iter__" and "Iterator" in _kind_of(frame.f_locals.get("self"))
+    )
+
+
+def _kind_of(obj: Any) -> set[str]:
+    return _anatomy.torchtext_kind(type(obj))
+
+
+def state_of_pass(generator: Any) -> tuple[Any, int | None]:
+    """The iterator, and what `resume_pass` needs to find the same place."""
+    names = generator.gi_frame.f_locals
+    iterator = names["self"]
+    if "BPTTIterator" in _kind_of(iterator):
+        return iterator, names["i"] // iterator.bptt_len + 1 if "i" in names else 0
+    return iterator, None if inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED else 0
+
+
+def resume_pass(iterator: Any, skip: int | None) -> Iterator[Any]:
+    if skip is None:
+        iterator.load_state_dict(iterator.state_dict())  # torchtext's own way to go on where it was
+    generator: Iterator[Any] = iter(iterator)
+    for _ in range(skip or 0):
+        next(generator)
+    return generator
 
 
 def _is_running(batches: object) -> bool:

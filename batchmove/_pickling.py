@@ -114,10 +114,14 @@ class _InnerPickler(Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         cls = type(obj)
-        if cls is str or not (id(obj) in self._shared or _belongs_outside(cls)):
+        if cls is str or not (id(obj) in self._shared or _belongs_outside(cls) or _legacy.is_pass(obj)):
             return None
         if id(obj) not in self._indices:
-            helped = _legacy.needs_help(cls) or (isinstance(obj, torch.nn.Module) and _holds_legacy(obj))
+            helped = (
+                _legacy.needs_help(cls)
+                or _legacy.is_pass(obj)
+                or (isinstance(obj, torch.nn.Module) and _holds_legacy(obj))
+            )
             self.needed |= helped
             self._indices[id(obj)] = len(self.outside)
             self.outside.append(_StandIn.of(obj, self._root) if helped else obj)
@@ -207,7 +211,7 @@ class _StandIn:
 
     @classmethod
     def of(cls, obj: Any, root: Sealed) -> "_StandIn":
-        return cls._live.setdefault(id(obj), cls(obj, root))
+        return cls._live.setdefault(id(obj), (_Pass if _legacy.is_pass(obj) else cls)(obj, root))
 
     def _state(self) -> Sealed:
         return Sealed(_legacy.state_of(self._obj), "", within=self._root)
@@ -220,6 +224,25 @@ class _StandIn:
             memo[id(self._obj)] = new = _anatomy.blank(type(self._obj), {})
             _set_state(new, copy.deepcopy(self._state(), memo))
         return memo[id(self._obj)]
+
+
+class _Pass(_StandIn):
+    """Turns into a generator over a copy of a torchtext iterator, at the same place."""
+
+    def _state(self) -> Sealed:
+        return Sealed(_legacy.state_of_pass(self._obj), "", within=self._root)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _resume_pass, (self._state(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self._obj) not in memo:
+            memo[id(self._obj)] = _resume_pass(copy.deepcopy(self._state(), memo))
+        return memo[id(self._obj)]
+
+
+def _resume_pass(state: Any) -> Iterator[Any]:
+    return _legacy.resume_pass(*state)
 
 
 class _Merged:

@@ -96,7 +96,7 @@ class _Encoder:
 
     def _leaf(self, obj: Any) -> dict[str, Any] | None:
         cls = type(obj)
-        if cls in _PLAIN:
+        if cls in _PLAIN and (cls is not int or obj.bit_length() < 1024):  # `weights_only` reads no longer ones
             return {"kind": "value", "value": obj}
         if cls is bytes:
             return {"kind": "bytes", "data": _as_tensor(obj)}

@@ -101,7 +101,7 @@ class _Packer(_pickling.Pickler):
             if packing.is_packable(obj) and not obj.__dict__:
                 self.small.append(obj)
                 return _Slot, (True, len(self.small) - 1)
-            if not packing.is_packable(torch.empty(0, dtype=obj.dtype, device="cpu")):
+            if obj.dtype not in packing.DTYPES:
                 if type(obj) is torch.Tensor and not obj.requires_grad and obj.itemsize in _INTEGERS:
                     return _viewed, (obj.view(_INTEGERS[obj.itemsize]), obj.dtype)
             elif obj.untyped_storage().nbytes() <= PIPE:

@@ -157,12 +157,17 @@ class Gather(Concat):
         self._device = device
 
     def _forced(self, roots: list[Part], sizes: Sequence[int] | None) -> set[Path]:
-        # As in torch, a model's tuple is its several outputs, and so is a list of tensors of one shape.
+        # As in torch, a model's tuple is its several outputs. So is a list of one shape that is the whole
+        # output, or that holds losses of shape [1].
         found: dict[Path, set[tuple[int, ...]]] = {}
         for part in (part for root in roots for part in root.walk() if part.items is not None):
             found.setdefault(part.path, set()).update(reading.shapes(part))
         lists = [part for part in _forced_lists(roots, sizes) if not isinstance(part.obj, tuple)]
-        forced = {part.path for part in lists if reading.holds_records(part) or len(found[part.path]) > 1}
+        forced = {
+            part.path
+            for part in lists
+            if reading.holds_records(part) or len(found[part.path]) > 1 or (part.path and found[part.path] != {(1,)})
+        }
         # A list of records that is the whole output, such as detections, has one per sample.
         are_records = all(type(root.obj) is list and reading.holds_records(root) for root in roots)
         if are_records and (sizes is None or list(sizes) == [len(root.obj) for root in roots]):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 _ALIGN = 16  # enough for every dtype, and for vectorised copy kernels
-_DTYPES = frozenset(
+DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 )
@@ -18,8 +18,8 @@ def is_packable(tensor: torch.Tensor, cast_to: torch.dtype | None = None) -> boo
         type(tensor) is torch.Tensor
         and tensor.is_cpu
         and not tensor.requires_grad
-        and tensor.dtype in _DTYPES
-        and (cast_to is None or cast_to in _DTYPES)
+        and tensor.dtype in DTYPES
+        and (cast_to is None or cast_to in DTYPES)
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )

@@ -101,3 +101,7 @@ def test_a_bad_file_is_named(tmp_path, write, cause):
     with pytest.raises(bm.BatchMoveError, match=cause) as caught:
         bm.load_batch(path)
     assert "batch.pt" in str(caught.value)
+
+
+def test_an_enormous_integer_does_not_spoil_the_file(tmp_path):
+    assert bm.load_batch(saved([2**5000], tmp_path), trust=True) == [2**5000]

@@ -12,7 +12,19 @@ from torchtext import data
 
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
-from tests.helpers import Frozen, Plain, bucket, graph, hetero_graph, run, stream_dataset, t, text_batch, text_dataset
+from tests.helpers import (
+    Frozen,
+    Plain,
+    assert_same,
+    bucket,
+    graph,
+    hetero_graph,
+    run,
+    stream_dataset,
+    t,
+    text_batch,
+    text_dataset,
+)
 from tests.lightning.recorder import STAGES, recorder, run_stage, trainer
 
 
@@ -216,3 +228,18 @@ def test_the_rules_hold_under_the_tuner(pl, tmp_path):
     )
     tuner.lr_find(module, loader(*[Frozen(t(2))] * 3), num_training=3, update_attr=False)
     assert set(module.seen) == {torch.float64}
+
+
+class Holder(BatchMoveMixin):
+    pass
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))])
+@pytest.mark.parametrize("make", [lambda: bucket(text_dataset()), lambda: data.BPTTIterator(stream_dataset(), 4, 5)])
+@pytest.mark.parametrize("drawn", [0, 2])
+def test_a_pass_over_an_iterator_goes_on_where_it_was(duplicate, make, drawn):
+    owner = Holder()
+    owner.batches = iter(make())
+    for _ in range(drawn):
+        next(owner.batches)
+    assert_same(list(duplicate(duplicate(owner)).batches), list(owner.batches))

@@ -21,6 +21,7 @@ from tests.helpers import Frozen, Plain, assert_same, t
         ([(t(1, 2), t(3, 2))] * 2, (t(1, 2).repeat(2, 1), t(3, 2).repeat(2, 1))),
         ([[{"boxes": t(1)}, {"boxes": t(2)}], [{"boxes": t(3)}]], [{"boxes": t(n)} for n in (1, 2, 3)]),
         ([[{"boxes": t(1)}, {"boxes": t(2)}]] * 2, [{"boxes": t(n)} for n in (1, 2, 1, 2)]),
+        ([{"y": t(2), "boxes": [t(4), t(4)]}] * 2, {"y": t(2).repeat(2), "boxes": [t(4)] * 4}),
         ([[{"boxes": t(3)}], [{"boxes": t(1)}]], [{"boxes": t(3)}, {"boxes": t(1)}]),
         ([{"y": t(2), "aux": [t(1), t(1)]}] * 2, {"y": t(2).repeat(2), "aux": [torch.zeros(2)] * 2}),
         ([Plain(x=t(1), ready=True, dtype=torch.half)] * 2, Plain(x=torch.zeros(2), ready=True, dtype=torch.half)),
