@@ -54,6 +54,17 @@ class DatasetView(SharedState):
         }
 
 
+def stock_class(obj: Any, name: str) -> Any:
+    """torchtext's own class of that name among the bases of `obj`, if any."""
+    bases = type(obj).__mro__
+    return next((b for b in bases if b.__name__ == name and b.__module__.startswith("torchtext.")), None)
+
+
+def is_stock(obj: Any, *methods: str) -> bool:
+    owners = (_anatomy.definer(type(obj), method) for method in methods)
+    return vars(obj).keys().isdisjoint(methods) and all(o and o.__module__.startswith("torchtext.") for o in owners)
+
+
 @_anatomy.per_class
 def needs_help(cls: type) -> bool:
     """Whether plain pickling fails on instances, always or once they hold a lambda or have been iterated."""
@@ -61,11 +72,10 @@ def needs_help(cls: type) -> bool:
 
 
 def state_of(obj: Any) -> Any:
-    kind = _kind_of(obj)
     state = obj.__getstate__() or {}
-    if "Iterator" in kind and isinstance(state, dict):
+    if stock_class(obj, "Iterator") and isinstance(state, dict):
         return {name: value for name, value in state.items() if not (name == "batches" and _is_running(value))}
-    if "Batch" in kind and isinstance(state, dict) and state.get("dataset") is not None:
+    if stock_class(obj, "Batch") and isinstance(state, dict) and state.get("dataset") is not None:
         dataset = state["dataset"]
         view = dataset if isinstance(dataset, DatasetView) else DatasetView(dataset)
         return state | {"fields": list(state.get("fields", ())), "dataset": view}
@@ -75,20 +85,16 @@ def state_of(obj: Any) -> Any:
 def is_pass(obj: Any) -> bool:
     """Whether this is what `iter()` of a torchtext iterator returns, and it has not ended."""
     frame = obj.gi_frame if type(obj) is GeneratorType else None
-    return (
-        frame is not None and frame.f_code.co_name == "__iter__" and "Iterator" in _kind_of(frame.f_locals.get("self"))
-    )
-
-
-def _kind_of(obj: Any) -> set[str]:
-    return _anatomy.torchtext_kind(type(obj))
+    if frame is None or frame.f_code.co_name != "__iter__":
+        return False
+    return stock_class(frame.f_locals.get("self"), "Iterator") is not None
 
 
 def state_of_pass(generator: Any) -> tuple[Any, int | None]:
     """The iterator, and what `resume_pass` needs to find the same place."""
     names = generator.gi_frame.f_locals
     iterator = names["self"]
-    if "BPTTIterator" in _kind_of(iterator):
+    if stock_class(iterator, "BPTTIterator"):
         return iterator, names["i"] // iterator.bptt_len + 1 if "i" in names else 0
     return iterator, None if inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED else 0
 

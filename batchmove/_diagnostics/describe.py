@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from batchmove import _anatomy
+from batchmove._handlers.objects import Resource
 from batchmove._handlers.user import Registered
 from batchmove._ops import devices
 from batchmove._ops.mover import PLAIN, Mover, Options, mover_for
@@ -108,7 +109,7 @@ def size(count: float) -> str:
 def _left_behind(place: Place, routes: Routes) -> dict[Path, str]:
     """The tensors inside this object that moving would not touch, with the reason."""
     route = routes[type(place.obj)]
-    if route.name == "owns a resource":
+    if isinstance(route.opener, Resource):
         reason = f"stays: {type_name(place.obj)} has __del__, so it is not copied; register a function for it"
         return {(*place.path, *inner.path): reason for inner in tensors_in(place.obj, routes)}
     if route.kind is not Kind.OWN_TO or route.call is None:

@@ -139,7 +139,7 @@ class Loader(Portable, SharedState):
 
     def _steps_left(self) -> int | None:
         """The steps left in a resumed epoch, if the world size has changed and so changed their number."""
-        return None
+        raise NotImplementedError
 
 
 class _Iteration:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from batchmove import _anatomy
+from batchmove._legacy import is_stock, stock_class
 from batchmove._loaders.plan import Rows
 
 
@@ -119,21 +120,18 @@ class _Sequences:
 Column = Processed | _Scalars | _Sequences
 
 
-def _is_stock(field: Any) -> bool:
-    owners = [_anatomy.definer(type(field), method) for method in ("process", "pad", "numericalize")]
+def _can_encode(field: Any) -> bool:
+    methods = "process", "pad", "numericalize"
     return (
-        all(
-            owner is not None and owner.__name__ == "Field" and owner.__module__.startswith("torchtext.")
-            for owner in owners
-        )
-        and vars(field).keys().isdisjoint({"process", "pad", "numericalize"})
+        is_stock(field, *methods)
+        and all(_anatomy.definer(type(field), method) is stock_class(field, "Field") for method in methods)
         and field.postprocessing is None
         and (not field.use_vocab or (type(field.vocab.stoi) in (dict, defaultdict) and not _grows(field.vocab)))
     )
 
 
 def encoded(name: str, field: Any, examples: Sequence[Any], values: list[Any]) -> Column:
-    if _is_stock(field):
+    if _can_encode(field):
         try:
             if not field.sequential:
                 return _Scalars(field, values)

@@ -8,24 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from batchmove import _anatomy
 from batchmove._errors import BatchMoveError
-from batchmove._legacy import DatasetView
+from batchmove._legacy import DatasetView, is_stock, stock_class
 from batchmove._loaders import columns
 from batchmove._loaders.fingerprint import digest
 from batchmove._loaders.plan import Rows
 from batchmove._paths import escape
-
-
-def stock_class(obj: Any, name: str) -> Any:
-    """torchtext's own class of that name among the bases of `obj`, if any."""
-    bases = type(obj).__mro__
-    return next((b for b in bases if b.__name__ == name and b.__module__.startswith("torchtext.")), None)
-
-
-def is_stock(obj: Any, *methods: str) -> bool:
-    owners = (_anatomy.definer(type(obj), method) for method in methods)
-    return vars(obj).keys().isdisjoint(methods) and all(o and o.__module__.startswith("torchtext.") for o in owners)
 
 
 def list_rows(rows: Any, most: int = 256) -> str:

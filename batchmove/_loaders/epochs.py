@@ -11,10 +11,10 @@ import numpy as np
 
 from batchmove import _anatomy
 from batchmove._errors import BatchMoveError, warn
-from batchmove._legacy import DatasetView
+from batchmove._legacy import DatasetView, is_stock, stock_class
 from batchmove._loaders import columns, plan
 from batchmove._loaders.base import reseeded, seeded
-from batchmove._loaders.corpus import Corpus, is_stock, list_rows, stock_class
+from batchmove._loaders.corpus import Corpus, list_rows
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.position import Cursor
 from batchmove._loaders.ranks import Ranks

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from batchmove import _anatomy
 from batchmove._errors import BatchMoveError, UsageError, require_choice, warn
+from batchmove._legacy import stock_class
 from batchmove._loaders import plan
 from batchmove._loaders.base import END, Loader, global_seed, reseeded, seeded
 from batchmove._loaders.position import Cursor
@@ -39,7 +40,7 @@ def forward_epoch(source: Any, epoch: int) -> None:
             listener.set_epoch(epoch)
 
 
-def _is_iterable(source: object) -> bool:
+def is_iterable(source: object) -> bool:
     return isinstance(source, Iterable) or _anatomy.definer(type(source), "__getitem__") is not None
 
 
@@ -70,7 +71,7 @@ class IterableLoader(Loader):
             raise UsageError(
                 f"a {type_name(source)} can be read only once, and cannot be pickled. {_PASS_THE_FUNCTION}"
             )
-        if not _is_iterable(source) and not callable(source):
+        if not is_iterable(source) and not callable(source):
             raise UsageError(
                 f"the source must be an iterable of batches, or a function that returns one, not {source!r:.80}."
             )
@@ -99,11 +100,11 @@ class IterableLoader(Loader):
         return True
 
     def _source_length(self) -> int | None:
-        return length_of(self.source) if _is_iterable(self.source) else None
+        return length_of(self.source) if is_iterable(self.source) else None
 
     def _ranks(self) -> Ranks:
         ranks = self._placement.find(quiet=not self._shard)
-        is_torchtext = "Iterator" in _anatomy.torchtext_kind(type(self.source))
+        is_torchtext = stock_class(self.source, "Iterator")
         if ranks.connected and not self._shard and (is_torchtext or gives_everyone_everything(self.source)):
             warn(
                 f"this IterableLoader wraps a {type_name(self.source)} that knows nothing of the ranks, so every rank "
@@ -127,13 +128,13 @@ class IterableLoader(Loader):
         with contextlib.ExitStack() as scope:
             if self._shard:
                 scope.enter_context(seeded(seed))
-            source: Any = self.source if _is_iterable(self.source) else self.source()  # type: ignore[operator]
-            if not _is_iterable(source):
+            source: Any = self.source if is_iterable(self.source) else self.source()  # type: ignore[operator]
+            if not is_iterable(source):
                 raise BatchMoveError(
                     f"the source function returned a {type_name(source)}. It must return, or yield, batches."
                 )
             forward_epoch(source, epoch)
-            if "Iterator" in _anatomy.torchtext_kind(type(source)):
+            if stock_class(source, "Iterator"):
                 source = reseeded(source, seed)
             elif isinstance(getattr(source, "loader", source), DataLoader) and not self._shard:
                 scope.enter_context(seeded(seed))

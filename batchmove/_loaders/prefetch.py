@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader
 from batchmove._errors import UsageError, require_int, warn
 from batchmove._loaders import ranks
 from batchmove._loaders.base import END, Loader
-from batchmove._loaders.iterable import forward_epoch
+from batchmove._loaders.iterable import forward_epoch, is_iterable
+from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._ops import devices
 from batchmove._ops.devices import DeviceLike, Target
 from batchmove._ops.mover import Mover, checked_mover
@@ -91,9 +92,8 @@ class _Iteration:
         loader = owner.loader
         # A list holds all its batches at once, and these loaders make each batch anew.
         self._may_refill = not (
-            isinstance(loader, list | tuple)
+            isinstance(loader, list | tuple | TorchtextLoader)
             or (isinstance(loader, DataLoader) and loader.num_workers > 0)
-            or (isinstance(loader, Loader) and loader._format == "TorchtextLoader")
         )
 
     def __iter__(self) -> Self:
@@ -189,7 +189,7 @@ class Prefetcher(Portable, SharedState):
     def __init__(
         self, loader: Iterable[Any], device: DeviceLike | None = None, *, depth: int = 2, mover: Mover | None = None
     ) -> None:
-        if not isinstance(loader, Iterable) and not hasattr(type(loader), "__getitem__"):
+        if not is_iterable(loader):
             raise UsageError(
                 f"Prefetcher wraps an iterable of batches, such as a DataLoader, not a {type_name(loader)}."
             )

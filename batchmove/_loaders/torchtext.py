@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from batchmove._errors import BatchMoveError, UsageError, require_choice, require_int, warn
+from batchmove._legacy import is_stock, stock_class
 from batchmove._loaders.base import Loader, global_seed
-from batchmove._loaders.corpus import Corpus, is_stock, list_rows, stamp, stock_class
+from batchmove._loaders.corpus import Corpus, list_rows, stamp
 from batchmove._loaders.epochs import ExampleEpochs, StreamEpochs
 from batchmove._loaders.fingerprint import differences
 from batchmove._loaders.plan import Rows
@@ -65,9 +66,6 @@ class TorchtextLoader(Loader):
         self._seed = global_seed() if seed is None else require_int("seed", seed, -(2**63))
         self._shard, self._drop_last, self._on_empty, self._cache = shard, drop_last, on_empty, cache
         self._reported: str | None = None
-        self._forget()
-
-    def _forget(self) -> None:
         self._prepared: tuple[Corpus, ExampleEpochs | StreamEpochs] | None = None
         self._digests: dict[str, Any] | None = None
         self._current: ExampleEpochs | StreamEpochs | None = None

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from batchmove._handlers.dispatch import built_in_routes
+from batchmove._handlers.objects import Resource
 from batchmove._paths import Path
 from batchmove._route import Route
 from batchmove._rules import Rule
@@ -70,4 +71,4 @@ class Shield(_Rebuild):
 def can_shield(obj: Any) -> bool:
     """Whether the copy would share nothing that a `.to` could move in place."""
     places = survey(obj, built_in_routes())
-    return not any(isinstance(p.obj, torch.nn.Module) or p.route.name == "owns a resource" for p in places)
+    return not any(isinstance(p.obj, torch.nn.Module) or isinstance(p.route.opener, Resource) for p in places)

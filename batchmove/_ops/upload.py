@@ -118,7 +118,7 @@ class SideUpload(Upload):
     def convert(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         waiting = len(self.pending)
         result = super().convert(tensor, dtype)
-        if len(self.pending) == waiting:
+        if self._may_refill and len(self.pending) == waiting:
             self.borrow(tensor)
         return result.clone() if result is tensor and self._may_refill else result
 

@@ -14,6 +14,10 @@ def innermost(loader: Any) -> Any:
     return loader
 
 
+def ours_among(loaders: list[Any]) -> list[Loader]:
+    return [loader for loader in map(innermost, loaders) if isinstance(loader, Loader)]
+
+
 def prepare(trainer: Any, loader: Loader, hands_over_iterator: bool) -> None:
     """Before Lightning loads the loader's state and draws from it."""
     progress, epochs = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop.epoch_progress.current
@@ -36,7 +40,7 @@ def release(loader: "weakref.ref[Loader]") -> None:
 def align(trainer: Any, loaders: list[Any]) -> None:
     """After it has loaded the state, and before the first step."""
     loop = trainer.fit_loop
-    ours = [loader for loader in map(innermost, loaders) if isinstance(loader, Loader)]
+    ours = ours_among(loaders)
     if not loop.restarting or not ours:
         return
     progress = loop.epoch_loop.batch_progress

@@ -15,6 +15,7 @@ import torch
 
 from batchmove import _anatomy, _parallel
 from batchmove._errors import BatchMoveError, require_int, warn
+from batchmove._legacy import stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
@@ -120,7 +121,7 @@ class Run:
         combined = _internals.combined_loader(self.trainer)
         if combined is not None and self.trainer.ckpt_path is not None:
             # Reading `estimated_stepping_batches` started the loaders before the checkpoint was restored.
-            ours = [loader for loader in map(_resume.innermost, combined.flattened) if isinstance(loader, Loader)]
+            ours = _resume.ours_among(combined.flattened)
             for loader in ours:
                 self._take_charge(loader)
             if ours:
@@ -213,7 +214,7 @@ class Run:
 
 def _check_sharding(trainer: Any, loader: Any, inner: Any) -> None:
     ranks = trainer.world_size
-    if "Iterator" in _anatomy.torchtext_kind(type(inner)):
+    if stock_class(inner, "Iterator"):
         warn(
             f"a raw torchtext {type_name(inner)} gives each of the {ranks} ranks all the data. "
             "Wrap it: batchmove.TorchtextLoader(iterator)."
