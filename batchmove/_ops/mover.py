@@ -94,8 +94,7 @@ class Mover(SharedState):
         try:
             moved: T = self._run(self._walk_to(device), batch)
         except Exception as error:
-            if str(device).partition(":")[0] == "mps":
-                moving.refuse_float64(batch, self._routes, self._moving, error)
+            self._explain_failure(batch, device, error)
             raise
         return moved
 
@@ -152,9 +151,17 @@ class Mover(SharedState):
         return moving.Cast(self._routes).run(batch, self._moving) if self._options["dtype"] else batch
 
     def _move_shard(self, shard: Any, device: DeviceLike) -> Any:
-        moved = self._run(walk := self._walk_to(device), shard)
+        try:
+            moved = self._run(walk := self._walk_to(device), shard)
+        except Exception as error:
+            self._explain_failure(shard, device, error)
+            raise
         SAMPLES.carry(walk.converted)
         return moved
+
+    def _explain_failure(self, batch: Any, device: DeviceLike, error: Exception) -> None:
+        if str(device).partition(":")[0] == "mps":
+            moving.refuse_float64(batch, self._routes, self._moving, error)
 
     def _walk_to(self, device: DeviceLike) -> moving.Move:
         target = devices.target(device)

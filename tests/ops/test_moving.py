@@ -65,3 +65,8 @@ def test_a_huge_part_behind_an_own_to_gets_the_cure_that_works_there():
 
     (message,) = warnings_over(5, lambda step: Own(x=t(1), vocab=dict.fromkeys(range(20_000))))
     assert "'vocab'" in message and "Register Fields" in message
+
+
+def test_float64_in_a_shard_bound_for_mps_names_the_rule_too():
+    with pytest.raises(bm.BatchMoveError, match=r"'a' to MPS"):
+        bm.gather([{"a": t(1).double()}], "mps")
