@@ -3,29 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from batchmove._pickles import old_paths as _old_paths
+
 __version__ = "0.1.0"
+_old_paths.install()
 
 if TYPE_CHECKING:
+    from batchmove._core.errors import BatchMoveError as BatchMoveError
+    from batchmove._core.errors import BatchMoveWarning as BatchMoveWarning
+    from batchmove._core.handler import Fields as Fields
+    from batchmove._core.handler import Handler as Handler
     from batchmove._diagnostics.audit import audit as audit
     from batchmove._diagnostics.describe import describe as describe
     from batchmove._diagnostics.explain import explain as explain
     from batchmove._diagnostics.saved import load_batch as load_batch
-    from batchmove._errors import BatchMoveError as BatchMoveError
-    from batchmove._errors import BatchMoveWarning as BatchMoveWarning
-    from batchmove._handler import Fields as Fields
-    from batchmove._handler import Handler as Handler
+    from batchmove._functions import batch_size as batch_size
+    from batchmove._functions import concat as concat
+    from batchmove._functions import gather as gather
+    from batchmove._functions import move as move
+    from batchmove._functions import pin as pin
+    from batchmove._functions import scatter as scatter
+    from batchmove._functions import split as split
     from batchmove._loaders.collate import PackedCollate as PackedCollate
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
     from batchmove._loaders.torchtext import TorchtextLoader as TorchtextLoader
-    from batchmove._ops.functions import batch_size as batch_size
-    from batchmove._ops.functions import concat as concat
-    from batchmove._ops.functions import gather as gather
-    from batchmove._ops.functions import move as move
-    from batchmove._ops.functions import pin as pin
-    from batchmove._ops.functions import scatter as scatter
-    from batchmove._ops.functions import split as split
-    from batchmove._ops.mover import Mover as Mover
+    from batchmove._mover import Mover as Mover
     from batchmove._parallel import DataParallel as DataParallel
     from batchmove._parallel import DistributedDataParallel as DistributedDataParallel
     from batchmove._registry import Registry as Registry
@@ -33,30 +36,30 @@ if TYPE_CHECKING:
 else:
     # Names load on first use, so that `python -m batchmove doctor` runs even where torch cannot be imported.
     _HOMES = {
-        "BatchMoveError": "_errors",
-        "BatchMoveWarning": "_errors",
+        "BatchMoveError": "_core.errors",
+        "BatchMoveWarning": "_core.errors",
         "DataParallel": "_parallel",
         "DistributedDataParallel": "_parallel",
-        "Fields": "_handler",
-        "Handler": "_handler",
+        "Fields": "_core.handler",
+        "Handler": "_core.handler",
         "IterableLoader": "_loaders.iterable",
-        "Mover": "_ops.mover",
+        "Mover": "_mover",
         "PackedCollate": "_loaders.collate",
         "Prefetcher": "_loaders.prefetch",
         "Registry": "_registry",
         "TorchtextLoader": "_loaders.torchtext",
         "audit": "_diagnostics.audit",
-        "batch_size": "_ops.functions",
-        "concat": "_ops.functions",
+        "batch_size": "_functions",
+        "concat": "_functions",
         "describe": "_diagnostics.describe",
         "explain": "_diagnostics.explain",
-        "gather": "_ops.functions",
+        "gather": "_functions",
         "load_batch": "_diagnostics.saved",
-        "move": "_ops.functions",
-        "pin": "_ops.functions",
+        "move": "_functions",
+        "pin": "_functions",
         "register": "_registry",
-        "scatter": "_ops.functions",
-        "split": "_ops.functions",
+        "scatter": "_functions",
+        "split": "_functions",
     }
     __all__ = list(_HOMES)
 

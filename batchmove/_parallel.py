@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from batchmove._ops.mover import Mover, checked_mover
-from batchmove._paths import Argument
+from batchmove._core.paths import Argument
+from batchmove._mover import Mover, checked_mover
 
 M = TypeVar("M", bound=nn.Module)
 Call = tuple[tuple[Any, ...], dict[str, Any]]

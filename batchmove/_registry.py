@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from batchmove import _anatomy, _pickling
-from batchmove._errors import BatchMoveError, UsageError, warn
-from batchmove._handler import Handler
-from batchmove._route import Routes
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError, UsageError, warn
+from batchmove._core.handler import Handler
+from batchmove._core.routes import Routes
+from batchmove._spawn import pickling
 
 Registered = Handler[Any] | Callable[[Any, Any], Any]
 Key = type | str
@@ -34,7 +35,7 @@ def _same(a: Key, b: Key) -> bool:
         return a == b
     name, cls = (a, b) if isinstance(a, str) else (b, a)
     assert isinstance(name, str) and isinstance(cls, type)
-    if name == _anatomy.full_name(cls):
+    if name == object_state.full_name(cls):
         return True
     # A public alias, such as "torch_geometric.data.Data". The class exists, so nothing is imported.
     module, _, last = name.rpartition(".")
@@ -91,7 +92,7 @@ class Registry:
     def __reduce__(self) -> tuple[Any, ...]:
         if self is DEFAULT:
             return Registry.default, ()
-        return _from_entries, (_pickling.Sealed(self._snapshot.entries, "the registry"),)
+        return _from_entries, (pickling.Sealed(self._snapshot.entries, "the registry"),)
 
     def __repr__(self) -> str:
         return f"<Registry of {[_name(key) for key in self._snapshot.entries]}>"
@@ -104,7 +105,7 @@ def _from_entries(entries: dict[Key, Registered]) -> Registry:
 
 
 def _name(key: Key) -> str:
-    return key if isinstance(key, str) else _anatomy.full_name(key)
+    return key if isinstance(key, str) else object_state.full_name(key)
 
 
 def _checked_key(key: object) -> Key:
@@ -133,7 +134,7 @@ def _checked_handler(handler: Any) -> Registered:
 
 
 def defines(handler: Handler[Any], method: str) -> bool:
-    return _anatomy.definer(type(handler), method) is not Handler or method in _anatomy.attributes(handler)
+    return object_state.definer(type(handler), method) is not Handler or method in object_state.attributes(handler)
 
 
 DEFAULT = Registry()
@@ -147,7 +148,7 @@ class Bequest:
         sealed = []
         for key, handler in DEFAULT._snapshot.entries.items():
             try:
-                sealed.append(_pickling.Sealed((key, handler), "the handler").check())
+                sealed.append(pickling.Sealed((key, handler), "the handler").check())
             except BatchMoveError as error:
                 warn(f"the handler for {_name(key)} does not reach spawned processes: {error}")
         return _inherit, (sealed,)

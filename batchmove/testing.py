@@ -5,15 +5,15 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from batchmove import _anatomy
-from batchmove._errors import BatchMoveError
-from batchmove._handler import Fields
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.handler import Fields
+from batchmove._core.inspect import survey, tensors_in
+from batchmove._core.paths import Path, show, type_name
+from batchmove._core.routes import Kind, Route, Routes
 from batchmove._handlers.dispatch import built_in_routes
 from batchmove._handlers.user import Registered
-from batchmove._ops.mover import Mover, Options
-from batchmove._paths import Path, show, type_name
-from batchmove._route import Kind, Route, Routes
-from batchmove._survey import survey, tensors_in
+from batchmove._mover import Mover, Options
 
 __all__ = ["check_handler"]
 
@@ -109,7 +109,7 @@ def _contents(obj: Any, routes: Routes, copy: bool = False) -> dict[Path, Any]:
     for place in survey(obj, routes):
         value = place.obj
         if place.route.kind is Kind.OPEN:
-            value = _anatomy.full_name(type(value))
+            value = object_state.full_name(type(value))
         elif copy and isinstance(value, torch.Tensor | np.ndarray):
             value = value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
         found[place.path] = value

@@ -19,7 +19,7 @@ import plot
 import torch
 
 import batchmove as bm
-from batchmove._ops import upload
+from batchmove._move import upload
 
 TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
     "explain": [],

@@ -9,11 +9,10 @@ from tests.helpers import ROOT
 
 # A module may import those of its own layer and of the layers before it.
 LAYERS = [
-    ["_errors", "_paths", "_rules", "_anatomy"],
-    ["_route", "_handler", "_legacy", "_pickling", "_registry"],
-    ["_walk", "_survey"],
-    ["_handlers"],
-    ["_ops"],
+    ["_pickles"],
+    ["_core", "_spawn", "_registry", "_handlers", "_integrations"],
+    ["_move", "_split"],
+    ["_mover", "_functions"],
     ["_loaders", "_parallel"],
     ["_diagnostics", "lightning", "testing"],
     ["__main__", "__init__"],

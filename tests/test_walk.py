@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import batchmove as bm
-from batchmove._paths import MAX_DEPTH
+from batchmove._core.paths import MAX_DEPTH
 from tests.helpers import Frozen, Plain, Rows, assert_same, members, notes, t, tensors
 from tests.strategies import batches
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchmove import _rules
-from batchmove._errors import UsageError, warn
-from batchmove._ops.mover import PLAIN
-from batchmove._paths import Path, dotted, escape, show, type_name
-from batchmove._route import Kind
-from batchmove._survey import Place, survey
+from batchmove._core import patterns
+from batchmove._core.errors import UsageError, warn
+from batchmove._core.inspect import Place, survey
+from batchmove._core.paths import Path, dotted, escape, show, type_name
+from batchmove._core.routes import Kind
+from batchmove._mover import PLAIN
 
 _Structure = frozenset[tuple[Path, str]]
 _ANYTHING = "empty"  # an empty list could have held any structure
@@ -82,7 +82,7 @@ def audit(
     return auditor.report()
 
 
-def _bounds(lengths: Any) -> list[_rules.Pattern]:
+def _bounds(lengths: Any) -> list[patterns.Pattern]:
     def is_pair(pair: Any) -> bool:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             return False
@@ -90,7 +90,7 @@ def _bounds(lengths: Any) -> list[_rules.Pattern]:
 
     if lengths is not None and not (isinstance(lengths, Mapping) and all(map(is_pair, lengths.values()))):
         raise UsageError(f'lengths must map patterns to (least, most), such as {{"text": (1, 512)}}, not {lengths!r}.')
-    return [_rules.parse("lengths", pattern, tuple(pair)) for pattern, pair in (lengths or {}).items()]
+    return [patterns.parse("lengths", pattern, tuple(pair)) for pattern, pair in (lengths or {}).items()]
 
 
 def _with_bar(total: int) -> Iterator[int]:
@@ -172,8 +172,8 @@ def _kind(place: Place) -> str:
 
 
 class _Auditor:
-    def __init__(self, bounds: list[_rules.Pattern]) -> None:
-        self._rule, self._unmatched = _rules.compile_rule(bounds), dict.fromkeys(bounds)
+    def __init__(self, bounds: list[patterns.Pattern]) -> None:
+        self._rule, self._unmatched = patterns.compile_rule(bounds), dict.fromkeys(bounds)
         self._bad: dict[int, list[str]] = collections.defaultdict(list)
         self._lengths: dict[Path, collections.Counter[int]] = collections.defaultdict(collections.Counter)
         self._structures: dict[_Structure, int] = {}
@@ -247,7 +247,7 @@ class _Auditor:
             if oddities.get(number):
                 self._bad[index] += oddities[number]
         for pattern in self._unmatched if self._structures else ():
-            warn(_rules.unmatched_message(pattern, self._lengths).replace("this batch", "any sample"))
+            warn(patterns.unmatched_message(pattern, self._lengths).replace("this batch", "any sample"))
         good = [index for index in range(len(self._structure_of)) if index not in self._bad]
         spreads = {dotted(path) or "sample": _spread(counts) for path, counts in self._lengths.items()}
         return Report(dict(sorted(self._bad.items())), good, spreads)

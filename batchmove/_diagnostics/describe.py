@@ -7,15 +7,15 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from batchmove import _anatomy
+from batchmove._core import object_state
+from batchmove._core.inspect import Place, survey, tensors_in
+from batchmove._core.paths import Path, dotted, escape, type_name
+from batchmove._core.routes import Kind, Routes
 from batchmove._handlers.objects import Resource
 from batchmove._handlers.user import Registered
-from batchmove._ops import devices
-from batchmove._ops.mover import PLAIN, Mover, Options, mover_for
-from batchmove._ops.shield import Shield, can_shield
-from batchmove._paths import Path, dotted, escape, type_name
-from batchmove._route import Kind, Routes
-from batchmove._survey import Place, survey, tensors_in
+from batchmove._move import devices
+from batchmove._move.own_to import Shield, can_shield
+from batchmove._mover import PLAIN, Mover, Options, mover_for
 
 _LIST_ITEMS = 3
 _DICT_ITEMS = 40
@@ -132,7 +132,7 @@ def _unshown(place: Place, routes: Routes) -> dict[str, Any]:
         return {}
     children = place.route.opener.flatten(place.obj)
     shown = {id(inner.obj) for inner in tensors_in(dict(children), routes)}
-    others = {name: value for name, value in _anatomy.attributes(place.obj).items() if name not in children}
+    others = {name: value for name, value in object_state.attributes(place.obj).items() if name not in children}
     return {n: v for n, v in others.items() if any(id(inner.obj) not in shown for inner in tensors_in(v, routes))}
 
 
@@ -186,7 +186,7 @@ def _rows(root: _Node) -> list[tuple[str, str, str]]:
         path, obj = node.place.path, node.place.obj
         indent = "  " * min(len(path), 12)
         facts = summary(obj)
-        if _anatomy.container_base(type(obj)) is not None:
+        if object_state.container_base(type(obj)) is not None:
             facts = f"{len(obj):,} item{'s' * (len(obj) != 1)}"
             if obj and not node.children and type(obj) in (list, tuple) and node.place.first_seen is None:
                 facts += (

@@ -12,8 +12,8 @@ import sys
 from typing import Any, Literal
 
 import batchmove
+from batchmove._core.paths import escape
 from batchmove._diagnostics import probes
-from batchmove._paths import escape
 
 _LIBRARIES = {  # what to import, and the distribution that has it
     "torch": "torch",

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from batchmove._core.errors import UsageError
+from batchmove._core.inspect import Place, survey, tensors_in
+from batchmove._core.paths import as_pattern, dotted, show, type_name
+from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_with
-from batchmove._errors import UsageError
-from batchmove._ops.mover import PLAIN, Mover
-from batchmove._paths import as_pattern, dotted, show, type_name
-from batchmove._route import Kind
-from batchmove._survey import Place, survey, tensors_in
+from batchmove._mover import PLAIN, Mover
 
 _DEVICE_ERROR = re.compile(
     r"same device|expected device|is on \S+, different from|Input type \(.*\) and (weight|bias) type|"

@@ -22,12 +22,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchmove import _anatomy, _legacy, _pickling
-from batchmove._errors import BatchMoveError, warn
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError, warn
+from batchmove._core.paths import Path, escape, show
+from batchmove._core.routes import SHARED
 from batchmove._handlers.dispatch import built_in_routes
-from batchmove._ops.mover import PLAIN
-from batchmove._paths import Path, escape, show
-from batchmove._route import SHARED
+from batchmove._integrations.torchtext import pickling as torchtext_pickling
+from batchmove._mover import PLAIN
+from batchmove._spawn import pickling
 
 FORMAT = "batchmove.batch"
 VERSION = 1
@@ -65,9 +67,9 @@ def save_batch(batch: Any, path: pathlib.Path, context: dict[str, Any]) -> None:
 
 
 def _class_name(cls: type) -> list[str]:
-    if len(cls.__bases__) == 2 and _anatomy.full_name(cls.__bases__[0]) == _PYG_BATCH:
-        return [_anatomy.full_name(base) for base in cls.__bases__]  # made at run time, from these two
-    return [_anatomy.full_name(cls)]
+    if len(cls.__bases__) == 2 and object_state.full_name(cls.__bases__[0]) == _PYG_BATCH:
+        return [object_state.full_name(base) for base in cls.__bases__]  # made at run time, from these two
+    return [object_state.full_name(cls)]
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
@@ -77,7 +79,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 def _plain_tensor(tensor: Any) -> torch.Tensor:
     """Subclasses are not among the types that `weights_only=True` loads."""
     plain: torch.Tensor = (
-        tensor.as_tensor() if _anatomy.definer(type(tensor), "as_tensor") else tensor.as_subclass(torch.Tensor)
+        tensor.as_tensor() if object_state.definer(type(tensor), "as_tensor") else tensor.as_subclass(torch.Tensor)
     )
     return plain
 
@@ -121,18 +123,22 @@ class _Encoder:
             return {"kind": "class", "class": _class_name(obj)}
         if cls is weakref.ref and id(obj()) in self._numbers:
             return {"kind": "weak", "to": self.number(obj())}
-        if cls is _legacy.DatasetView:
+        if cls is torchtext_pickling.DatasetView:
             return {"kind": "dataset", "fields": self.number(obj.layout())}
         if built_in_routes()[cls] is SHARED:
             return {"kind": "left out", "class": _class_name(cls)}
         return None if _is_transparent(cls) else _pickled(obj)
 
     def _object(self, obj: Any) -> dict[str, Any]:
-        base, items = _anatomy.container_base(type(obj)), _anatomy.contents(obj)
-        values = _legacy.state_of(obj) if _legacy.needs_help(type(obj)) else _anatomy.attributes(obj)
+        base, items = object_state.container_base(type(obj)), object_state.contents(obj)
+        values = (
+            torchtext_pickling.state_of(obj)
+            if torchtext_pickling.needs_help(type(obj))
+            else object_state.attributes(obj)
+        )
         node = {"kind": "object", "class": _class_name(type(obj)), "base": base and base.__name__}
         node["fields"] = list(getattr(type(obj), "_fields", ())) if base is tuple else []
-        for part, members in (("settings", _anatomy.settings(obj)), ("attributes", values)):
+        for part, members in (("settings", object_state.settings(obj)), ("attributes", values)):
             node[part] = named = {}
             for name, value in members.items():
                 named[name] = self.number(value)
@@ -143,22 +149,22 @@ class _Encoder:
 
 def _is_transparent(cls: Any) -> bool:
     """Whether an instance is nothing but its items and attributes, and harmless to make and to drop."""
-    if _anatomy.definer(cls, "__del__") or built_in_routes()[cls] is SHARED:
+    if object_state.definer(cls, "__del__") or built_in_routes()[cls] is SHARED:
         return False
-    if _anatomy.container_base(cls) is not None:
+    if object_state.container_base(cls) is not None:
         return True
     try:
-        _anatomy.blank(cls, {})
+        object_state.blank(cls, {})
     except TypeError:
         return False
-    return _anatomy.has_attributes(cls)
+    return object_state.has_attributes(cls)
 
 
 def _pickled(obj: Any) -> dict[str, Any]:
     node = {"kind": "left out", "class": _class_name(type(obj))}
     with contextlib.suppress(Exception):
-        _pickling.Pickler(file := io.BytesIO()).dump(
-            PLAIN.move(obj, "cpu") if _anatomy.has_attributes(type(obj)) else obj
+        pickling.Pickler(file := io.BytesIO()).dump(
+            PLAIN.move(obj, "cpu") if object_state.has_attributes(type(obj)) else obj
         )
         return node | {"kind": "pickle", "data": _as_tensor(file.getvalue())}
     return node
@@ -263,7 +269,7 @@ class _Decoder:
             target = self.build(node["to"], path)
             return weakref.ref(target) if type(target).__weakrefoffset__ else None
         if kind == "dataset":
-            return _legacy.DatasetView(None, self.build(node["fields"], path))
+            return torchtext_pickling.DatasetView(None, self.build(node["fields"], path))
         if kind == "pickle" and self._trust:
             return pickle.loads(data)
         cls = self._class(node)
@@ -276,15 +282,15 @@ class _Decoder:
 
     def _object(self, node: dict[str, Any], number: int, path: Path) -> Any:
         base = node["base"] and _BASES[node["base"]]
-        cls = base if node["class"] == [base and _anatomy.full_name(base)] else self._class(node)
-        known = cls is not None and _anatomy.container_base(cls) is base and _is_transparent(cls)
+        cls = base if node["class"] == [base and object_state.full_name(base)] else self._class(node)
+        known = cls is not None and object_state.container_base(cls) is base and _is_transparent(cls)
         if not known:
             cls = SimpleNamespace if base is None or node["fields"] else base
             self._lose(node, path, f"a {cls.__name__}")
         settings = {name: self.build(value, path) for name, value in node["settings"].items()}
-        mutable = _anatomy.container_base(cls) not in _anatomy.IMMUTABLE
+        mutable = object_state.container_base(cls) not in object_state.IMMUTABLE
         if mutable:
-            self._built[number] = _anatomy.blank(cls, settings if known else {})
+            self._built[number] = object_state.blank(cls, settings if known else {})
         keys = None if node["keys"] is None else [self.build(key, path) for key in node["keys"]]
         items: Any = []
         for key, item in zip(keys or range(len(node["items"])), node["items"], strict=True):
@@ -297,5 +303,5 @@ class _Decoder:
         if not known:
             values = values | dict(zip(node["fields"], items, strict=False)) if cls is SimpleNamespace else {}
         if mutable:
-            return _anatomy.fill(self._built[number], items, values)
-        return self._built.get(number) or _anatomy.make(cls, settings, items, values)
+            return object_state.fill(self._built[number], items, values)
+        return self._built.get(number) or object_state.make(cls, settings, items, values)

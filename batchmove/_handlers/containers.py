@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove import _anatomy
-from batchmove._route import Children, Opener
+from batchmove._core import object_state
+from batchmove._core.routes import Children, Opener
 
 
 class Attribute(NamedTuple):
@@ -45,12 +45,12 @@ class DictLike(Opener):
     name = "mapping"
 
     def flatten(self, obj: Any) -> Children:
-        return with_attributes(_anatomy.contents(obj), _anatomy.attributes(obj))
+        return with_attributes(object_state.contents(obj), object_state.attributes(obj))
 
     def rebuild(self, obj: Any, children: Children) -> Any:
-        items = {key: children[key] for key in _anatomy.contents(obj)}
-        values = new_attributes(_anatomy.attributes(obj), children)
-        return _anatomy.make(type(obj), _anatomy.settings(obj), items, values)
+        items = {key: children[key] for key in object_state.contents(obj)}
+        values = new_attributes(object_state.attributes(obj), children)
+        return object_state.make(type(obj), object_state.settings(obj), items, values)
 
 
 class Chain(Opener):
@@ -68,7 +68,7 @@ class Chain(Opener):
         return with_attributes(items, self._others(obj))
 
     def _others(self, obj: Any) -> dict[str, Any]:
-        return {name: value for name, value in _anatomy.attributes(obj).items() if name != "maps"}
+        return {name: value for name, value in object_state.attributes(obj).items() if name != "maps"}
 
     def rebuild(self, obj: Any, children: Children) -> Any:
         maps = []
@@ -76,11 +76,11 @@ class Chain(Opener):
             items = {key: children[name] for key, name in names.items()}
             is_dict = isinstance(part, dict)
             maps.append(
-                _anatomy.make(type(part), _anatomy.settings(part), items, _anatomy.attributes(part))
+                object_state.make(type(part), object_state.settings(part), items, object_state.attributes(part))
                 if is_dict
                 else items
             )
-        return _anatomy.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
+        return object_state.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
 
 
 class Sequence(Opener):
@@ -88,24 +88,24 @@ class Sequence(Opener):
         self.name, self.inline = name, inline
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
-        return dict(enumerate(_anatomy.contents(obj)))
+        return dict(enumerate(object_state.contents(obj)))
 
     def flatten(self, obj: Any) -> Children:
-        return with_attributes(self._keyed(obj), _anatomy.attributes(obj))
+        return with_attributes(self._keyed(obj), object_state.attributes(obj))
 
     def rebuild(self, obj: Any, children: Children) -> Any:
         items = [children[key] for key in self._keyed(obj)]
-        values = new_attributes(_anatomy.attributes(obj), children)
-        return _anatomy.make(type(obj), _anatomy.settings(obj), items, values)
+        values = new_attributes(object_state.attributes(obj), children)
+        return object_state.make(type(obj), object_state.settings(obj), items, values)
 
     def items(self, obj: Any) -> list[Any] | None:
-        return _anatomy.contents(obj)  # type: ignore[no-any-return]
+        return object_state.contents(obj)  # type: ignore[no-any-return]
 
     def with_items(self, obj: Any, items: list[Any]) -> Any:
-        options = _anatomy.settings(obj)
+        options = object_state.settings(obj)
         if options.get("maxlen") is not None:
             options["maxlen"] = max(options["maxlen"], len(items))  # a full deque would drop samples
-        return _anatomy.make(type(obj), options, items, _anatomy.attributes(obj))
+        return object_state.make(type(obj), options, items, object_state.attributes(obj))
 
 
 class NamedTupleLike(Sequence):
@@ -114,7 +114,7 @@ class NamedTupleLike(Sequence):
         self._fields = fields
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
-        items = _anatomy.contents(obj)
+        items = object_state.contents(obj)
         return dict(zip(self._fields, items, strict=True) if len(items) == len(self._fields) else enumerate(items))
 
     def items(self, obj: Any) -> None:
@@ -125,7 +125,7 @@ class Set(Sequence):
     inert = False  # members are hashed
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
-        return dict(enumerate(sorted(_anatomy.contents(obj), key=_set_order)))
+        return dict(enumerate(sorted(object_state.contents(obj), key=_set_order)))
 
     def items(self, obj: Any) -> None:
         return None
@@ -139,7 +139,7 @@ def _set_order(item: Any) -> tuple[Any, ...]:
 
 
 def container_opener(cls: type) -> Opener | None:
-    base = _anatomy.container_base(cls)
+    base = object_state.container_base(cls)
     if base is None:
         return Chain() if issubclass(cls, ChainMap) else None
     if cls is dict:
@@ -151,6 +151,6 @@ def container_opener(cls: type) -> Opener | None:
     if base in (set, frozenset):
         return Set("set")
     for names in ("_fields", "__match_args__"):  # the second is for C types, such as torch.return_types
-        if base is tuple and _anatomy.definer(cls, names):
+        if base is tuple and object_state.definer(cls, names):
             return NamedTupleLike(tuple(getattr(cls, names)))
     return Sequence()

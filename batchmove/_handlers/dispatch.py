@@ -15,11 +15,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from batchmove import _anatomy
-from batchmove._handler import Handler
-from batchmove._handlers import containers, huggingface, objects, pyg, pytrees, tensordict, tensors, torchtext, user
+from batchmove._core import object_state
+from batchmove._core.handler import Handler
+from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Opener, Route, Routes, SharedState
+from batchmove._handlers import containers, objects, tensors, user
+from batchmove._integrations import huggingface, pyg, tensordict
+from batchmove._integrations import pytree as pytrees
+from batchmove._integrations.torchtext import batch as torchtext
 from batchmove._registry import Registry, Snapshot
-from batchmove._route import ARRAY, SHARED, TENSOR, VALUE, Kind, Opener, Route, Routes, SharedState
 
 # By name, so that no optional library is imported.
 _BUILT_IN: dict[str, Callable[[type], Opener]] = {
@@ -68,7 +71,7 @@ def built_in_routes() -> Routes:
 
 
 def _resolve(snapshot: Snapshot, cls: type, moving: bool) -> Route:
-    to_owner = _anatomy.definer(cls, "to") if user.has_own_to(cls) else None
+    to_owner = object_state.definer(cls, "to") if user.has_own_to(cls) else None
     own_to = None
     moves_only = False
     for base in cls.__mro__:
@@ -89,7 +92,7 @@ def _resolve(snapshot: Snapshot, cls: type, moving: bool) -> Route:
     if _is_shared(cls):
         return SHARED
     opener = pytrees.pytree_opener(cls) or _by_shape(cls)
-    if opener is not None and _anatomy.definer(cls, "__del__"):
+    if opener is not None and object_state.definer(cls, "__del__"):
         return _opened(objects.Resource(opener))
     if moving and own_to is not None:
         return _own_to(cls)
@@ -108,7 +111,7 @@ def _built_in(cls: type, base: type) -> Route | None:
     # A tensorclass has no common base, and is given a `.to` unless its author wrote one.
     if "_is_tensorclass" in vars(base) and _library(vars(base).get("to")) in ("tensordict", ""):
         return _opened(tensordict.TensorClass())
-    make = _BUILT_IN.get(_anatomy.full_name(base))
+    make = _BUILT_IN.get(object_state.full_name(base))
     return None if make is None else _opened(make(cls))
 
 
@@ -123,8 +126,8 @@ def _by_shape(cls: type) -> Opener | None:
 def _is_shared(cls: type) -> bool:
     return (
         issubclass(cls, _SHARED)
-        or any(_anatomy.full_name(base) in _SHARED_NAMES for base in cls.__mro__)
-        or bool(_anatomy.torchtext_kind(cls) & _SHARED_TORCHTEXT)
+        or any(object_state.full_name(base) in _SHARED_NAMES for base in cls.__mro__)
+        or bool(object_state.torchtext_kind(cls) & _SHARED_TORCHTEXT)
     )
 
 

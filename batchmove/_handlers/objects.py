@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from batchmove import _anatomy
-from batchmove._handler import rebuild_through_properties
+from batchmove._core import object_state
+from batchmove._core.handler import rebuild_through_properties
+from batchmove._core.paths import type_name
+from batchmove._core.routes import Children, Opener, Stuck
 from batchmove._handlers.containers import new_attributes, with_attributes
-from batchmove._paths import type_name
-from batchmove._route import Children, Opener, Stuck
 
 _REGISTER = "Register a function that moves it: batchmove.register({}, lambda obj, device: ...)."
 
 
 def _shell(obj: Any) -> Any:
     try:
-        return _anatomy.shell(obj)
+        return object_state.shell(obj)
     except TypeError as error:
         raise Stuck(f"{type_name(obj)} cannot be copied ({error}). {_REGISTER.format(type_name(obj))}") from None
 
@@ -25,13 +25,13 @@ def _shell(obj: Any) -> Any:
 class Record(Opener):
     def __init__(self, name: str, cls: Any) -> None:
         self.name = name
-        self.inline = object if cls.__new__ is object.__new__ and not _anatomy.slots(cls) else None
+        self.inline = object if cls.__new__ is object.__new__ and not object_state.slots(cls) else None
 
     def flatten(self, obj: Any) -> Children:
-        return _anatomy.attributes(obj)
+        return object_state.attributes(obj)
 
     def rebuild(self, obj: Any, children: Children) -> Any:
-        return _anatomy.assign(_shell(obj), children)
+        return object_state.assign(_shell(obj), children)
 
 
 class Pydantic(Opener):
@@ -39,19 +39,19 @@ class Pydantic(Opener):
     _STORES = ("__pydantic_extra__", "__pydantic_private__")
 
     def flatten(self, obj: Any) -> Children:
-        children = _anatomy.attributes(obj)
+        children = object_state.attributes(obj)
         children.pop("__pydantic_fields_set__", None)
         for store in self._STORES:
             children |= children.pop(store, None) or {}
         return children
 
     def rebuild(self, obj: Any, children: Children) -> Any:
-        values = {name: children.get(name, value) for name, value in _anatomy.attributes(obj).items()}
+        values = {name: children.get(name, value) for name, value in object_state.attributes(obj).items()}
         for store in self._STORES:
             if values.get(store) is not None:
                 values[store] = {name: children[name] for name in values[store]}
         values["__pydantic_fields_set__"] = set(obj.__pydantic_fields_set__)
-        return _anatomy.assign(_shell(obj), values)
+        return object_state.assign(_shell(obj), values)
 
 
 def _placement(value: Any) -> Any:
@@ -87,10 +87,10 @@ class Plain(Opener):
     guessed = True
 
     def __init__(self, cls: type) -> None:
-        self._computes = _anatomy.definer(cls, "__getattr__") is not None or any(
+        self._computes = object_state.definer(cls, "__getattr__") is not None or any(
             isinstance(value, property) for base in cls.__mro__ for value in vars(base).values()
         )
-        self._class_fields = _anatomy.definer(cls, "fields") is not None
+        self._class_fields = object_state.definer(cls, "fields") is not None
         self.inert = not self._computes
 
     def _properties(self, obj: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class Plain(Opener):
         return {name: value for name in named if (value := getattr(obj, name, None)) is not None}
 
     def flatten(self, obj: Any) -> Children:
-        stored = _anatomy.attributes(obj)
+        stored = object_state.attributes(obj)
         properties = self._properties(obj, stored)
         # An attribute that only backs a property goes by the property's name, so that one rule covers both.
         backing = {id(value) for value in properties.values() if _placement(value) is not None}
@@ -113,11 +113,11 @@ class Plain(Opener):
         return children
 
     def rebuild(self, obj: Any, children: Children) -> Any:
-        stored = _anatomy.attributes(obj)
+        stored = object_state.attributes(obj)
         properties = {name: child for name, child in children.items() if name not in stored}
         stored = {name: _restored(value, children.get(name, value)) for name, value in stored.items()}
         if not properties:
-            return _anatomy.assign(_shell(obj), stored)
+            return object_state.assign(_shell(obj), stored)
         new, failed = rebuild_through_properties(obj, None, stored, properties)
         if stuck := [name for name in failed if _placement(getattr(new, name)) != _placement(children[name])]:
             raise Stuck(f"{stuck[0]!r} is a read-only property. {_REGISTER.format(type_name(obj))}", new)
@@ -134,11 +134,11 @@ class Wrapper(Opener):
 
     def _parts(self, obj: Any) -> tuple[str | None, dict[Any, Any], dict[str, Any]]:
         """The attribute that stores the items, if one does; the items; and the other attributes."""
-        values = {name: value for name, value in _anatomy.attributes(obj).items() if name not in self._carried}
+        values = {name: value for name, value in object_state.attributes(obj).items() if name not in self._carried}
         for name, store in values.items():
             if not isinstance(store, dict if self._keyed else list | tuple) or len(store) != len(obj):
                 continue
-            items = _anatomy.contents(store) if self._keyed else dict(enumerate(_anatomy.contents(store)))
+            items = object_state.contents(store) if self._keyed else dict(enumerate(object_state.contents(store)))
             same_keys = not self._keyed or items.keys() == set(obj)
             if same_keys and all(obj[key] is item for key, item in items.items()):
                 del values[name]
@@ -165,11 +165,13 @@ class Wrapper(Opener):
         return new
 
     def _around(self, obj: Any, store: str | None, items: Any, values: dict[str, Any]) -> Any:
-        values = _anatomy.attributes(obj) | values
+        values = object_state.attributes(obj) | values
         if store is not None:
             old = values[store]
-            values[store] = _anatomy.make(type(old), _anatomy.settings(old), items, _anatomy.attributes(old))
-        return _anatomy.assign(_shell(obj), values)
+            values[store] = object_state.make(
+                type(old), object_state.settings(old), items, object_state.attributes(old)
+            )
+        return object_state.assign(_shell(obj), values)
 
     def items(self, obj: Any) -> list[Any] | None:
         store, items, _ = (None, {}, {}) if self._keyed else self._parts(obj)
@@ -214,16 +216,16 @@ _RECORD_MARKS = {"__dataclass_fields__": "dataclass", "__attrs_attrs__": "attrs"
 
 
 def object_opener(cls: type) -> Opener | None:
-    has_attributes = _anatomy.has_attributes(cls)
+    has_attributes = object_state.has_attributes(cls)
     if issubclass(cls, MappingView):
         return Foreign()
     if issubclass(cls, Mapping | Sequence):
         return Wrapper(cls) if has_attributes else Foreign()
     if not has_attributes:
         return None
-    if "__pydantic_fields_set__" in _anatomy.slots(cls):
+    if "__pydantic_fields_set__" in object_state.slots(cls):
         return Pydantic()
-    name = next((name for mark, name in _RECORD_MARKS.items() if _anatomy.definer(cls, mark)), None)
+    name = next((name for mark, name in _RECORD_MARKS.items() if object_state.definer(cls, mark)), None)
     if name is None and not issubclass(cls, SimpleNamespace):
         return Plain(cls)
     return Record(name or "namespace", cls)

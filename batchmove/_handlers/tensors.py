@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils import rnn
 
-from batchmove._errors import Refusal
-from batchmove._route import Bounds, Children, Opener
-from batchmove._rules import Rule
+from batchmove._core.errors import Refusal
+from batchmove._core.patterns import Rule
+from batchmove._core.routes import Bounds, Children, Opener
 
 
 def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from batchmove import _anatomy
-from batchmove._errors import Refusal
-from batchmove._handler import Fields, Handler
-from batchmove._paths import type_name
+from batchmove._core import object_state
+from batchmove._core.errors import Refusal
+from batchmove._core.handler import Fields, Handler
+from batchmove._core.paths import type_name
+from batchmove._core.patterns import Rule, compile_rule
+from batchmove._core.routes import Bounds, Children, Opener
 from batchmove._registry import defines
-from batchmove._route import Bounds, Children, Opener
-from batchmove._rules import Rule, compile_rule
 
 Call = Callable[[Any, torch.device, bool], Any]
 
@@ -68,7 +68,7 @@ def call_function(function: Callable[[Any, Any], Any]) -> Call:
 
 def has_own_to(cls: type) -> bool:
     """Whether `to` is a method, and not a field that happens to have the name."""
-    owner = _anatomy.definer(cls, "to")
+    owner = object_state.definer(cls, "to")
     return owner is not None and callable(getattr(owner, "to", None))
 
 

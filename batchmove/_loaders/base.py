@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from batchmove import _anatomy, _legacy
-from batchmove._errors import BatchMoveError
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.routes import SharedState
+from batchmove._integrations.torchtext import pickling as torchtext_pickling
 from batchmove._loaders.position import Cursor, Position
 from batchmove._loaders.ranks import Placement, Ranks
-from batchmove._pickling import Portable
-from batchmove._route import SharedState
+from batchmove._spawn.pickling import Portable
 
 STATE_VERSION = 1
 END: Any = object()
@@ -44,7 +45,9 @@ def seeded(seed: int) -> Iterator[None]:
 
 def reseeded(iterator: Any, seed: int, **changes: Any) -> Any:
     """An unstarted copy of a torchtext iterator whose own randomness follows `seed`."""
-    state: dict[str, Any] = dict(_legacy.state_of(iterator), _restored_from_state=False, repeat=False, **changes)
+    state: dict[str, Any] = dict(
+        torchtext_pickling.state_of(iterator), _restored_from_state=False, repeat=False, **changes
+    )
     for name, value in state.items():
         if isinstance(value, random.Random | np.random.RandomState):
             state[name] = type(value)(seed % 2**32)
@@ -52,7 +55,7 @@ def reseeded(iterator: Any, seed: int, **changes: Any) -> Any:
             state[name] = np.random.default_rng(seed)
     state["random_shuffler"] = copy.copy(iterator.random_shuffler)
     state["random_shuffler"].random_state = random.Random(seed).getstate()
-    return _anatomy.assign(_anatomy.shell(iterator), state)
+    return object_state.assign(object_state.shell(iterator), state)
 
 
 class _Sampler(torch.utils.data.SequentialSampler):

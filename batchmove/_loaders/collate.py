@@ -12,10 +12,11 @@ import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from batchmove import _anatomy, _pickling
-from batchmove._errors import UsageError
-from batchmove._ops import devices, packing
-from batchmove._ops.mover import PLAIN
+from batchmove._core import object_state
+from batchmove._core.errors import UsageError
+from batchmove._move import devices, packing
+from batchmove._mover import PLAIN
+from batchmove._spawn import pickling
 
 SMALL = 512 << 10
 """Bytes in a tensor, up to which copying it twice costs less than a shared-memory segment of its own."""
@@ -23,7 +24,7 @@ PIPE = 256 << 10
 """Bytes in a buffer, up to which the pipe is quicker than shared memory."""
 
 
-class PackedCollate(_pickling.Portable):
+class PackedCollate(pickling.Portable):
     """A DataLoader `collate_fn` that sends each batch out of the worker in one piece.
 
     The loop receives the ordinary batch. It must be the outermost `collate_fn`.
@@ -83,7 +84,7 @@ class _Slot(NamedTuple):
     number: int
 
 
-class _Packer(_pickling.Pickler):
+class _Packer(pickling.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.small: list[torch.Tensor] = []
@@ -123,9 +124,9 @@ def _is_found_by_name(cls: type) -> bool:
     return found is cls  # type: ignore[comparison-overlap]
 
 
-@_anatomy.per_class
+@object_state.per_class
 def _describe_class(cls: type) -> tuple[Any, ...]:
-    _pickling.Pickler(file := io.BytesIO()).dump(cls)
+    pickling.Pickler(file := io.BytesIO()).dump(cls)
     return cls.__bases__[-1], id(cls), cls.__qualname__, file.getvalue()
 
 
@@ -146,7 +147,7 @@ class _Parcel:
         try:
             packer.dump(batch)
         except Exception as error:
-            raise _pickling.unpicklable(batch, "the batch", error) from error
+            raise pickling.unpicklable(batch, "the batch", error) from error
         templates = [t if t.is_contiguous() else torch.empty_like(t, device="meta") for t in packer.small]
         offsets, nbytes = packing.plan(templates)
         buffer = _shared_bytes(nbytes) if nbytes > PIPE else torch.empty(nbytes, dtype=torch.uint8, device="cpu")

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from batchmove import _anatomy
-from batchmove._errors import BatchMoveError, UsageError, require_choice, warn
-from batchmove._legacy import stock_class
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError, UsageError, require_choice, warn
+from batchmove._core.paths import type_name
+from batchmove._integrations.torchtext.pickling import stock_class
 from batchmove._loaders import plan
 from batchmove._loaders.base import END, Loader, global_seed, reseeded, seeded
 from batchmove._loaders.position import Cursor
 from batchmove._loaders.ranks import Ranks, gives_everyone_everything
-from batchmove._paths import type_name
 
 _PASS_THE_FUNCTION = (
     "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
@@ -41,7 +41,7 @@ def forward_epoch(source: Any, epoch: int) -> None:
 
 
 def is_iterable(source: object) -> bool:
-    return isinstance(source, Iterable) or _anatomy.definer(type(source), "__getitem__") is not None
+    return isinstance(source, Iterable) or object_state.definer(type(source), "__getitem__") is not None
 
 
 class IterableLoader(Loader):
@@ -67,7 +67,7 @@ class IterableLoader(Loader):
         process_group: Any = None,
         uneven: Literal["drop", "pad", "allow"] = "drop",
     ) -> None:
-        if isinstance(source, Iterator) and not _anatomy.has_attributes(type(source)):
+        if isinstance(source, Iterator) and not object_state.has_attributes(type(source)):
             raise UsageError(
                 f"a {type_name(source)} can be read only once, and cannot be pickled. {_PASS_THE_FUNCTION}"
             )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchmove._errors import require_int
+from batchmove._core.errors import require_int
 
 
 @dataclass

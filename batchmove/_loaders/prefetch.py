@@ -15,21 +15,21 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from batchmove._errors import UsageError, require_int, warn
+from batchmove._core.errors import UsageError, require_int, warn
+from batchmove._core.inspect import tensors_in
+from batchmove._core.paths import Path, type_name
+from batchmove._core.patterns import Rule
+from batchmove._core.routes import Route, Routes, SharedState
 from batchmove._loaders import ranks
 from batchmove._loaders.base import END, Loader
 from batchmove._loaders.iterable import forward_epoch, is_iterable
 from batchmove._loaders.torchtext import TorchtextLoader
-from batchmove._ops import devices
-from batchmove._ops.devices import DeviceLike, Target
-from batchmove._ops.mover import Mover, checked_mover
-from batchmove._ops.moving import Move
-from batchmove._ops.upload import SideUpload
-from batchmove._paths import Path, type_name
-from batchmove._pickling import Portable
-from batchmove._route import Route, Routes, SharedState
-from batchmove._rules import Rule
-from batchmove._survey import tensors_in
+from batchmove._move import devices
+from batchmove._move.devices import DeviceLike, Target
+from batchmove._move.move import Move
+from batchmove._move.upload import SideUpload
+from batchmove._mover import Mover, checked_mover
+from batchmove._spawn.pickling import Portable
 
 _FEW = 1024
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})

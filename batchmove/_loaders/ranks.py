@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from batchmove._errors import UsageError, require_int, warn
+from batchmove._core.errors import UsageError, require_int, warn
 
 
 class Ranks(NamedTuple):

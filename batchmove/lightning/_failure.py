@@ -6,12 +6,12 @@ import os
 import pathlib
 from typing import Any
 
+from batchmove._core.paths import escape, type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import Loader
 from batchmove._loaders.prefetch import Prefetcher
-from batchmove._ops.mover import Mover
-from batchmove._paths import escape, type_name
+from batchmove._mover import Mover
 from batchmove.lightning import _internals
 from batchmove.lightning._resume import innermost
 

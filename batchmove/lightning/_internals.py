@@ -4,7 +4,7 @@ import collections
 import traceback
 from typing import Any, NamedTuple
 
-from batchmove._paths import Path
+from batchmove._core.paths import Path
 
 RUN = "_run"
 """The Trainer method that sets everything up and runs the loop, in every process."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchmove._ops.mover import Mover
+from batchmove._mover import Mover
 from batchmove.lightning import _internals
 
 

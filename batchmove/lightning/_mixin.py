@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from batchmove import _anatomy
-from batchmove._errors import UsageError
-from batchmove._ops.mover import Mover, checked_mover
-from batchmove._pickling import Portable
+from batchmove._core import object_state
+from batchmove._core.errors import UsageError
+from batchmove._mover import Mover, checked_mover
 from batchmove._registry import Bequest
+from batchmove._spawn.pickling import Portable
 from batchmove.lightning import _internals
 from batchmove.lightning._run import HOOK, Run, overrides
 
@@ -45,7 +45,7 @@ class BatchMoveMixin(Portable):
             )
 
         lightnings = getattr(super(), "trainer", None)
-        if isinstance(lightnings, property) and _anatomy.definer(cls, "trainer") is BatchMoveMixin:
+        if isinstance(lightnings, property) and object_state.definer(cls, "trainer") is BatchMoveMixin:
             # Lightning reads it many times a step, so a module keeps the getter that it had.
             cls.trainer = vars(BatchMoveMixin)["trainer"].getter(lightnings.fget)  # type: ignore[method-assign]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from batchmove._core.paths import Path
 from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resumable
-from batchmove._ops.mover import Mover
-from batchmove._paths import Path
+from batchmove._mover import Mover
 from batchmove.lightning import _internals
 
 

@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 
-from batchmove import _anatomy, _parallel
-from batchmove._errors import BatchMoveError, require_int, warn
-from batchmove._legacy import stock_class
+from batchmove import _parallel
+from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError, require_int, warn
+from batchmove._core.inspect import tensors_in
+from batchmove._core.paths import type_name
+from batchmove._integrations.torchtext.pickling import stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
-from batchmove._ops import devices
-from batchmove._ops.mover import Mover, checked_mover
-from batchmove._paths import type_name
-from batchmove._survey import tensors_in
+from batchmove._move import devices
+from batchmove._mover import Mover, checked_mover
 from batchmove.lightning import _failure, _internals, _logging, _prefetch, _resume
 
 HOOK = "transfer_batch_to_device"
@@ -31,7 +32,7 @@ _STEP_METHODS = {"train": "training_step", "test": "test_step", "predict": "pred
 
 
 def overrides(obj: Any, hook: str) -> bool:
-    return hook in vars(obj) or not _internals.is_lightnings(_anatomy.definer(type(obj), hook))
+    return hook in vars(obj) or not _internals.is_lightnings(object_state.definer(type(obj), hook))
 
 
 class Run:
@@ -44,7 +45,7 @@ class Run:
         self._prefetchers: list[weakref.ref[_prefetch.Ahead]] = []
         self._host_batch: list[Any] = []
         plugin = trainer.precision_plugin
-        stock = _internals.is_lightnings(_anatomy.definer(type(plugin), "convert_input"))
+        stock = _internals.is_lightnings(object_state.definer(type(plugin), "convert_input"))
         self._dtype = _TRUE_PRECISIONS.get(plugin.precision) if stock else None
 
     def setting(self, name: str) -> Any:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
 from batchmove._loaders.collate import _Parcel
-from batchmove._ops import upload
+from batchmove._move import upload
 from tests import simdev
 from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
 from tests.helpers import DTYPES, Frozen, Plain, assert_same, t, tensors

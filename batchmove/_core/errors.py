@@ -1,0 +1,51 @@
+"""What the library raises and warns."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+from batchmove._pickles import lasting, public
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@public
+class BatchMoveError(RuntimeError):
+    """The base of every error that batchmove raises."""
+
+
+@public
+class BatchMoveWarning(UserWarning):
+    """The base of every warning that batchmove gives."""
+
+
+@lasting("UsageError")
+class UsageError(BatchMoveError, TypeError, ValueError):
+    """A bad argument. Also the built-in errors that Python callers expect for one."""
+
+
+@lasting("Refusal")
+class Refusal(BatchMoveError):
+    """A reason from code that does not know the path. The traversal that called it adds the path."""
+
+
+def warn(message: str) -> None:
+    """Warn at the caller's line, however deep in the package we are."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BatchMoveWarning, stacklevel=level)
+
+
+def require_int(name: str, value: object, least: int) -> int:
+    index = None if isinstance(value, bool) else getattr(type(value), "__index__", None)
+    if index is None or index(value) < least:
+        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(index(value))
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

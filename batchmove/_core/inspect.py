@@ -1,0 +1,58 @@
+"""A read-only tour of a batch, for checks and messages. It favours paths over speed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from batchmove._core.paths import MAX_DEPTH, Path, reraise, too_deep
+from batchmove._core.patterns import Rule, merge
+from batchmove._core.routes import Kind, Route, Routes
+
+
+class Place(NamedTuple):
+    path: Path
+    obj: Any
+    route: Route
+    rule: Rule | None
+    kept: bool
+    """Whether a `keep` rule matches here or above."""
+    first_seen: Path | None
+    """For a container met before, where that was. It is not entered again."""
+
+
+def survey(
+    batch: Any,
+    routes: Routes,
+    rule: Rule | None = None,
+    *,
+    enter: Callable[[Place], bool] | None = None,
+    prefix: Path = (),
+    verb: str = "read",
+) -> Iterator[Place]:
+    """Every part of the batch, parents first, entering those that `enter` accepts."""
+    routes = routes.opening
+    seen: dict[tuple[int, Rule | None], Place] = {}
+    stack = [(prefix, batch, rule, False)]
+    while stack:
+        path, obj, rule, kept = stack.pop()
+        route = routes[type(obj)]
+        earlier = seen.get((id(obj), rule))
+        kept = kept or (rule is not None and rule.keep)
+        place = Place(path, obj, route, rule, kept, None if earlier is None else earlier.path)
+        yield place
+        if route.kind is not Kind.OPEN or earlier is not None or (enter is not None and not enter(place)):
+            continue
+        if len(path) >= MAX_DEPTH:
+            raise too_deep(verb, path)
+        seen[id(obj), rule] = place
+        try:
+            children = list(route.opener.flatten(obj).items())
+        except Exception as error:
+            reraise(error, verb, path)
+        rule = merge(rule, route.opener.keeps)
+        stack += [((*path, key), child, rule and rule.step(key), kept) for key, child in reversed(children)]
+
+
+def tensors_in(batch: Any, routes: Routes, rule: Rule | None = None) -> Iterator[Place]:
+    return (place for place in survey(batch, routes, rule) if isinstance(place.obj, torch.Tensor))

@@ -1,0 +1,152 @@
+"""Read and write what Python stores for an object, without running any code of its class."""
+
+import copy
+import functools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
+from typing import Any, TypeVar
+
+from batchmove._pickles import lasting
+
+T = TypeVar("T")
+
+_CONTAINERS = (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
+IMMUTABLE = (tuple, frozenset, MappingProxyType)
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache a fact about a class. Bounded, since some programs make a class per batch."""
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+def full_name(cls: type) -> str:
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__  # a spawned child's script
+    return f"{module}.{cls.__qualname__}"
+
+
+def torchtext_kind(cls: type) -> set[str]:
+    """The names of the legacy torchtext classes that `cls` is or inherits from."""
+    homes = ("torchtext.data.", "torchtext.legacy.", "torchtext.vocab")
+    return {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith(homes)}
+
+
+def definer(cls: type, name: str) -> type | None:
+    """The class in the MRO that defines `name`. Unlike `hasattr`, no `__getattr__` can fool it."""
+    return next((base for base in cls.__mro__ if name in vars(base)), None)
+
+
+@per_class
+def container_base(cls: type) -> Any:
+    """The built-in container whose storage instances of `cls` have, if any."""
+    return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+
+
+@per_class
+def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+
+
+def has_attributes(cls: type) -> bool:
+    return bool(cls.__dictoffset__ or slots(cls))
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """A new dict of the instance's `__dict__` and filled slots."""
+    cls = type(obj)
+    found = dict(obj.__dict__) if cls.__dictoffset__ and obj.__dict__ is not obj else {}
+    for name, member in slots(cls).items():
+        try:
+            found[name] = member.__get__(obj)
+        except AttributeError:
+            continue
+    return found
+
+
+def assign(obj: T, values: Mapping[Any, Any]) -> T:
+    members = slots(type(obj))
+    for name, value in values.items():
+        if name in members:
+            members[name].__set__(obj, value)
+        else:
+            obj.__dict__[name] = value
+    return obj
+
+
+def contents(obj: Any) -> Any:
+    """A container's items as a plain dict or list; `None` for any other object."""
+    base = container_base(type(obj))
+    if base is None:
+        return None
+    return dict(base.items(obj)) if issubclass(base, Mapping) else list(base.__iter__(obj))
+
+
+def settings(obj: Any) -> dict[str, Any]:
+    """What a container holds besides items and attributes."""
+    found: dict[str, Any] = {}
+    if isinstance(obj, defaultdict):
+        found["default_factory"] = obj.default_factory
+    if isinstance(obj, deque):
+        found["maxlen"] = obj.maxlen
+    if isinstance(obj, dict) and type(obj).__dictoffset__ and obj.__dict__ is obj:
+        found["own_dict"] = True  # the `self.__dict__ = self` recipe
+    return found
+
+
+@lasting("blank")
+def blank(cls: Any, options: Mapping[str, Any]) -> Any:
+    """An empty instance of a mutable class. Raises `TypeError` for one with state hidden in C."""
+    base = container_base(cls) or (SimpleNamespace if issubclass(cls, SimpleNamespace) else object)
+    new = base.__new__(cls)
+    if base is deque:
+        deque.__init__(new, (), options.get("maxlen"))
+    if "default_factory" in options:
+        vars(defaultdict)["default_factory"].__set__(new, options["default_factory"])
+    if options.get("own_dict"):
+        object.__setattr__(new, "__dict__", new)
+    return new
+
+
+def fill(new: Any, items: Any, values: Mapping[Any, Any]) -> Any:
+    """Give a blank instance its items and attributes."""
+    base = container_base(type(new))
+    if base is OrderedDict:
+        for key, value in items.items():
+            base.__setitem__(new, key, value)
+    elif base in (list, deque):
+        base.extend(new, items)
+    elif base is not None:
+        base.update(new, items)
+    return assign(new, values)
+
+
+@lasting("make")
+def make(cls: Any, options: Mapping[str, Any], items: Any, values: Mapping[Any, Any]) -> Any:
+    base = container_base(cls)
+    if base not in IMMUTABLE:
+        return fill(blank(cls, options), items, values)
+    if base is MappingProxyType or definer(cls, "n_sequence_fields"):  # C types, such as torch.return_types
+        return cls(items)
+    return assign(base.__new__(cls, items), values)
+
+
+def shell(obj: T) -> T:
+    """An instance like `obj`, to be filled."""
+    try:
+        new: T = blank(type(obj), settings(obj))
+    except TypeError:
+        new = copy.copy(obj)  # only the class knows how to copy its C state
+        if new is obj:
+            raise
+    return new
+
+
+def clone(obj: T, **changes: Any) -> T:
+    """A shallow copy of an object that is no container, with some attributes replaced."""
+    return assign(shell(obj), attributes(obj) | changes)

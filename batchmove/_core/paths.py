@@ -1,0 +1,78 @@
+"""Paths into a batch, and how they are printed."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from batchmove._core.errors import BatchMoveError, Refusal
+
+Path = tuple[Hashable, ...]
+
+MAX_DEPTH = 256
+"""Levels of nesting. Low enough for every traversal to fit in Python's default stack."""
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The step to a positional argument of a wrapped module. Patterns start after it."""
+
+    position: int
+
+    def __repr__(self) -> str:
+        return f"<argument {self.position}>"
+
+
+def escape(text: str) -> str:
+    """Users' text, made safe for a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def dotted(path: Iterable[Hashable]) -> str:
+    steps = [escape(step if isinstance(step, str) else repr(step)) for step in path]
+    return ".".join(steps if len(steps) <= 16 else [*steps[:8], "..", *steps[-4:]])
+
+
+def _inside_argument(path: Path) -> Path:
+    return path[1:] if path and isinstance(path[0], Argument) else path
+
+
+def show(path: Path) -> str:
+    """A path for use in a sentence."""
+    inner = _inside_argument(path)
+    if len(inner) == len(path):
+        return f"'{dotted(path)}'" if path else "the batch"
+    return f"'{dotted(inner)}' of {path[0]!r}" if inner else repr(path[0])
+
+
+def as_pattern(path: Path) -> str:
+    """Python source for the pattern that matches `path`, to be pasted into a rule."""
+    path = _inside_argument(path)
+    if all(type(step) is int or (isinstance(step, str) and _is_simple(step)) for step in path):
+        return '"' + ".".join(map(str, path)) + '"'
+    return escape(repr(path))
+
+
+def _is_simple(step: str) -> bool:
+    return bool(step) and step.isprintable() and not set(step) & set('."\\')
+
+
+def type_name(obj: object) -> str:
+    return escape(type(obj).__name__)
+
+
+def too_deep(verb: str, path: Path) -> BatchMoveError:
+    cure = "keep=[{}]" if verb in ("move", "pin", "cast") else "dims={{{}: None}}"
+    return BatchMoveError(
+        f"cannot {verb} this batch: {show(path)} is nested too deeply. The limit is {MAX_DEPTH} levels, or "
+        f"what is left of Python's stack.\nFlatten it, or skip it with {cure.format(as_pattern(path[:1]))}."
+    )
+
+
+def reraise(error: Exception, verb: str, path: Path) -> NoReturn:
+    """Raise an exception caught at `path`. A foreign one keeps its type and gains a note."""
+    if isinstance(error, Refusal):
+        raise BatchMoveError(f"cannot {verb} {show(path)}: {error}") from error.__cause__
+    if isinstance(error, RecursionError) and len(path) > 16:
+        raise too_deep(verb, path) from None
+    error.add_note(f"batchmove: raised while trying to {verb} {show(path)}.")
+    raise error

@@ -1,0 +1,160 @@
+"""Path patterns, compiled into a state machine that a traversal steps once per key."""
+
+import difflib
+import functools
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from batchmove._core.errors import UsageError
+from batchmove._core.paths import Argument, Path, as_pattern, dotted, escape
+from batchmove._pickles import lasting
+
+PatternLike = str | tuple[Hashable, ...]
+UNSET: Any = object()
+
+
+@lasting("Pattern")
+class Pattern(NamedTuple):
+    option: str
+    steps: Path
+    value: Any = None
+
+    @property
+    def matches_everything(self) -> bool:
+        return self.steps == ("**",)
+
+
+_Cursor = tuple[Pattern, int]  # a pattern, and how many of its steps the path has used up
+
+
+def parse(option: str, pattern: object, value: object = None) -> Pattern:
+    if isinstance(pattern, str):
+        steps: Path = tuple(pattern.split(".")) if pattern else ()
+        if "" in steps:
+            raise UsageError(
+                f"the {option} pattern {pattern!r} has an empty step. "
+                f"For a key that holds dots, give a tuple of steps: {(pattern,)!r}."
+            )
+    elif isinstance(pattern, tuple) and all(isinstance(step, Hashable) for step in pattern):
+        steps = pattern
+    elif type(pattern) is int:
+        steps = (pattern,)
+    else:
+        raise UsageError(
+            f'a {option} pattern is a string such as "targets.*.boxes" or a tuple of steps, not {pattern!r}.'
+        )
+    return Pattern(option, steps, value)
+
+
+def parse_keep(keep: object) -> tuple[Pattern, ...]:
+    if keep is None:
+        return ()
+    if isinstance(keep, str):
+        keep = [keep]
+    if not isinstance(keep, Iterable) or isinstance(keep, Mapping):
+        raise UsageError(f'keep must be a list of patterns, such as keep=["lengths"], not {keep!r}.')
+    return tuple(parse("keep", pattern) for pattern in keep)
+
+
+def parse_dtype(dtype: object) -> tuple[Pattern, ...]:
+    if dtype is None:
+        return ()
+    rules = dtype if isinstance(dtype, Mapping) else {"**": dtype}
+    for value in rules.values():
+        if value is not None and not (isinstance(value, torch.dtype) and value.is_floating_point):
+            raise UsageError(
+                f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, or a dict from "
+                f"patterns to one or None, not {value!r}."
+            )
+    return tuple(parse("dtype", pattern, value) for pattern, value in rules.items())
+
+
+def parse_dims(dims: object) -> tuple[Pattern, ...]:
+    if dims is None:
+        return ()
+    if not isinstance(dims, Mapping) or any(v is not None and type(v) is not int for v in dims.values()):
+        raise UsageError(f'dims must map patterns to an axis or None, such as {{"text": 1}}, not {dims!r}.')
+    return tuple(parse("dims", pattern, axis) for pattern, axis in dims.items())
+
+
+class Rule:
+    """What the patterns say about one place in a batch. `None` stands for "nothing, here or below"."""
+
+    __slots__ = ("_keys", "_next", "axis", "cursors", "dtype", "keep", "matched", "names_it")
+
+    def __init__(self, cursors: tuple[_Cursor, ...]) -> None:
+        self.cursors = cursors
+        self.matched = tuple(pattern for pattern, used in cursors if used == len(pattern.steps))
+        first = {pattern.option: pattern for pattern in reversed(self.matched)}
+        self.keep = "keep" in first
+        self.dtype: torch.dtype | None = first["dtype"].value if "dtype" in first else None
+        self.axis: int | None = first["dims"].value if "dims" in first else UNSET
+        # `**` at the end sweeps up the lists on its way to the tensors, and means nothing by them.
+        self.names_it = "dims" in first and first["dims"].steps[-1:] != ("**",)
+        self._keys = {key for p, used in cursors if used < len(p.steps) for key in _spellings(p.steps[used])}
+        self._next: dict[Hashable, Rule | None] = {}
+
+    def step(self, key: Hashable) -> "Rule | None":
+        if key not in self._keys:
+            if type(key) is Argument:
+                return self
+            key = UNSET  # all unnamed keys lead to one state, so the cache stays small
+        try:
+            return self._next[key]
+        except KeyError:
+            rule = self._next[key] = _state(tuple(self._advance(key)))
+            return rule
+
+    def _advance(self, key: Hashable) -> Iterable[_Cursor]:
+        for pattern, used in self.cursors:
+            if used == len(pattern.steps):
+                if pattern.option == "dtype":  # it holds for everything below its match
+                    yield pattern, used
+            elif pattern.steps[used] == "**":
+                yield pattern, used
+            elif pattern.steps[used] == "*" or key in _spellings(pattern.steps[used]):
+                yield pattern, used + 1
+
+
+def _spellings(step: Hashable) -> tuple[Hashable, ...]:
+    if isinstance(step, str) and step.removeprefix("-").isdecimal():
+        return step, int(step)
+    return (step,)
+
+
+@functools.lru_cache(maxsize=4096)
+def _state(cursors: tuple[_Cursor, ...]) -> Rule | None:
+    closed: dict[_Cursor, None] = {}
+    for pattern, used in cursors:
+        closed[pattern, used] = None
+        while pattern.steps[used : used + 1] == ("**",):  # `**` also matches no step at all
+            used += 1
+            closed[pattern, used] = None
+    if tuple(closed) != cursors:
+        return _state(tuple(closed))
+    return Rule(cursors) if cursors else None
+
+
+def compile_rule(patterns: Iterable[Pattern]) -> Rule | None:
+    """The state at the root. Earlier patterns outrank later ones."""
+    return _state(tuple((pattern, 0) for pattern in patterns))
+
+
+def merge(outer: Rule | None, inner: Rule | None) -> Rule | None:
+    """Add a handler's own rules to the caller's, which outrank them."""
+    if outer is None or inner is None:
+        return outer or inner
+    return _state(outer.cursors + inner.cursors)
+
+
+def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
+    known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
+    wanted = dotted(pattern.steps)
+    last = escape(str(pattern.steps[-1]))
+    near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
+    near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
+    near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
+    hint = f" The nearest paths are {', '.join(as_pattern(known[name]) for name in near)}." if near else ""
+    return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"

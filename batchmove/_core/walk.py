@@ -1,0 +1,286 @@
+"""The walker: rebuilds a batch around new tensors, copying only what has to change."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sized
+from typing import Any
+
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.errors import warn
+from batchmove._core.inspect import tensors_in
+from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
+from batchmove._core.patterns import Rule, merge
+from batchmove._core.routes import SHARED, VALUE, Children, Kind, Opener, Route, Routes, Stuck
+
+Convert = Callable[..., torch.Tensor]
+"""`convert(tensor)` or `convert(tensor, dtype)`. It returns the tensor itself to leave it alone."""
+
+HUGE = 10_000
+"""Items in a part, above which walking it for nothing is worth a warning."""
+
+# Looked up once, for the hot loop.
+_OPEN, _TENSOR, _new, _set = Kind.OPEN, Kind.TENSOR, object.__new__, object.__setattr__
+
+
+class _TooDeep(Exception):
+    pass
+
+
+class Walk:
+    """One traversal. Subclasses add to it through `finish`, `call`, `leave` and `guessed_at`.
+
+    A batch usually takes one pass. Another follows when a cycle turns out to need copying, or when a
+    rebuild had to wait for `finish`. Converted tensors are remembered, so no pass converts one again.
+    """
+
+    verb = "move"
+    copies_all = False
+    already: dict[Hashable, Any] | None = None
+    """What to put in place of some containers, by their ids."""
+    _again = False
+    _stuck: dict[Path, str] | None = None
+
+    def __init__(
+        self,
+        routes: Routes,
+        convert: Convert,
+        prefix: Path = (),
+        unfilled: Sized = (),
+        device: torch.device | None = None,
+    ) -> None:
+        self.routes = routes
+        self.converted: dict[Hashable, Any] = {}
+        self.huge: list[tuple[Path, Any, int]] = []
+        """Large parts in which nothing changed, innermost first."""
+        self._convert = convert
+        self._device = device  # given if `convert(tensor)` is `tensor.to(device)`, to save the call
+        self._prefix = prefix
+        self._unfilled = unfilled  # the converted tensors that hold no values until `finish`
+        self._plain = routes.plain_tensor  # the type that needs no dispatch; `None` inside a plain object
+        self._items = 0
+        self._cycles: _Cycles | None = None
+        self._built: dict[Hashable, Any] = {}
+        self._trail: dict[int, Hashable] = {}  # the open objects by id, each with the key being visited
+        self._flat: dict[int, Children] = {}  # also keeps computed children alive, so that ids stay unique
+
+    @property
+    def path(self) -> Path:
+        return (*self._prefix, *self._trail.values())
+
+    def run(self, batch: Any, rule: Rule | None) -> Any:
+        try:
+            while True:
+                if self.already:
+                    self._built.update(self.already)
+                out = self._visit(batch, self.routes[type(batch)], rule)
+                if self._unfilled:
+                    self.finish()
+                if not self._again:
+                    break
+                self._again = False
+                self._built.clear()
+                if self._cycles:
+                    self._cycles.shells.clear()
+        except _TooDeep:
+            raise too_deep(self.verb, self.path) from None
+        except Exception as error:
+            reraise(error, self.verb, self.path)
+        if self._stuck:
+            for path, reason in self._stuck.items():
+                warn(
+                    f"cannot {self.verb} the tensors in {show(path)}: {reason}\n"
+                    f"If they are meant to stay, pass keep=[{as_pattern(path)}]."
+                )
+        return out
+
+    def finish(self) -> None:
+        """Give every converted tensor its values."""
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        """Deal with an object that has a function handler or its own `.to`, or that nothing can open."""
+        return obj
+
+    def leave(self, obj: Any) -> Any:
+        """Deal with a kept part or a NumPy array."""
+        return obj
+
+    def guessed_at(self, tensor: torch.Tensor) -> None:
+        """Hear of a converted tensor that was found by opening a plain object."""
+
+    def stuck(self, reason: str) -> None:
+        self._stuck = self._stuck or {}
+        self._stuck[self.path] = reason
+
+    def _visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        if rule is not None and rule.keep:
+            return self.leave(obj)
+        kind = route.kind
+        if kind is _OPEN:
+            return self._open(obj, route, rule, id(obj))
+        key: Hashable
+        if kind is _TENSOR:
+            dtype = None if rule is None else rule.dtype
+            if dtype is not None and (obj.dtype is dtype or not obj.is_floating_point()):
+                dtype = None
+            key = id(obj) if dtype is None else (id(obj), dtype)
+            if key not in self.converted:
+                self.converted[key] = self._convert(obj, dtype)
+                if self._plain is None and self.converted[key] is not obj:
+                    self.guessed_at(obj)
+        elif route is VALUE or route is SHARED:
+            return obj
+        else:
+            key = id(obj) if rule is None else (id(obj), rule)
+            if key not in self.converted:
+                self.converted[key] = self._array(obj) if kind is Kind.ARRAY else self.call(obj, route, rule)
+        return self.converted[key]
+
+    def _array(self, array: Any) -> Any:
+        is_mixed = array.dtype == object and not self.routes.holds_only_values(array.flat)
+        if is_mixed and next(tensors_in(list(array.flat), self.routes), None):
+            self.stuck("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
+        return self.leave(array)
+
+    def _open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
+        # This is the hot loop, and the one stack frame that a level of nesting costs.
+        built, trail, leaves = self._built, self._trail, self.routes.leaves
+        memo_key = ident if rule is None else (ident, rule)
+        if memo_key in built:
+            return built[memo_key]
+        if ident in trail:
+            return self._loop_back(obj, route, rule)
+        if len(trail) >= MAX_DEPTH:
+            raise _TooDeep
+
+        inline, plain = route.inline, self._plain
+        pairs: Any
+        if inline is dict:
+            children, pairs = obj, obj.items()
+        elif inline is object:
+            children = obj.__dict__
+            pairs = children.items()
+        elif inline is not None:
+            children = obj
+            pairs = () if obj and type(obj[0]) in leaves and leaves.issuperset(map(type, obj)) else enumerate(obj)
+        else:
+            children = self._flat.get(ident)
+            if children is None:
+                children = self._flat[ident] = route.opener.flatten(obj)
+            pairs = children.items()
+            rule = merge(rule, route.opener.keeps)
+            if route.opener.guessed:
+                self._plain = None
+        before = self._items
+        self._items = before + len(children)
+
+        new: Any = None
+        quick = self._plain if rule is None else None
+        converted, device = self.converted, self._device
+        key = last = None
+        try:
+            for key, child in pairs:
+                cls = type(child)
+                if cls is quick:
+                    child_id = id(child)
+                    if child_id in converted:
+                        out = converted[child_id]
+                    else:
+                        out = converted[child_id] = self._convert(child) if device is None else child.to(device)
+                elif cls in leaves:
+                    continue
+                else:
+                    trail[ident] = key
+                    if cls is not last:
+                        last, inner = cls, self.routes[cls]
+                    below = None if rule is None else rule.step(key)
+                    if inner.kind is _OPEN and (below is None or not below.keep):
+                        out = self._open(child, inner, below, id(child))
+                    else:
+                        out = self._visit(child, inner, below)
+                if out is not child:
+                    if new is None:
+                        new = [*obj] if inline is list or inline is tuple else {**children}
+                    new[key] = out
+        except Exception:
+            trail[ident] = key
+            raise
+        if last is not None:
+            del trail[ident]
+        if inline is None:
+            self._plain = plain
+
+        if new is None and self.copies_all:
+            new = [*obj] if inline is list or inline is tuple else {**children}
+        if new is None:
+            new = obj
+            if self._items - before > HUGE:
+                self.huge += [(self.path, obj, self._items - before)]
+        elif inline is tuple:
+            new = tuple(new)
+        elif inline is object:
+            state, new = new, _new(type(obj))
+            _set(new, "__dict__", state)
+        elif inline is None:
+            new = self._rebuild(obj, route.opener, new)
+        if self._cycles is not None:
+            new = self._close_cycle(obj, route.opener, new, ident)
+        built[memo_key] = new
+        return new
+
+    def _rebuild(self, obj: Any, opener: Opener, children: Children) -> Any:
+        if not opener.inert and self._unfilled:
+            self._again = True  # users' code must not see unfilled tensors
+            return obj
+        try:
+            return opener.rebuild(obj, children)
+        except Stuck as stuck:
+            self.stuck(str(stuck))
+            return obj if stuck.result is None else stuck.result
+
+    def _loop_back(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        """What a child should point at, in place of an ancestor that is still open."""
+        cycles = self._cycles = self._cycles or _Cycles()
+        ident = id(obj)
+        if ident not in cycles.changing:
+            between = itertools.takewhile(lambda other: other != ident, reversed(self._trail))
+            cycles.dependants.setdefault(ident, set()).update(between)
+            return obj
+        if ident not in cycles.shells:
+            if object_state.container_base(type(obj)) in object_state.IMMUTABLE:
+                # It cannot be filled later, so build it now: the cycle also runs through something that can.
+                inner = -len(self._trail)
+                cycles.shells.setdefault(ident, self._open(obj, route, rule, inner))
+                self._flat.pop(inner, None)
+                self._built.pop(inner if rule is None else (inner, rule))
+            else:
+                cycles.shells[ident] = object_state.shell(obj)
+        return cycles.shells[ident]
+
+    def _close_cycle(self, obj: Any, opener: Opener, new: Any, ident: int) -> Any:
+        assert self._cycles is not None
+        shell = self._cycles.shells.pop(ident, None)
+        if shell is not None:
+            if object_state.container_base(type(obj)) not in object_state.IMMUTABLE:
+                opener.become(shell, opener.rebuild(obj, opener.flatten(obj)) if new is obj else new)
+            return shell
+        if new is not obj and ident in self._cycles.dependants:
+            self._cycles.found_changing(ident)
+            self._again = True
+        return new
+
+
+class _Cycles:
+    """Objects that their own descendants point at. Each is taken to be unchanged until a pass shows it is not."""
+
+    def __init__(self) -> None:
+        self.dependants: dict[int, set[int]] = {}
+        """For each that is taken to be unchanged, the objects on the way down to what points at it."""
+        self.changing: set[int] = set()
+        self.shells: dict[int, Any] = {}
+
+    def found_changing(self, ident: int) -> None:
+        pending = [ident]
+        while pending:
+            self.changing.add(pending[-1])
+            pending += self.dependants.pop(pending.pop(), ())

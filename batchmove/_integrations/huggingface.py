@@ -1,0 +1,34 @@
+"""The Hugging Face types that no general handler gets right. Nothing here imports transformers."""
+
+from typing import Any
+
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.patterns import Pattern, Rule, compile_rule
+from batchmove._core.routes import Children, Opener
+
+
+class Cache(Opener):
+    """A key-value cache, or one of its layers. Its flags and counters are no data, and its layers no samples."""
+
+    name = "cache"
+
+    def flatten(self, obj: Any) -> Children:
+        return {name: value for name, value in object_state.attributes(obj).items() if _is_data(value)}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        new = object_state.clone(obj, **children)
+        if isinstance(vars(new).get("device"), torch.device) and isinstance(children.get("keys"), torch.Tensor):
+            new.device, new.dtype = children["keys"].device, children["keys"].dtype
+        return new
+
+    def axes(self, obj: Any) -> Rule | None:
+        lists = (name for name, value in self.flatten(obj).items() if isinstance(value, list))
+        return compile_rule(Pattern("dims", (name, "*"), 0) for name in lists)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor) or type(value).__module__.startswith("transformers.")

@@ -1,0 +1,76 @@
+"""PyG's data and batch classes. Nothing here imports PyG."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from batchmove._core.patterns import Rule
+from batchmove._core.routes import Bounds, Children, Opener
+from batchmove._integrations.pyg import cutting, joining, shares
+
+_BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *shares.RECORDS})
+_MAIN_STORES = ("_store", "_global_store")
+_TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
+
+
+def _flatten_store(store: Any) -> dict[Any, Any]:
+    state = store.__dict__
+    if state.keys() <= _BOOKKEEPING:
+        return state["_mapping"]  # type: ignore[no-any-return]
+    return {**state["_mapping"], **{name: state[name] for name in state if name not in _BOOKKEEPING}}
+
+
+def _rebuild_store(store: Any, children: dict[Any, Any], parent: Any) -> Any:
+    new = object.__new__(type(store))
+    state = new.__dict__
+    state.update(store.__dict__, _mapping=children, _parent=weakref.ref(parent))
+    state.pop("_cached_attr", None)
+    for name in state.keys() - _BOOKKEEPING:
+        state[name] = children.pop(name)
+    return new
+
+
+class Data(Opener):
+    """Attributes by name; in hetero data, a dict of them under each node type and edge type."""
+
+    name = "PyG"
+
+    def flatten(self, obj: Any) -> Children:
+        children = {}
+        for name, value in obj.__dict__.items():
+            if name in _MAIN_STORES:
+                children.update(_flatten_store(value))
+            elif name in _TYPED_STORES:
+                children.update({key: _flatten_store(store) for key, store in value.items()})
+            elif not isinstance(value, type):
+                children[name] = value
+        return children
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        new = object.__new__(type(obj))
+        state, rest = new.__dict__, dict(children)
+        for name, value in obj.__dict__.items():
+            if name in _TYPED_STORES:
+                state[name] = {key: _rebuild_store(s, dict(rest.pop(key)), new) for key, s in value.items()}
+            else:
+                state[name] = rest.pop(name, value)
+        main = next(name for name in _MAIN_STORES if name in state)
+        state[main] = _rebuild_store(state[main], rest, new)
+        return new
+
+    def become(self, shell: Any, rebuilt: Any) -> None:
+        super().become(shell, rebuilt)
+        for store in shell.stores:
+            store._parent = shell
+
+    def count(self, obj: Any, axis: int) -> int | None:
+        return shares.count(obj)
+
+    def is_one_sample(self, obj: Any) -> bool:
+        return not shares.is_batch(obj)
+
+    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
+        return cutting.cut(obj, bounds, rule)
+
+    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
+        return joining.join(shards, rule)

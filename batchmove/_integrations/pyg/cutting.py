@@ -1,0 +1,139 @@
+"""Cut a PyG batch by graph, without taking the graphs apart."""
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.patterns import Rule
+from batchmove._core.routes import Bounds
+from batchmove._handlers.tensors import relayout
+from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse, items_of, record_of, stores_of
+
+
+def rewrap(plain: Any, like: Any) -> Any:
+    if not object_state.definer(type(like), "as_tensor"):
+        return plain
+    facts = ("sort_order", "is_undirected") if like.ndim == 2 else ("is_sorted",)
+    return type(like)(plain.contiguous(), **{fact: getattr(like, fact) for fact in facts})
+
+
+def each(function: Any, like: Any, *others: Any) -> Any:
+    """Apply `function` to the members of a dict or list, and of others with the same keys."""
+    if isinstance(like, Mapping):
+        return {key: function(key, member, *(other[key] for other in others)) for key, member in like.items()}
+    members = [function(index, member, *(other[index] for other in others)) for index, member in enumerate(like)]
+    return object_state.make(type(like), {}, members, {})
+
+
+def _take(value: Any, share: Any, a: int, b: int) -> Any:
+    if share is None or value is None:
+        return value
+    if isinstance(share, dict):
+        return each(lambda _, member, part: _take(member, part, a, b), value, share)
+    if isinstance(share, str):
+        if not isinstance(value, torch.Tensor):
+            return each(lambda _, member: _take(member, share, a, b), value)
+        return value[a : b + 1] - value[a] if share == "ptr" else value[(value >= a) & (value < b)] - a
+    start, stop = share.slices[a].tolist(), share.slices[b].tolist()
+    if isinstance(value, list | tuple):
+        return value[start:stop]
+    if isinstance(value, np.ndarray):
+        rows = np.arange(start, stop) if share.order is None else share.order[start:stop].numpy()
+        return value.take(rows, share.axis)
+    if is_sparse(value):
+        coo = value.to_sparse_coo()
+        spans = zip(share.axis, start, stop, strict=True) if isinstance(start, list) else [(share.axis, start, stop)]
+        for axis, low, high in spans:
+            coo = coo.index_select(axis, torch.arange(low, high, device=value.device))
+        return relayout(coo, value)
+    plain = dense(value)
+    if plain.is_nested:
+        return torch.nested.as_nested_tensor(list(plain.unbind()[start:stop]), layout=plain.layout)
+    if share.order is None:
+        piece = plain.narrow(share.axis, start, stop - start)
+    else:
+        piece = plain.index_select(share.axis, share.order[start:stop].to(plain.device))
+    if share.increments is not None and share.increments[a].any():
+        piece = piece - share.increments[a].to(piece)
+    return rewrap(piece, value)
+
+
+def _records_of(value: Any, share: Any, field: str) -> Any:
+    """A share's slices or increments, in the form of PyG's records."""
+    if isinstance(share, dict):
+        return each(lambda _, member, part: _records_of(member, part, field), value, share)
+    return getattr(share, field)
+
+
+def _is_recordable(share: Any) -> bool:
+    return all(map(_is_recordable, share.values())) if isinstance(share, dict) else isinstance(share, Share)
+
+
+def _narrowed(share: Any, a: int, b: int) -> Any:
+    if isinstance(share, dict):
+        return {key: _narrowed(part, a, b) for key, part in share.items()}
+    increments = None if share.increments is None else share.increments[a:b] - share.increments[a]
+    return Share(share.axis, share.slices[a : b + 1] - share.slices[a], increments)
+
+
+def assemble(like: Any, graphs: int, parts: dict[Any, tuple[dict[str, Any], dict[str, Any], Any]]) -> Any:
+    """A batch like `like`, from each store's values, the shares to record, and the node counts."""
+    new = type(like).__copy__(like)
+    records: dict[str, dict[Any, Any]] = {"slices": {}, "increments": {}}
+    for key, store in stores_of(new).items():
+        values, shares, node_counts = parts[key]
+        store.__dict__.update(_mapping=values, _parent=weakref.ref(new))
+        if node_counts is not None:
+            values["num_nodes"] = sum(node_counts)
+            if "_num_nodes" in store.__dict__:
+                store.__dict__["_num_nodes"] = node_counts
+        for field, record in records.items():
+            own = {name: _records_of(values[name], share, field) for name, share in shares.items()}
+            record.update(own if key is None or not own else {key: own})
+    if record_of(like, "_slice_dict") is not None:
+        main = new.stores[0].__dict__
+        main.update(_slice_dict=records["slices"], _inc_dict=records["increments"], _num_graphs=graphs)
+    elif record_of(like, "_num_graphs") is not None:
+        new.stores[0].__dict__["_num_graphs"] = graphs
+    return new
+
+
+def node_counts_of(division: Division, key: Any) -> list[int] | None:
+    store = division.stores[key]
+    if "num_nodes" not in items_of(store):
+        return None
+    nodes = division.nodes(key)
+    return store.__dict__.get("_num_nodes") if nodes is None else nodes.diff().tolist()
+
+
+def recorded_names(division: Division, key: Any, shares: dict[str, Any]) -> list[str]:
+    known = record_of(division.data, "_slice_dict", key) or {}
+    return [name for name, share in shares.items() if name in known and _is_recordable(share)]
+
+
+def cut(data: Any, bounds: Bounds, rule: Rule | None) -> list[Any]:
+    division = Division(data, rule)
+    stores = {}
+    for key, store in division.stores.items():
+        shares = division.shares(key)
+        stores[key] = (items_of(store), shares, recorded_names(division, key, shares), node_counts_of(division, key))
+    return [
+        assemble(
+            data,
+            b - a,
+            {
+                key: (
+                    {name: _take(value, shares.get(name), a, b) for name, value in items.items()},
+                    {name: _narrowed(shares[name], a, b) for name in recorded},
+                    None if counts is None else counts[a:b],
+                )
+                for key, (items, shares, recorded, counts) in stores.items()
+            },
+        )
+        for a, b in itertools.pairwise(bounds)
+    ]

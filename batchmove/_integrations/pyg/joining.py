@@ -1,0 +1,104 @@
+"""Join PyG batches into one."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from batchmove._core.errors import Refusal
+from batchmove._core.patterns import Rule
+from batchmove._handlers.tensors import join_rows, relayout
+from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, recorded_names, rewrap
+from batchmove._integrations.pyg.shares import Division, Share, dense, items_of, stores_of
+
+
+class _Joint:
+    """Joins the attributes of several batches."""
+
+    def __init__(self, shards: Sequence[Any], rule: Rule | None) -> None:
+        self.divisions = [Division(shard, rule) for shard in shards]
+        self.starts = [0, *itertools.accumulate(division.graphs for division in self.divisions)]
+        # The records say what was added to each graph, but not what the last would add to the next.
+        self.last_graphs = [cut(d.data, [d.graphs - 1, d.graphs], rule)[0] for d in self.divisions[:-1]]
+
+    def join(self, key: Any, name: str, values: list[Any], shares: list[Any], lasts: list[Any]) -> tuple[Any, Any]:
+        """The joined value and its share. `lasts` holds the value for the last graph of each earlier shard."""
+        first, share = values[0], shares[0]
+        if share is None or first is None:
+            return first, None
+        if isinstance(share, dict) or (isinstance(share, str) and not isinstance(first, torch.Tensor)):
+            pairs = {
+                k: self.join(
+                    key,
+                    k if isinstance(k, str) else name,
+                    [value[k] for value in values],
+                    [part if isinstance(part, str) else part[k] for part in shares],
+                    [last[k] for last in lasts],
+                )
+                for k in (first if isinstance(first, Mapping) else range(len(first)))
+            }
+            return each(lambda k, _: pairs[k][0], first), {k: pair[1] for k, pair in pairs.items()}
+        if share == "ptr":
+            return _chain(values), None
+        if share == "batch":
+            return torch.cat([value + start for value, start in zip(values, self.starts, strict=False)]), None
+        joined = Share(share.axis, _chain([part.slices for part in shares]))
+        if isinstance(first, list | tuple):
+            return type(first)(itertools.chain(*values)), joined
+        if isinstance(share.axis, tuple):
+            return _block_diagonal(values) if len(share.axis) == 2 else join_rows(values, *share.axis), joined
+        plain = [dense(value) for value in values]
+        if all(part.increments is not None for part in shares):
+            offsets = [torch.zeros_like(share.increments[0])]
+            for graph, last, part in zip(self.last_graphs, lasts, shares, strict=False):
+                step = graph.__inc__(name, last, stores_of(graph)[key])
+                offsets.append(offsets[-1] + part.increments[-1] + torch.as_tensor(step, device="cpu"))
+            plain = [v + offset.to(v) if offset.any() else v for v, offset in zip(plain, offsets, strict=True)]
+            increments = [part.increments + offset for part, offset in zip(shares, offsets, strict=True)]
+            joined = joined._replace(increments=torch.cat(increments))
+        return rewrap(join_rows(plain, share.axis), first), joined
+
+
+def _chain(pointers: Sequence[torch.Tensor]) -> torch.Tensor:
+    parts = [pointers[0]]
+    for pointer in pointers[1:]:
+        parts.append(pointer[1:] + parts[-1][-1])
+    return torch.cat(parts)
+
+
+def _block_diagonal(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+    blocks = [matrix.to_sparse_coo().coalesce() for matrix in matrices]
+    corners = torch.tensor([(0, 0), *(block.shape[:2] for block in blocks)]).cumsum(0)
+    indices = [b.indices() + corner[:, None].to(b.device) for b, corner in zip(blocks, corners, strict=False)]
+    size = (*corners[-1].tolist(), *blocks[0].shape[2:])
+    values = torch.cat([block.values() for block in blocks])
+    return relayout(torch.sparse_coo_tensor(torch.cat(indices, 1), values, size, check_invariants=False), matrices[0])
+
+
+def join(shards: Sequence[Any], rule: Rule | None) -> Any:
+    joint = _Joint(shards, rule)
+    first = joint.divisions[0]
+    layouts = [{key: set(items_of(store)) for key, store in d.stores.items()} for d in joint.divisions]
+    if any(layout != layouts[0] for layout in layouts):
+        raise Refusal("the shards do not have the same attributes. Give each the same ones.")
+    parts = {}
+    for key, store in first.stores.items():
+        shares = [division.shares(key) for division in joint.divisions]
+        pairs = {
+            name: joint.join(
+                key,
+                name,
+                [items_of(division.stores[key])[name] for division in joint.divisions],
+                [share.get(name) for share in shares],
+                [items_of(stores_of(graph)[key])[name] for graph in joint.last_graphs],
+            )
+            for name in items_of(store)
+        }
+        counts = [node_counts_of(division, key) for division in joint.divisions]
+        parts[key] = (
+            {name: value for name, (value, _) in pairs.items()},
+            {name: pairs[name][1] for name in recorded_names(first, key, shares[0])},
+            None if counts[0] is None else [nodes for shard in counts for nodes in shard or ()],
+        )
+    return assemble(shards[0], joint.starts[-1], parts)

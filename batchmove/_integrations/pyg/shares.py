@@ -1,0 +1,233 @@
+"""Work out how each attribute of a PyG batch is divided among its graphs.
+
+A collated batch records where each graph's share of each attribute lies (`_slice_dict`) and what was added
+to its indices (`_inc_dict`). Attributes without a valid record, such as those of a hand-built batch or those
+added after collation, are matched by size to the nodes, the edges or the graphs.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.errors import Refusal
+from batchmove._core.paths import as_pattern, dotted, type_name
+from batchmove._core.patterns import UNSET, Rule
+
+RECORDS = ("_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes")
+
+
+class Share(NamedTuple):
+    """How one value is divided among the graphs."""
+
+    axis: Any  # for a sparse tensor a tuple, with two axes if it is block-diagonal
+    slices: torch.Tensor
+    increments: torch.Tensor | None = None
+    order: torch.Tensor | None = None  # sorts the rows by graph, where they are not
+
+
+def items_of(store: Any) -> dict[str, Any]:
+    return store.__dict__["_mapping"]  # type: ignore[no-any-return]
+
+
+def stores_of(data: Any) -> dict[Any, Any]:
+    return {store.__dict__.get("_key"): store for store in data.stores}
+
+
+def record_of(data: Any, name: str, key: Any = None) -> Any:
+    """The collation record `name`: the whole of it, or the part for the store `key`."""
+    record = data.stores[0].__dict__.get(name)
+    return record if key is None or record is None else record.get(key)
+
+
+def _graph_count(data: Any) -> int | None:
+    if (recorded := record_of(data, "_num_graphs")) is not None:
+        return int(recorded)
+    stores = [items_of(store) for store in data.stores]
+    for items in stores:
+        if isinstance(items.get("ptr"), torch.Tensor):
+            return len(items["ptr"]) - 1
+    vectors = [items["batch"] for items in stores if isinstance(items.get("batch"), torch.Tensor)]
+    return max((int(vector.max()) + 1 for vector in vectors if vector.numel()), default=None)
+
+
+def _is_events(data: Any) -> bool:
+    return any(base.__name__ == "TemporalData" for base in type(data).__mro__)
+
+
+def is_batch(data: Any) -> bool:
+    names = (name for store in data.stores for name in items_of(store))
+    return record_of(data, "_num_graphs") is not None or _is_events(data) or not {"ptr", "batch"}.isdisjoint(names)
+
+
+def _seeds(data: Any) -> int | None:
+    """The number of seed nodes of a subgraph from a neighbour sampler."""
+    sizes = (items_of(store).get("batch_size") for store in data.stores)
+    return next((size for size in sizes if type(size) is int), None)
+
+
+def count(data: Any) -> int | None:
+    if _is_events(data) and record_of(data, "_num_graphs") is None:
+        return None  # its samples are events, which are plain rows
+    graphs = _graph_count(data)
+    return (_seeds(data) or 1) if graphs is None else graphs
+
+
+def _pointers(owners: torch.Tensor, graphs: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    owners = owners.cpu()
+    slices = torch.nn.functional.pad(torch.bincount(owners, minlength=graphs).cumsum(0), (1, 0))
+    return slices, None if bool((owners.diff() >= 0).all()) else owners.argsort(stable=True)
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is not torch.strided
+
+
+class Division:
+    """Works out the share of every attribute of one batch."""
+
+    def __init__(self, data: Any, rule: Rule | None) -> None:
+        self.data, self.rule, self.stores = data, rule, stores_of(data)
+        graphs = _graph_count(data)
+        if graphs is None:
+            raise Refusal(
+                "it is one graph, which cannot be cut or joined. Use a Batch, or a list of graphs; to give "
+                "every shard the whole graph, set its path to None in dims."
+            )
+        self.graphs = graphs
+        self._rewired: dict[Any, bool] = {}
+
+    def nodes(self, key: Any) -> torch.Tensor | None:
+        items = items_of(self.stores[key]) if key in self.stores else {}
+        if isinstance(items.get("ptr"), torch.Tensor):
+            return items["ptr"].cpu()  # type: ignore[no-any-return]
+        if not isinstance(items.get("batch"), torch.Tensor):
+            return None
+        slices, order = _pointers(items["batch"], self.graphs)
+        if order is not None:
+            raise Refusal("its 'batch' vector is not sorted. Order the nodes by graph.")
+        return slices
+
+    def _recorded(self, key: Any, name: str) -> Any:
+        slices, increments = (record_of(self.data, record, key) or {} for record in RECORDS[:2])
+        if name not in slices or (name.startswith("edge_") and "label" not in name and self._is_rewired(key)):
+            return None
+        return self._from_record(key, name, items_of(self.stores[key])[name], slices[name], increments.get(name))
+
+    def _is_rewired(self, key: Any) -> bool:
+        """Whether the edges no longer lie where collation put them, though there may be as many."""
+        if key not in self._rewired:
+            slices, increments = ((record_of(self.data, r, key) or {}).get("edge_index") for r in RECORDS[:2])
+            edges = items_of(self.stores[key]).get("edge_index")
+            self._rewired[key] = False
+            if isinstance(increments, torch.Tensor) and isinstance(edges, torch.Tensor) and increments.any():
+                starts = increments.reshape(self.graphs, -1)[1:, 0].contiguous()
+                found, order = _pointers(
+                    torch.bucketize(dense(edges)[0].cpu().contiguous(), starts, right=True), self.graphs
+                )
+                self._rewired[key] = (
+                    order is not None or not isinstance(slices, torch.Tensor) or not torch.equal(found, slices)
+                )
+        return self._rewired[key]
+
+    def _from_record(self, key: Any, name: str, value: Any, slices: Any, increments: Any) -> Any:
+        if not isinstance(slices, torch.Tensor):  # a dict or list of tensors, collated member by member
+            names = list(slices) if isinstance(slices, Mapping) else range(len(slices))
+            if not isinstance(value, Mapping | list) or len(value) != len(names):
+                return None
+            shares = {
+                n: self._from_record(key, n if isinstance(n, str) else name, value[n], slices[n], increments[n])
+                for n in names
+            }
+            return None if any(share is None for share in shares.values()) else shares
+        if isinstance(value, list):
+            return Share(0, slices) if len(value) == int(slices[-1]) else None
+        if not isinstance(value, torch.Tensor):
+            return None
+        axis = self.data.__cat_dim__(name, value, self.stores[key]) or 0
+        if is_sparse(value):
+            return Share(axis if isinstance(axis, tuple) else (axis,), slices)
+        return Share(axis, slices, increments) if value.ndim and value.size(axis) == int(slices[-1]) else None
+
+    def _edges(self, key: Any) -> Share | None:
+        edges = items_of(self.stores[key]).get("edge_index")
+        if not isinstance(edges, torch.Tensor) or is_sparse(edges):
+            return None
+        return self._recorded(key, "edge_index") or self._indices(key, edges)
+
+    def _indices(self, key: Any, edges: torch.Tensor) -> Share | None:
+        """The share of a tensor of node indices, found from the graph that each column points into."""
+        source, target = (self.nodes(end) for end in ((key[0], key[-1]) if isinstance(key, tuple) else (key, key)))
+        if source is None or target is None:
+            return None
+        first = torch.atleast_2d(dense(edges))[0].cpu().contiguous()
+        if first.numel() and not 0 <= first.min() <= first.max() < source[-1]:
+            return None
+        slices, order = _pointers(torch.bucketize(first, source[1:].contiguous(), right=True), self.graphs)
+        increments = source[:-1] if source is target or key is None else torch.stack([source, target], 1)[:-1, :, None]
+        return Share(-1, slices, increments, order)
+
+    def share(self, key: Any, name: str, value: Any) -> Any:
+        """A `Share`, a dict of them for a container, or `None` for what every shard gets whole."""
+        rule = self.rule if key is None else self.rule and self.rule.step(key)
+        rule = rule and rule.step(name)
+        axis = UNSET if rule is None else rule.axis
+        if axis is None:
+            return None
+        return self._recorded(key, name) or self._guess(key, (name,), value, axis)
+
+    def _guess(self, key: Any, path: tuple[Any, ...], value: Any, axis: Any) -> Any:
+        name, graphs = path[0], torch.arange(self.graphs + 1)
+        if isinstance(value, list | tuple) and len(value) == self.graphs:
+            return Share(0, graphs)
+        if isinstance(value, Mapping | list | tuple):
+            members = value.items() if isinstance(value, Mapping) else enumerate(value)
+            return {k: self._guess(key, (*path, k), member, axis) for k, member in members}
+        if not _has_rows(value):
+            if type_name(value) not in ("SparseTensor", "TensorFrame"):
+                return None
+            raise Refusal(f"{name!r} is a {type_name(value)}, which is not supported. Collate each shard itself.")
+        nodes = self.nodes(key)
+        if is_sparse(value) and nodes is not None and value.shape == (int(nodes[-1]),) * 2:
+            return Share((0, 1), torch.stack([nodes, nodes], 1))
+        is_index = ("index" in name or name == "face") and isinstance(value, torch.Tensor)
+        if is_index and axis is UNSET and not value.is_floating_point() and (share := self._indices(key, value)):
+            # One number per graph is a node index only if each points into its own graph.
+            per_graph = value.shape == (self.graphs,)
+            if not per_graph or (share.order is None and torch.equal(share.slices, graphs)):
+                return share
+        edges = self._edges(key)
+        options = [nodes is not None and Share(0, nodes), edges and edges._replace(increments=None), Share(0, graphs)]
+        # As in PyG, the name settles a tie between the number of nodes and the number of edges.
+        for option in [options[1], options[0], options[2]] if "edge" in name else options:
+            if option and value.shape[0 if axis is UNSET else axis] == int(option.slices[-1]):
+                return option._replace(axis=0 if axis is UNSET else axis)
+        full = path if key is None else (key, *path)
+        raise Refusal(
+            f"its '{dotted(full)}' has the shape {tuple(value.shape)}, which is not one row per node, edge or "
+            f"graph.\nIf it is shared by all graphs, pass dims={{{as_pattern(('**', name))}: None}}."
+        )
+
+    def shares(self, key: Any) -> dict[str, Any]:
+        """The share of each attribute. Those that number the graphs or point into them are markers."""
+        items = items_of(self.stores[key])
+        shares: dict[str, Any] = {}
+        for name, value in items.items():
+            base, _, suffix = name.rpartition("_")
+            is_marker = suffix in ("batch", "ptr") and (not base or base in items)
+            if is_marker and self._recorded(key, name) is None and not isinstance(value, int):
+                shares[name] = suffix
+            elif name != "num_nodes":
+                shares[name] = self.share(key, name, value)
+        return shares
+
+
+def dense(value: Any) -> Any:
+    """PyG's `EdgeIndex` and `Index` as plain tensors."""
+    return value.as_tensor() if object_state.definer(type(value), "as_tensor") else value

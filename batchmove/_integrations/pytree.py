@@ -1,0 +1,65 @@
+"""Registrations that the user made with torch's pytree or with optree. Read only."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch.utils import _pytree
+
+from batchmove._core import object_state
+from batchmove._core.routes import Children, Opener
+
+_Flatten = Callable[[Any], tuple[Sequence[Any], Any, Sequence[Hashable] | None]]
+
+
+class Pytree(Opener):
+    name = "pytree"
+    inert = False
+
+    def __init__(self, flatten: _Flatten, unflatten: Callable[[list[Any], Any], Any]) -> None:
+        self._flatten, self._unflatten = flatten, unflatten
+
+    def flatten(self, obj: Any) -> Children:
+        children, _, keys = self._flatten(obj)
+        if keys is None:  # the registration gives no names, but the object may
+            names = {id(value): name for name, value in object_state.attributes(obj).items()}
+            keys = [names.pop(id(child), index) for index, child in enumerate(children)]
+        return dict(zip(keys, children, strict=True))
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return self._unflatten(list(children.values()), self._flatten(obj)[1])
+
+
+def pytree_opener(cls: type) -> Opener | None:
+    if cls.__module__.partition(".")[0] in ("builtins", "collections", "torch"):
+        return None  # the libraries' own registrations, which lose state that ours keep
+    return _from_torch(cls) or _from_optree(cls)
+
+
+def _from_torch(cls: type) -> Opener | None:
+    node = _pytree.SUPPORTED_NODES.get(cls)
+    if node is None:
+        return None
+
+    def flatten(obj: Any) -> tuple[Sequence[Any], Any, Sequence[Hashable] | None]:
+        if node.flatten_with_keys_fn is None:
+            return *node.flatten_fn(obj), None
+        pairs, context = node.flatten_with_keys_fn(obj)
+        keys = [next(iter(object_state.attributes(key).values()), key) for key, _ in pairs]
+        return [child for _, child in pairs], context, keys
+
+    return Pytree(flatten, node.unflatten_fn)
+
+
+def _from_optree(cls: type) -> Opener | None:
+    # optree's public lookup needs the namespace, which only the user knows.
+    nodes = getattr(sys.modules.get("optree.registry"), "_NODETYPE_REGISTRY", {})
+    node = next((node for node in list(nodes.values()) if node.type is cls), None)
+    if node is None:
+        return None
+
+    def flatten(obj: Any) -> tuple[Sequence[Any], Any, Sequence[Hashable] | None]:
+        children, context, *keys = node.flatten_func(obj)
+        return list(children), context, list(keys[0]) if keys and keys[0] is not None else None
+
+    return Pytree(flatten, lambda children, context: node.unflatten_func(context, children))

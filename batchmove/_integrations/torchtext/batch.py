@@ -1,0 +1,57 @@
+"""The `Batch` of legacy torchtext. Nothing here imports torchtext."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.patterns import Pattern, Rule, compile_rule
+from batchmove._core.routes import Children, Opener
+
+_BOOKKEEPING = frozenset({"batch_size", "dataset", "fields", "input_fields", "target_fields"})
+
+
+class Batch(Opener):
+    name = "torchtext"
+    size_attribute = "batch_size"
+
+    def flatten(self, obj: Any) -> Children:
+        return {name: value for name, value in object_state.attributes(obj).items() if name not in _BOOKKEEPING}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return object_state.assign(object_state.clone(obj), children)
+
+    def axes(self, obj: Any) -> Rule | None:
+        return compile_rule(Pattern("dims", steps, axis) for steps, axis in self._axes(obj))
+
+    def _axes(self, obj: Any) -> Iterator[tuple[tuple[Any, ...], int]]:
+        size = getattr(obj, "batch_size", None)
+        fields = getattr(getattr(obj, "dataset", None), "fields", None)
+        fields = fields if isinstance(fields, dict) else {}
+        children = self.flatten(obj)
+        time_major = {name for name in children if _is_time_major(fields.get(name))}
+        firsts = (value[0] if type(value) is tuple and value else value for value in map(children.get, time_major))
+        shapes = {first.shape[:2] for first in firsts if isinstance(first, torch.Tensor)}
+
+        def axis(value: Any, declared: int | None) -> int:
+            # The Field is trusted unless the shape belies it, as it may after the user's own transposing.
+            if not isinstance(value, torch.Tensor) or value.ndim < 2:
+                return 0
+            likely = int(value.shape[:2] in shapes) if declared is None else declared
+            return 1 - likely if value.size(likely) != size and value.size(1 - likely) == size else likely
+
+        for name, value in children.items():
+            is_field = hasattr(fields.get(name), "sequential")
+            declared = int(name in time_major) if is_field else None
+            if isinstance(value, torch.Tensor):
+                yield (name,), axis(value, declared)
+            elif type(value) is tuple and value and all(isinstance(item, torch.Tensor) for item in value):
+                for index, item in enumerate(value):  # tokens, then lengths
+                    yield (name, index), axis(item, declared)
+            elif isinstance(value, list) and fields.get(name) is not None and len(value) == size:
+                yield (name,), 0
+
+
+def _is_time_major(field: Any) -> bool:
+    return bool(getattr(field, "sequential", False)) and not getattr(field, "batch_first", False)

@@ -1,0 +1,138 @@
+"""The walks that move, cast and pin."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from batchmove._core import walk
+from batchmove._core.errors import BatchMoveError, Refusal
+from batchmove._core.inspect import survey
+from batchmove._core.paths import Path, as_pattern, show, type_name
+from batchmove._core.patterns import Rule
+from batchmove._core.routes import Kind, Route, Routes
+from batchmove._move import packing
+from batchmove._move.devices import Target
+from batchmove._move.own_to import Shield
+from batchmove._move.upload import Upload
+
+LARGE = 1 << 20
+"""Bytes in a tensor, from which uploading it needlessly on every step is worth a warning."""
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    if not tensor.is_cpu:
+        return _cast(tensor, dtype)
+    if tensor.is_quantized or tensor.is_mkldnn:
+        return tensor  # torch cannot pin these
+    if not packing.is_packable(tensor):
+        is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+        return _cast(tensor.contiguous() if is_expanded else tensor, dtype).pin_memory()
+    if dtype is None and (not tensor.numel() or tensor.is_pinned()):
+        return tensor
+    return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded
+
+
+class Cast(walk.Walk):
+    verb = "cast"
+
+    def __init__(self, routes: Routes, prefix: Path = ()) -> None:
+        super().__init__(routes.opening, _cast, prefix)
+
+
+class Pin(walk.Walk):
+    verb = "pin"
+
+    def __init__(self, routes: Routes) -> None:
+        super().__init__(routes.opening, _pin)
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        raise Refusal(
+            f"nothing can open a {type_name(obj)}. Register a Handler for it, "
+            f"or skip it with keep=[{as_pattern(self.path)}]."
+        )
+
+
+class Move(walk.Walk):
+    large: list[tuple[Path, torch.Tensor]] | None = None
+    """Large tensors that were found by opening plain objects, and copied."""
+    moved_before: Container[int] = ()
+    """The ids of what functions and `.to` methods gave in an earlier move. They are not called on those again."""
+
+    def __init__(self, routes: Routes, target: Target, non_blocking: bool, upload: Upload | None) -> None:
+        self._target, self._non_blocking, self._upload = target, non_blocking, upload
+        if upload is not None:
+            walk.Walk.__init__(self, routes, upload.convert, (), upload.pending)
+        elif non_blocking and target.streams:
+            walk.Walk.__init__(self, routes, target.non_blocking)
+        else:
+            walk.Walk.__init__(self, routes, target.blocking, (), (), target.device)
+
+    def finish(self) -> None:
+        assert self._upload is not None
+        self._upload.finish()
+
+    def guessed_at(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_nested and tensor.numel() * tensor.itemsize >= LARGE and tensor.is_cpu:
+            self.large = self.large or []
+            self.large.append((self.path, tensor))
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        assert route.call is not None
+        if id(obj) in self.moved_before:
+            return obj
+        if rule is not None:
+            self._refuse_keep_inside(obj, route, rule)
+        is_own = route.kind is Kind.OWN_TO
+        non_blocking = self._non_blocking and self._target.streams
+        try:
+            moved = self._call(obj, route.call, is_own, non_blocking)
+        except TypeError as error:
+            if not (is_own and non_blocking and "non_blocking" in str(error)):
+                raise
+            moved = self._call(obj, route.call, is_own, False)  # its **kwargs go to a `.to` without the flag
+        return moved if rule is None else Cast(self.routes, self.path).run(moved, rule)
+
+    def _call(self, obj: Any, call: Callable[..., Any], shielded: bool, non_blocking: bool) -> Any:
+        if not shielded:
+            return call(obj, self._target.device, non_blocking)
+        shield = Shield(obj)
+        self.huge += [((*self.path, *path), part, items) for path, part, items in shield.large_parts]
+        return shield.restore(call(shield.copy, self._target.device, non_blocking))
+
+    def _refuse_keep_inside(self, obj: Any, route: Route, rule: Rule) -> None:
+        keeps = [(pattern, used) for pattern, used in rule.cursors if pattern.option == "keep"]
+        if not keeps:
+            return
+        # A wildcard is at fault only if it really matches something in there.
+        inside = [pattern.steps[used:] for pattern, used in keeps if not {"*", "**"} & {*pattern.steps[: used + 1]}]
+        places = survey(obj, self.routes, rule, enter=lambda place: place.rule is not None)
+        inside += [p.path for p in places if p.rule and p.rule.keep and not _is_own_rule(p.rule, rule)][:1]
+        if inside:
+            raise Refusal(
+                f"a keep pattern points inside it, at {show((*self.path, *inside[0]))}, but a {type_name(obj)} "
+                f"is moved by {route.name}, which decides what stays.\nLeave that part on the host there, or "
+                f"register a handler: batchmove.register({type_name(obj)}, batchmove.Fields(...))."
+            )
+
+
+def _is_own_rule(found: Rule, given: Rule) -> bool:
+    """Whether a `keep` match comes from a handler inside the object, and not from the caller."""
+    return {pattern for pattern, _ in given.cursors}.isdisjoint(p for p in found.matched if p.option == "keep")
+
+
+def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Exception) -> None:
+    """Explain a failed move to MPS, if a float64 tensor is the reason."""
+    for place in survey(batch, routes, rule, enter=lambda place: not place.kept):
+        if isinstance(place.obj, torch.Tensor) and not place.kept:
+            cast = place.rule.dtype if place.rule and place.obj.is_floating_point() else None
+            if (cast or place.obj.dtype) is torch.float64:
+                pattern = as_pattern(place.path)
+                raise BatchMoveError(
+                    f"cannot move {show(place.path)} to MPS, which has no float64.\n"
+                    f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
+                ) from cause

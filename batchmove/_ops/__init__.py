@@ -1,1 +1,0 @@
-"""The operations on a batch: moving, the copy path, splitting and joining."""

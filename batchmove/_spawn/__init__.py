@@ -1,0 +1,1 @@
+"""Pickling for other processes: lambdas, local classes and legacy objects."""
