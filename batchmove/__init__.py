@@ -11,7 +11,6 @@ _old_paths.install()
 if TYPE_CHECKING:
     from batchmove._core.errors import BatchMoveError as BatchMoveError
     from batchmove._core.errors import BatchMoveWarning as BatchMoveWarning
-    from batchmove._core.handler import Fields as Fields
     from batchmove._core.handler import Handler as Handler
     from batchmove._diagnostics.audit import audit as audit
     from batchmove._diagnostics.describe import describe as describe
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from batchmove._functions import pin as pin
     from batchmove._functions import scatter as scatter
     from batchmove._functions import split as split
+    from batchmove._handlers.fields import Fields as Fields
     from batchmove._loaders.collate import PackedCollate as PackedCollate
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
@@ -40,7 +40,7 @@ else:
         "BatchMoveWarning": "_core.errors",
         "DataParallel": "_parallel",
         "DistributedDataParallel": "_parallel",
-        "Fields": "_core.handler",
+        "Fields": "_handlers.fields",
         "Handler": "_core.handler",
         "IterableLoader": "_loaders.iterable",
         "Mover": "_mover",

@@ -11,14 +11,13 @@ from batchmove._core.errors import BatchMoveError, UsageError, require_choice, r
 from batchmove._core.paths import Path, type_name
 from batchmove._core.patterns import PatternLike
 from batchmove._core.routes import Routes, SharedState
-from batchmove._handlers.dispatch import routes_of
 from batchmove._move import devices
 from batchmove._move import move as moving
 from batchmove._move import warnings as advice
 from batchmove._move.devices import DeviceLike
 from batchmove._move.upload import Upload, is_transformed
 from batchmove._pickles import lasting, public
-from batchmove._registry import DEFAULT, Registry
+from batchmove._registry import DEFAULT, Registry, current_routes
 from batchmove._split import concat as joining
 from batchmove._split import list_rules
 from batchmove._split import split as splitting
@@ -144,7 +143,7 @@ class Mover(SharedState):
 
     @property
     def _routes(self) -> Routes:
-        return routes_of(self._registry)
+        return current_routes(self._registry).routes
 
     def _with(self, **changes: Any) -> "Mover":
         return Mover(**self._options | changes)
@@ -174,7 +173,7 @@ class Mover(SharedState):
         target = devices.target(device)
         packs = target.streams and self._pack is not False and not is_transformed()
         upload = Upload(target, self._non_blocking, self._pack) if packs else None
-        return moving.Move(routes_of(self._registry), target, self._non_blocking, upload)
+        return moving.Move(current_routes(self._registry).routes, target, self._non_blocking, upload)
 
     def _run(self, walk: moving.Move, batch: Any, prefix: Path | None = None) -> Any:
         """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
@@ -195,7 +194,7 @@ class Mover(SharedState):
     def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Part, int | None]:
         if self._unchecked:
             self._check_patterns("cut", batch)
-        scan = Scan(routes_of(self._registry), verb)
+        scan = Scan(current_routes(self._registry).routes, verb)
         root = scan.run(batch, self._cutting, axis)
         return root, list_rules.read(root, scan.has_lists, verb)
 

@@ -1,53 +1,30 @@
-"""Users' registrations."""
+"""`Registry` and `register`: where users say how their own types are handled."""
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, warn
-from batchmove._core.handler import Handler
-from batchmove._core.routes import Routes
+from batchmove._core.handler import Handler, defines
+from batchmove._core.registrations import Key, Registered, Registrations, same_class
+from batchmove._core.routes import CurrentRoutes
+from batchmove._handlers.dispatch import make_routes
+from batchmove._integrations import INTEGRATIONS
+from batchmove._pickles import lasting, public
 from batchmove._spawn import pickling
 
-Registered = Handler[Any] | Callable[[Any, Any], Any]
-Key = type | str
 H = TypeVar("H")
 
 
-class Snapshot:
-    """The registrations at one moment. Registering replaces it whole, so readers need no lock."""
-
-    __slots__ = ("entries", "routes")
-
-    def __init__(self, entries: dict[Key, Registered]) -> None:
-        self.entries = entries
-        self.routes: Routes | None = None
-
-    def find(self, cls: type) -> Registered | None:
-        """The registration for exactly this class."""
-        return next((handler for key, handler in self.entries.items() if _same(key, cls)), None)
-
-
-def _same(a: Key, b: Key) -> bool:
-    if isinstance(a, str) == isinstance(b, str):
-        return a == b
-    name, cls = (a, b) if isinstance(a, str) else (b, a)
-    assert isinstance(name, str) and isinstance(cls, type)
-    if name == object_state.full_name(cls):
-        return True
-    # A public alias, such as "torch_geometric.data.Data". The class exists, so nothing is imported.
-    module, _, last = name.rpartition(".")
-    return last == cls.__name__ and getattr(sys.modules.get(module), last, None) is cls
-
-
+@public
 class Registry:
     """A set of registrations, on top of the built-in handlers. A new one is empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._snapshot = Snapshot({})
+        self._entries = Registrations()
+        self._current = CurrentRoutes(make_routes(self._entries, INTEGRATIONS))
         self._inherited: set[Key] = set()
 
     @staticmethod
@@ -57,7 +34,7 @@ class Registry:
 
     def copy(self) -> "Registry":
         """An independent registry with the same registrations."""
-        return _from_entries(self._snapshot.entries)
+        return _from_entries(self._entries)
 
     __copy__ = copy
 
@@ -75,8 +52,8 @@ class Registry:
             return lambda decorated: self.register(key, decorated, replace=replace)
         checked = _checked_handler(handler)
         with self._lock:
-            entries = self._snapshot.entries
-            taken = [old for old in entries if _same(old, key)]
+            entries = self._entries
+            taken = [old for old in entries if same_class(old, key)]
             if taken and not replace:
                 if self._inherited.issuperset(taken):
                     # A spawned process runs its imports again, and the parent has had the last word.
@@ -86,21 +63,31 @@ class Registry:
                     f"{_name(key)} is already registered, with {entries[taken[0]]!r}. "
                     "Pass replace=True to replace that."
                 )
-            self._snapshot = Snapshot({k: v for k, v in entries.items() if k not in taken} | {key: checked})
+            self._replace({k: v for k, v in entries.items() if k not in taken} | {key: checked})
         return handler
+
+    def _replace(self, entries: dict[Key, Registered]) -> None:
+        self._entries = Registrations(entries)
+        self._current.routes = make_routes(self._entries, INTEGRATIONS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self is DEFAULT:
             return Registry.default, ()
-        return _from_entries, (pickling.Sealed(self._snapshot.entries, "the registry"),)
+        return _from_entries, (pickling.Sealed(dict(self._entries), "the registry"),)
 
     def __repr__(self) -> str:
-        return f"<Registry of {[_name(key) for key in self._snapshot.entries]}>"
+        return f"<Registry of {[_name(key) for key in self._entries]}>"
 
 
+def current_routes(registry: Registry | None) -> CurrentRoutes:
+    """Always holds the routes for what is registered now."""
+    return (registry or DEFAULT)._current
+
+
+@lasting("make_registry")
 def _from_entries(entries: dict[Key, Registered]) -> Registry:
     registry = Registry()
-    registry._snapshot = Snapshot(dict(entries))
+    registry._replace(entries)
     return registry
 
 
@@ -133,10 +120,6 @@ def _checked_handler(handler: Any) -> Registered:
     return handler
 
 
-def defines(handler: Handler[Any], method: str) -> bool:
-    return object_state.definer(type(handler), method) is not Handler or method in object_state.attributes(handler)
-
-
 DEFAULT = Registry()
 register = DEFAULT.register
 
@@ -146,7 +129,7 @@ class Bequest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         sealed = []
-        for key, handler in DEFAULT._snapshot.entries.items():
+        for key, handler in DEFAULT._entries.items():
             try:
                 sealed.append(pickling.Sealed((key, handler), "the handler").check())
             except BatchMoveError as error:
@@ -154,6 +137,7 @@ class Bequest:
         return _inherit, (sealed,)
 
 
+@lasting("inherit_registrations")
 def _inherit(entries: list[tuple[Key, Registered]]) -> None:
     for key, handler in entries:
         DEFAULT.register(key, handler, replace=True)

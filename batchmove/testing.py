@@ -7,12 +7,13 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
-from batchmove._core.handler import Fields
-from batchmove._core.inspect import survey, tensors_in
+from batchmove._core.handler import FIRST_AXIS, Samples
+from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.paths import Path, show, type_name
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._handlers.dispatch import built_in_routes
-from batchmove._handlers.user import Registered
+from batchmove._handlers.fields import Fields
+from batchmove._handlers.user import UserHandler
+from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._mover import Mover, Options
 
 __all__ = ["check_handler"]
@@ -34,22 +35,22 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
     5. If it has a batch size, the shards' sizes add up to that, and `concat` undoes `split`.
     """
     mover = Mover(**options)
-    routes, bare = mover._routes, built_in_routes()
+    routes, bare = mover._routes, BUILT_IN_ROUTES
     route = routes[type(example)]
     if route.kind in (Kind.VALUE, Kind.SHARED):
         raise _Broken(f"a {type_name(example)} is never opened or moved. Register a handler for it.")
     before = _contents(example, bare, copy=True)
-    originals = {place.path: place.obj for place in survey(example, bare) if place.route.kind is Kind.TENSOR}
+    originals = {place.path: place.obj for place in places_in(example, bare) if place.route.kind is Kind.TENSOR}
 
     def check_unchanged(by: str) -> None:
         _compare(f"{by} changed the example", before, _contents(example, bare))
-        for place in survey(example, bare):
+        for place in places_in(example, bare):
             if originals.get(place.path, place.obj) is not place.obj:
                 raise _Broken(f"{by} changed the example: {show(place.path)} is another tensor.")
 
     opening = routes.opening[type(example)]
     if opening.kind is Kind.OPEN:
-        rebuilt = opening.opener.rebuild(example, dict(opening.opener.flatten(example)))
+        rebuilt = opening.handler.rebuild(example, dict(opening.handler.flatten(example)))
         check_unchanged("rebuild")
         _compare("rebuilding from its own children does not give it back", before, _contents(rebuilt, bare))
 
@@ -66,7 +67,7 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
 def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Routes) -> None:
     if type(moved) is not type(example) and route.kind is Kind.OPEN:
         raise _Broken(f"moving turned a {type_name(example)} into a {type_name(moved)}.")
-    places = list(survey(moved, mover._routes, mover._moving))
+    places = list(places_in(moved, mover._routes, mover._moving))
     tensors = [place for place in places if isinstance(place.obj, torch.Tensor)]
     if route.kind is not Kind.OPEN:
         held = next(tensors_in(example, bare), None)
@@ -79,8 +80,8 @@ def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Rou
             raise _Broken(f"{show(place.path)} did not move: rebuild does not use the children that it is given.")
     shown = {id(place.obj) for place in tensors}
     for owner in places:
-        opener = owner.route.opener
-        if isinstance(opener, Registered) and not isinstance(opener.handler, Fields) and not owner.kept:
+        handler = owner.route.handler
+        if isinstance(handler, UserHandler) and not isinstance(handler.handler, Fields) and not owner.kept:
             for place in tensors_in(owner.obj, bare):
                 if not place.obj.is_meta and id(place.obj) not in shown:
                     raise _Broken(f"{show((*owner.path, *place.path))} is left behind: flatten does not return it.")
@@ -95,7 +96,7 @@ def _check_split(example: Any, mover: Mover, bare: Routes) -> None:
         raise
     for parts in sorted({min(2, size), size} - {0, 1}):
         shards = mover.split(example, parts)
-        if mover._routes[type(example)].opener.count(example, 0) is not None:
+        if mover._routes[type(example)].handler.samples(example, FIRST_AXIS) is Samples.OWN:
             sizes = [mover.batch_size(shard) for shard in shards]
             if sum(sizes) != size or 0 in sizes:
                 raise _Broken(f"its size is {size}, but take gives shards of the sizes {sizes}.")
@@ -106,7 +107,7 @@ def _check_split(example: Any, mover: Mover, bare: Routes) -> None:
 def _contents(obj: Any, routes: Routes, copy: bool = False) -> dict[Path, Any]:
     """Every leaf by path, as Python stores it, and the type of everything else."""
     found: dict[Path, Any] = {}
-    for place in survey(obj, routes):
+    for place in places_in(obj, routes):
         value = place.obj
         if place.route.kind is Kind.OPEN:
             value = object_state.full_name(type(value))

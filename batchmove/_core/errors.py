@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 from batchmove._pickles import lasting, public
 
@@ -28,6 +29,14 @@ class UsageError(BatchMoveError, TypeError, ValueError):
 @lasting("Refusal")
 class Refusal(BatchMoveError):
     """A reason from code that does not know the path. The traversal that called it adds the path."""
+
+
+class CannotRebuild(Refusal):
+    """An object that holds tensors cannot be rebuilt. Moving warns and goes on with `result`."""
+
+    def __init__(self, reason: str, result: Any = None) -> None:
+        super().__init__(reason)
+        self.result = result
 
 
 def warn(message: str) -> None:

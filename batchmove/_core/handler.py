@@ -1,16 +1,19 @@
-"""The public handler protocol."""
+"""The handler protocol: `Handler`, which users write, and the extension of it that the traversals call."""
 
-import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import enum
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from batchmove._core import object_state
-from batchmove._core.errors import Refusal, UsageError
-from batchmove._core.paths import type_name
-from batchmove._core.patterns import PatternLike, parse_dims, parse_keep
+from batchmove._core.patterns import Rule
 from batchmove._pickles import public
 
 T = TypeVar("T")
+Children = Mapping[Any, Any]
+Bounds = Sequence[int]
+"""Where shards begin and end: `[0, 3, 5]` is two shards, of three samples and of two."""
 
 
 @public
@@ -42,107 +45,93 @@ class Handler(Generic[T]):
         raise NotImplementedError
 
 
-@public
-class Fields(Handler[Any]):
-    """Walks the named attributes and carries the others over by reference.
-
-    `keep` and `dims` are the options of `Mover`, with patterns that start at the object.
-    """
-
-    def __init__(
-        self, *names: str, keep: Iterable[PatternLike] = (), dims: Mapping[Any, int | None] | None = None
-    ) -> None:
-        if not names or not all(isinstance(name, str) for name in names):
-            raise UsageError(f'Fields takes attribute names, as in Fields("audio", "lengths"), not {names!r}.')
-        self._names = tuple(dict.fromkeys(names))
-        self._keep, self._dims = parse_keep(keep), parse_dims(dims)
-        for pattern in self._keep + self._dims:
-            if pattern.steps and pattern.steps[0] not in (*names, "*", "**"):
-                raise UsageError(
-                    f"the {pattern.option} pattern starts at {pattern.steps[0]!r}, which is not one of the "
-                    f"fields {names!r}. Add it to them, or correct the pattern."
-                )
-
-    def flatten(self, obj: Any) -> Mapping[Hashable, Any]:
-        children: dict[Hashable, Any] = {}
-        for name in self._names:
-            try:
-                children[name] = getattr(obj, name)
-            except AttributeError as error:
-                if name not in object_state.slots(type(obj)):
-                    raise Refusal(
-                        f"its Fields handler names {name!r}, but this {type_name(obj)} has only "
-                        f"{list(object_state.attributes(obj))}. Correct the name, or set the attribute to None."
-                    ) from error
-        return children
-
-    def rebuild(self, obj: Any, children: Mapping[Hashable, Any]) -> Any:
-        stored, items = object_state.attributes(obj), object_state.contents(obj)
-        behind = {}
-        for name, child in children.items():
-            if name in stored:
-                if isinstance(items, dict) and name in items and items[name] is stored[str(name)]:
-                    items[name] = child  # an item that mirrors the attribute
-                stored[str(name)] = child
-            elif isinstance(items, dict) and name in items:
-                items[name] = child
-            elif isinstance(obj, tuple) and name in getattr(obj, "_fields", ()):
-                items[obj._fields.index(name)] = child  # type: ignore[attr-defined]
-            else:
-                behind[str(name)] = child
-        new, stuck = rebuild_through_properties(obj, items, stored, behind)
-        if stuck:
-            raise Refusal(
-                f"{stuck[0]!r} is a read-only property of {type_name(obj)}. "
-                "In Fields, name the attribute that stores it."
-            )
-        return new
-
-    def __repr__(self) -> str:
-        return f"Fields({', '.join(map(repr, self._names))})"
+def defines(handler: Handler[Any], method: str) -> bool:
+    """Whether a user's handler has a method of its own by that name."""
+    return object_state.definer(type(handler), method) is not Handler or method in object_state.attributes(handler)
 
 
-def _swapped(value: Any, swaps: Mapping[int, Any], depth: int) -> Any:
-    """What a property reads is usually stored in an attribute, or a little way down in one."""
-    if id(value) in swaps:
-        return swaps[id(value)]
-    cls = type(value)
-    if not depth or callable(value) or object_state.definer(cls, "__del__"):
-        return value
-    items, values = object_state.contents(value), object_state.attributes(value)
-    keyed: dict[Any, Any] = dict(enumerate(items)) if isinstance(items, list) else items or {}
-    new_items, new_values = ({k: _swapped(v, swaps, depth - 1) for k, v in part.items()} for part in (keyed, values))
-    if all(new[key] is old[key] for new, old in ((new_items, keyed), (new_values, values)) for key in old):
-        return value
-    if items is None:
-        return object_state.clone(value, **new_values)
-    return object_state.make(
-        cls, object_state.settings(value), new_items if keyed is items else list(new_items.values()), new_values
-    )
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """Facts about a handler that let the traversals save work, or that they must act on."""
+
+    inline: type | None = None
+    """`dict`, `list` or `tuple` for exactly those, and `object` for a record that is just its `__dict__`.
+    The walker opens and rebuilds these itself, without a call."""
+    rebuild_reads_values: bool = False
+    """Whether `rebuild` may look at its tensors' values, which a packed copy fills in only after the walk."""
+    is_guess: bool = False
+    """Whether the type is opened by its attributes only because nothing else applies."""
+    keep: Rule | None = None
+    """The type's own `keep` rules."""
+    size_attribute: str | None = None
+    """An attribute that repeats the number of samples, and so must be set in each shard."""
 
 
-def rebuild_through_properties(
-    obj: Any, items: Any, stored: dict[str, Any], properties: Mapping[str, Any]
-) -> tuple[Any, list[str]]:
-    """A copy of `obj` in which each property gives its new value, and the names for which that failed."""
-    changed = {name: (getattr(obj, name), child) for name, child in properties.items()}
-    swaps = {id(old): child for old, child in changed.values() if old is not child}
-    if swaps:
-        ours = set(map(id, object_state.attributes(obj).values()))
-        stored = {name: _swapped(value, swaps, 4) for name, value in stored.items()}
-        # A setter may write into an attribute that held no old value, and must not reach the original's.
-        stored |= {
-            name: copy.copy(value) for name, value in stored.items() if type(value) is dict and id(value) in ours
-        }
-    if items is None:
-        new = object_state.assign(object_state.shell(obj), stored)
-    else:
-        new = object_state.make(type(obj), object_state.settings(obj), items, stored)
-    stuck = []
-    for name, (old, child) in changed.items():
-        if old is not child and getattr(new, name) is not child:
-            try:
-                object.__setattr__(new, name, child)
-            except AttributeError:
-                stuck.append(name)
-    return new, stuck
+class Samples(enum.Enum):
+    """Where an object has its samples."""
+
+    IN_CHILDREN = enum.auto()
+    """In its children, as in a dict of tensors. Each child is cut, and the object is rebuilt."""
+    OWN = enum.auto()
+    """Only its handler knows, as with a batch of graphs: use `size`, `take` and `concat`."""
+    OWN_OR_SHARED = enum.auto()
+    """As `OWN` if its size is the batch's. Otherwise all samples share it, as they do a look-up table."""
+    NOWHERE = enum.auto()
+    """It has none, whatever the shapes of its tensors, and every shard gets all of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Along:
+    """What the `dims` rules say about an object that is being counted, cut or joined."""
+
+    axis: int = 0
+    rule: Rule | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """Lasts for one operation, so that objects that share a part can go on sharing it."""
+
+
+FIRST_AXIS = Along()
+
+
+class ExtendedHandler(Handler[Any]):
+    """A `Handler`, with what the traversals need besides. Users' handlers are adapted to it."""
+
+    name = "object"
+    """What `describe` calls it."""
+    traits = Traits()
+
+    def samples(self, obj: Any, along: Along) -> Samples:
+        return Samples.IN_CHILDREN
+
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
+        raise NotImplementedError
+
+    def take(self, obj: Any, start: int, stop: int, along: Along = FIRST_AXIS) -> Any:
+        return self.take_each(obj, [start, stop], along)[0]
+
+    def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        """`take` for every shard. Define either: this one if the shards have work in common."""
+        return [self.take(obj, start, stop, along) for start, stop in itertools.pairwise(bounds)]
+
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
+        raise NotImplementedError
+
+    def own_dims(self, obj: Any) -> Rule | None:
+        """The type's own `dims` rules."""
+        return None
+
+    def is_one_sample(self, obj: Any) -> bool:
+        """Whether this is a single sample, such as one graph, so that a list of them is a batch."""
+        return False
+
+    def items(self, obj: Any) -> list[Any] | None:
+        """The items, if this is a sequence that could hold one item per sample."""
+        return None
+
+    def with_items(self, obj: Any, items: list[Any]) -> Any:
+        """A sequence like `obj` that holds these items, however many they are."""
+        raise NotImplementedError
+
+    def rebuild_into(self, empty: Any, rebuilt: Any) -> None:
+        """Close a cycle: turn `empty`, which the children already point at, into `rebuilt`."""
+        object_state.fill(empty, object_state.contents(rebuilt), object_state.attributes(rebuilt))

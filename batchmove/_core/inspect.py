@@ -1,4 +1,4 @@
-"""A read-only tour of a batch, for checks and messages. It favours paths over speed."""
+"""The inspecting traversal: every part of a batch with its path, for checks and messages. It is not built for speed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     """For a container met before, where that was. It is not entered again."""
 
 
-def survey(
+def places_in(
     batch: Any,
     routes: Routes,
     rule: Rule | None = None,
@@ -47,12 +47,12 @@ def survey(
             raise too_deep(verb, path)
         seen[id(obj), rule] = place
         try:
-            children = list(route.opener.flatten(obj).items())
+            children = list(route.handler.flatten(obj).items())
         except Exception as error:
             reraise(error, verb, path)
-        rule = merge(rule, route.opener.keeps)
+        rule = merge(rule, route.handler.traits.keep)
         stack += [((*path, key), child, rule and rule.step(key), kept) for key, child in reversed(children)]
 
 
 def tensors_in(batch: Any, routes: Routes, rule: Rule | None = None) -> Iterator[Place]:
-    return (place for place in survey(batch, routes, rule) if isinstance(place.obj, torch.Tensor))
+    return (place for place in places_in(batch, routes, rule) if isinstance(place.obj, torch.Tensor))

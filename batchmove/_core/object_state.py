@@ -25,12 +25,6 @@ def full_name(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-def torchtext_kind(cls: type) -> set[str]:
-    """The names of the legacy torchtext classes that `cls` is or inherits from."""
-    homes = ("torchtext.data.", "torchtext.legacy.", "torchtext.vocab")
-    return {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith(homes)}
-
-
 def definer(cls: type, name: str) -> type | None:
     """The class in the MRO that defines `name`. Unlike `hasattr`, no `__getattr__` can fool it."""
     return next((base for base in cls.__mro__ if name in vars(base)), None)

@@ -82,7 +82,7 @@ def parse_dims(dims: object) -> tuple[Pattern, ...]:
 class Rule:
     """What the patterns say about one place in a batch. `None` stands for "nothing, here or below"."""
 
-    __slots__ = ("_keys", "_next", "axis", "cursors", "dtype", "keep", "matched", "names_it")
+    __slots__ = ("_keys", "_next", "axis", "cursors", "dtype", "is_named", "keep", "matched")
 
     def __init__(self, cursors: tuple[_Cursor, ...]) -> None:
         self.cursors = cursors
@@ -91,10 +91,15 @@ class Rule:
         self.keep = "keep" in first
         self.dtype: torch.dtype | None = first["dtype"].value if "dtype" in first else None
         self.axis: int | None = first["dims"].value if "dims" in first else UNSET
-        # `**` at the end sweeps up the lists on its way to the tensors, and means nothing by them.
-        self.names_it = "dims" in first and first["dims"].steps[-1:] != ("**",)
+        # {"images": 0} names the list at `images`, and so makes it per sample. {"**": 0} names nothing.
+        self.is_named = "dims" in first and first["dims"].steps[-1:] != ("**",)
         self._keys = {key for p, used in cursors if used < len(p.steps) for key in _spellings(p.steps[used])}
         self._next: dict[Hashable, Rule | None] = {}
+
+    @property
+    def points_inside(self) -> bool:
+        """Whether a pattern names something below this place, as "graph.x" does at `graph`."""
+        return any(used < len(pattern.steps) and pattern.steps[used] != "**" for pattern, used in self.cursors)
 
     def step(self, key: Hashable) -> "Rule | None":
         if key not in self._keys:

@@ -1,83 +1,19 @@
-"""What dispatch decides for a type, in the form that the traversals use."""
+"""Routes: what dispatch has decided to do with each type, cached for the traversals."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from batchmove._core import object_state
-from batchmove._core.errors import Refusal
-from batchmove._core.patterns import Rule
-
-Children = Mapping[Any, Any]
-Bounds = Sequence[int]
-"""Where shards begin and end: `[0, 3, 5]` is two shards."""
-
-
-class Stuck(Refusal):
-    """An object that holds tensors cannot be rebuilt. Moving warns and goes on with `result`."""
-
-    def __init__(self, reason: str, result: Any = None) -> None:
-        super().__init__(reason)
-        self.result = result
+from batchmove._core.handler import ExtendedHandler
 
 
 class SharedState:
     """Marks the package's own classes that a traversal must never enter."""
 
     __slots__ = ()
-
-
-class Opener:
-    """A handler, with the hooks that only built-in ones need."""
-
-    name = "object"
-    inline: type | None = None
-    """`dict`, `list` or `tuple` for exactly those, and `object` for a record that is just its `__dict__`.
-    The walker opens and rebuilds these itself, without a call."""
-    inert = True
-    """Whether `rebuild` is sure not to read its children's values, which a packed copy fills in late."""
-    guessed = False
-    """Whether the type is opened only because nothing else applies."""
-    keeps: Rule | None = None
-    size_attribute: str | None = None
-    """An attribute that repeats the number of samples."""
-
-    def flatten(self, obj: Any) -> Children:
-        raise NotImplementedError
-
-    def rebuild(self, obj: Any, children: Children) -> Any:
-        raise NotImplementedError
-
-    def become(self, shell: Any, rebuilt: Any) -> None:
-        """Close a cycle: turn `shell`, which the children already point at, into `rebuilt`."""
-        object_state.fill(shell, object_state.contents(rebuilt), object_state.attributes(rebuilt))
-
-    def axes(self, obj: Any) -> Rule | None:
-        """The type's own `dims` rules."""
-        return None
-
-    def items(self, obj: Any) -> list[Any] | None:
-        """The items, if this is a sequence that could hold one item per sample."""
-        return None
-
-    def with_items(self, obj: Any, items: list[Any]) -> Any:
-        raise NotImplementedError
-
-    def count(self, obj: Any, axis: int) -> int | None:
-        """The number of samples, if `cut` and `join` are to be used instead of the children's rows."""
-        return None
-
-    def is_one_sample(self, obj: Any) -> bool:
-        return False
-
-    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        raise NotImplementedError
-
-    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
-        raise NotImplementedError
 
 
 class Kind(enum.Enum):
@@ -95,11 +31,11 @@ class Kind(enum.Enum):
 class Route:
     kind: Kind
     name: str
-    opener: Opener = Opener()  # noqa: RUF009 - stateless
+    handler: ExtendedHandler = ExtendedHandler()  # noqa: RUF009 - stateless
     call: Callable[..., Any] | None = None
     """For FUNCTION and OWN_TO: `call(obj, device, non_blocking)`."""
     inline: type | None = None
-    """The opener's `inline`, where the walker can read it quickest."""
+    """The handler's `traits.inline`, where the walker can read it quickest."""
 
 
 VALUE = Route(Kind.VALUE, "value")
@@ -131,3 +67,16 @@ class Routes(dict[type, Route]):
         if route is VALUE:
             self.leaves.add(cls)
         return route
+
+
+class CurrentRoutes:
+    """The routes of one registry. Registering replaces them whole, so readers need no lock."""
+
+    __slots__ = ("routes",)
+
+    def __init__(self, routes: Routes) -> None:
+        self.routes = routes
+
+
+def opened_by(handler: ExtendedHandler) -> Route:
+    return Route(Kind.OPEN, handler.name, handler, inline=handler.traits.inline)

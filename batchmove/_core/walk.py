@@ -1,4 +1,4 @@
-"""The walker: rebuilds a batch around new tensors, copying only what has to change."""
+"""The rebuilding traversal: it remakes a batch around new tensors, copying only what has to change."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sized
@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from batchmove._core import object_state
-from batchmove._core.errors import warn
+from batchmove._core.cycles import Cycles, can_fill_later
+from batchmove._core.errors import CannotRebuild, warn
+from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
 from batchmove._core.patterns import Rule, merge
-from batchmove._core.routes import SHARED, VALUE, Children, Kind, Opener, Route, Routes, Stuck
+from batchmove._core.routes import SHARED, VALUE, Kind, Route, Routes
 
 Convert = Callable[..., torch.Tensor]
 """`convert(tensor)` or `convert(tensor, dtype)`. It returns the tensor itself to leave it alone."""
@@ -38,8 +39,9 @@ class Walk:
     copies_all = False
     already: dict[Hashable, Any] | None = None
     """What to put in place of some containers, by their ids."""
-    _again = False
-    _stuck: dict[Path, str] | None = None
+    again = False
+    """Whether another pass will follow this one."""
+    _left_behind: dict[Path, str] | None = None
 
     def __init__(
         self,
@@ -58,9 +60,10 @@ class Walk:
         self._prefix = prefix
         self._unfilled = unfilled  # the converted tensors that hold no values until `finish`
         self._plain = routes.plain_tensor  # the type that needs no dispatch; `None` inside a plain object
-        self._items = 0
-        self._cycles: _Cycles | None = None
-        self._built: dict[Hashable, Any] = {}
+        self.items_seen = 0
+        self._cycles: Cycles | None = None
+        self.built: dict[Hashable, Any] = {}
+        """What each opened object has become, by its id."""
         self._trail: dict[int, Hashable] = {}  # the open objects by id, each with the key being visited
         self._flat: dict[int, Children] = {}  # also keeps computed children alive, so that ids stay unique
 
@@ -72,22 +75,22 @@ class Walk:
         try:
             while True:
                 if self.already:
-                    self._built.update(self.already)
-                out = self._visit(batch, self.routes[type(batch)], rule)
+                    self.built.update(self.already)
+                out = self.visit(batch, self.routes[type(batch)], rule)
                 if self._unfilled:
                     self.finish()
-                if not self._again:
+                if not self.again:
                     break
-                self._again = False
-                self._built.clear()
+                self.again = False
+                self.built.clear()
                 if self._cycles:
-                    self._cycles.shells.clear()
+                    self._cycles.stand_ins.clear()
         except _TooDeep:
             raise too_deep(self.verb, self.path) from None
         except Exception as error:
             reraise(error, self.verb, self.path)
-        if self._stuck:
-            for path, reason in self._stuck.items():
+        if self._left_behind:
+            for path, reason in self._left_behind.items():
                 warn(
                     f"cannot {self.verb} the tensors in {show(path)}: {reason}\n"
                     f"If they are meant to stay, pass keep=[{as_pattern(path)}]."
@@ -108,16 +111,16 @@ class Walk:
     def guessed_at(self, tensor: torch.Tensor) -> None:
         """Hear of a converted tensor that was found by opening a plain object."""
 
-    def stuck(self, reason: str) -> None:
-        self._stuck = self._stuck or {}
-        self._stuck[self.path] = reason
+    def left_behind(self, reason: str) -> None:
+        self._left_behind = self._left_behind or {}
+        self._left_behind[self.path] = reason
 
-    def _visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+    def visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         if rule is not None and rule.keep:
             return self.leave(obj)
         kind = route.kind
         if kind is _OPEN:
-            return self._open(obj, route, rule, id(obj))
+            return self.open(obj, route, rule, id(obj))
         key: Hashable
         if kind is _TENSOR:
             dtype = None if rule is None else rule.dtype
@@ -139,12 +142,12 @@ class Walk:
     def _array(self, array: Any) -> Any:
         is_mixed = array.dtype == object and not self.routes.holds_only_values(array.flat)
         if is_mixed and next(tensors_in(list(array.flat), self.routes), None):
-            self.stuck("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
+            self.left_behind("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
         return self.leave(array)
 
-    def _open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
+    def open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
         # This is the hot loop, and the one stack frame that a level of nesting costs.
-        built, trail, leaves = self._built, self._trail, self.routes.leaves
+        built, trail, leaves = self.built, self._trail, self.routes.leaves
         memo_key = ident if rule is None else (ident, rule)
         if memo_key in built:
             return built[memo_key]
@@ -166,13 +169,13 @@ class Walk:
         else:
             children = self._flat.get(ident)
             if children is None:
-                children = self._flat[ident] = route.opener.flatten(obj)
+                children = self._flat[ident] = route.handler.flatten(obj)
             pairs = children.items()
-            rule = merge(rule, route.opener.keeps)
-            if route.opener.guessed:
+            rule = merge(rule, route.handler.traits.keep)
+            if route.handler.traits.is_guess:
                 self._plain = None
-        before = self._items
-        self._items = before + len(children)
+        before = self.items_seen
+        self.items_seen = before + len(children)
 
         new: Any = None
         quick = self._plain if rule is None else None
@@ -195,9 +198,9 @@ class Walk:
                         last, inner = cls, self.routes[cls]
                     below = None if rule is None else rule.step(key)
                     if inner.kind is _OPEN and (below is None or not below.keep):
-                        out = self._open(child, inner, below, id(child))
+                        out = self.open(child, inner, below, id(child))
                     else:
-                        out = self._visit(child, inner, below)
+                        out = self.visit(child, inner, below)
                 if out is not child:
                     if new is None:
                         new = [*obj] if inline is list or inline is tuple else {**children}
@@ -214,73 +217,53 @@ class Walk:
             new = [*obj] if inline is list or inline is tuple else {**children}
         if new is None:
             new = obj
-            if self._items - before > HUGE:
-                self.huge += [(self.path, obj, self._items - before)]
+            if self.items_seen - before > HUGE:
+                self.huge += [(self.path, obj, self.items_seen - before)]
         elif inline is tuple:
             new = tuple(new)
         elif inline is object:
             state, new = new, _new(type(obj))
             _set(new, "__dict__", state)
         elif inline is None:
-            new = self._rebuild(obj, route.opener, new)
+            new = self._rebuild(obj, route.handler, new)
         if self._cycles is not None:
-            new = self._close_cycle(obj, route.opener, new, ident)
+            new = self._close_cycle(obj, route.handler, new, ident)
         built[memo_key] = new
         return new
 
-    def _rebuild(self, obj: Any, opener: Opener, children: Children) -> Any:
-        if not opener.inert and self._unfilled:
-            self._again = True  # users' code must not see unfilled tensors
+    def _rebuild(self, obj: Any, handler: ExtendedHandler, children: Children) -> Any:
+        if handler.traits.rebuild_reads_values and self._unfilled:
+            self.again = True  # users' code must not see unfilled tensors
             return obj
         try:
-            return opener.rebuild(obj, children)
-        except Stuck as stuck:
-            self.stuck(str(stuck))
-            return obj if stuck.result is None else stuck.result
+            return handler.rebuild(obj, children)
+        except CannotRebuild as error:
+            self.left_behind(str(error))
+            return obj if error.result is None else error.result
 
     def _loop_back(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         """What a child should point at, in place of an ancestor that is still open."""
-        cycles = self._cycles = self._cycles or _Cycles()
+        cycles = self._cycles = self._cycles or Cycles()
         ident = id(obj)
         if ident not in cycles.changing:
             between = itertools.takewhile(lambda other: other != ident, reversed(self._trail))
-            cycles.dependants.setdefault(ident, set()).update(between)
+            cycles.between.setdefault(ident, set()).update(between)
             return obj
-        if ident not in cycles.shells:
-            if object_state.container_base(type(obj)) in object_state.IMMUTABLE:
-                # It cannot be filled later, so build it now: the cycle also runs through something that can.
-                inner = -len(self._trail)
-                cycles.shells.setdefault(ident, self._open(obj, route, rule, inner))
-                self._flat.pop(inner, None)
-                self._built.pop(inner if rule is None else (inner, rule))
-            else:
-                cycles.shells[ident] = object_state.shell(obj)
-        return cycles.shells[ident]
+        if ident not in cycles.stand_ins and not can_fill_later(obj):
+            # A tuple must be built at once. That ends, since its cycle also runs through a list or the like.
+            inner = -len(self._trail)
+            cycles.stand_ins.setdefault(ident, self.open(obj, route, rule, inner))
+            self._flat.pop(inner, None)
+            self.built.pop(inner if rule is None else (inner, rule))
+        return cycles.stand_ins.point_at(ident, obj)
 
-    def _close_cycle(self, obj: Any, opener: Opener, new: Any, ident: int) -> Any:
-        assert self._cycles is not None
-        shell = self._cycles.shells.pop(ident, None)
-        if shell is not None:
-            if object_state.container_base(type(obj)) not in object_state.IMMUTABLE:
-                opener.become(shell, opener.rebuild(obj, opener.flatten(obj)) if new is obj else new)
-            return shell
-        if new is not obj and ident in self._cycles.dependants:
-            self._cycles.found_changing(ident)
-            self._again = True
+    def _close_cycle(self, obj: Any, handler: ExtendedHandler, new: Any, ident: int) -> Any:
+        cycles = self._cycles
+        assert cycles is not None
+        if ident in cycles.stand_ins:
+            rebuilt = handler.rebuild(obj, handler.flatten(obj)) if new is obj else new
+            return cycles.stand_ins.close(ident, handler, rebuilt)
+        if new is not obj and ident in cycles.between:
+            cycles.found_changing(ident)
+            self.again = True
         return new
-
-
-class _Cycles:
-    """Objects that their own descendants point at. Each is taken to be unchanged until a pass shows it is not."""
-
-    def __init__(self) -> None:
-        self.dependants: dict[int, set[int]] = {}
-        """For each that is taken to be unchanged, the objects on the way down to what points at it."""
-        self.changing: set[int] = set()
-        self.shells: dict[int, Any] = {}
-
-    def found_changing(self, ident: int) -> None:
-        pending = [ident]
-        while pending:
-            self.changing.add(pending[-1])
-            pending += self.dependants.pop(pending.pop(), ())

@@ -14,7 +14,7 @@ import torch
 
 from batchmove._core import patterns
 from batchmove._core.errors import UsageError, warn
-from batchmove._core.inspect import Place, survey
+from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, dotted, escape, show, type_name
 from batchmove._core.routes import Kind
 from batchmove._mover import PLAIN
@@ -116,8 +116,8 @@ def _is_whole(place: Place) -> bool:
         return (type(obj) is list and bool(place.path)) or (
             len(_types(obj)) <= 1 and (bool(place.path) or type(obj) is list)
         )
-    is_foreign = bool(place.path) and place.route.opener.guessed  # such as an image, with its own bookkeeping
-    return is_foreign and not any(p.route.kind in (Kind.TENSOR, Kind.ARRAY) for p in survey(obj, PLAIN._routes))
+    is_foreign = bool(place.path) and place.route.handler.traits.is_guess  # such as an image, with its own bookkeeping
+    return is_foreign and not any(p.route.kind in (Kind.TENSOR, Kind.ARRAY) for p in places_in(obj, PLAIN._routes))
 
 
 def _types(values: Any) -> list[str]:
@@ -192,7 +192,7 @@ class _Auditor:
     def _check(self, sample: Any, reasons: list[str]) -> _Structure:
         kinds: dict[Path, set[str]] = collections.defaultdict(set)
         general: dict[Path, tuple[Path, bool]] = {}  # each path with * for the items of a list, and if it is one
-        for place in survey(sample, PLAIN._routes, self._rule, enter=lambda place: not _is_whole(place)):
+        for place in places_in(sample, PLAIN._routes, self._rule, enter=lambda place: not _is_whole(place)):
             path, obj = place.path, place.obj
             parent, in_list = general[path[:-1]] if path else ((), False)
             pattern = (*parent, "*" if in_list else path[-1]) if path else ()

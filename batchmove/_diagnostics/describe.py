@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.inspect import Place, survey, tensors_in
+from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import Path, dotted, escape, type_name
 from batchmove._core.routes import Kind, Routes
-from batchmove._handlers.objects import Resource
-from batchmove._handlers.user import Registered
+from batchmove._handlers.plain_objects import Resource
+from batchmove._handlers.user import UserHandler
 from batchmove._move import devices
 from batchmove._move.own_to import Shield, can_shield
 from batchmove._mover import PLAIN, Mover, Options, mover_for
@@ -62,7 +62,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
     def enter(place: Place) -> bool:
         obj = place.obj
         is_values = type(obj) in (list, tuple) and routes.opening.holds_only_values(obj)
-        return not is_values and not (place.kept and len(place.route.opener.flatten(obj)) > 1000)
+        return not is_values and not (place.kept and len(place.route.handler.flatten(obj)) > 1000)
 
     def add(place: Place, remark: str) -> None:
         node = nodes[place.path] = _Node(place, remark)
@@ -75,7 +75,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
                 counted[id(place.obj)] = place.obj
                 totals[str(place.obj.device)] += nbytes(place.obj)
 
-    for place in survey(batch, routes, mover._moving, enter=enter, verb="describe"):
+    for place in places_in(batch, routes, mover._moving, enter=enter, verb="describe"):
         if not place.kept and place.first_seen is None:
             stays |= _left_behind(place, routes)
         add(place, _remark(place, routes, stays))
@@ -109,7 +109,7 @@ def size(count: float) -> str:
 def _left_behind(place: Place, routes: Routes) -> dict[Path, str]:
     """The tensors inside this object that moving would not touch, with the reason."""
     route = routes[type(place.obj)]
-    if isinstance(route.opener, Resource):
+    if isinstance(route.handler, Resource):
         reason = f"stays: {type_name(place.obj)} has __del__, so it is not copied; register a function for it"
         return {(*place.path, *inner.path): reason for inner in tensors_in(place.obj, routes)}
     if route.kind is not Kind.OWN_TO or route.call is None:
@@ -128,9 +128,9 @@ def _left_behind(place: Place, routes: Routes) -> dict[Path, str]:
 
 def _unshown(place: Place, routes: Routes) -> dict[str, Any]:
     """Attributes that hold tensors, but that the user's handler does not show."""
-    if not isinstance(place.route.opener, Registered) or place.first_seen is not None or place.kept:
+    if not isinstance(place.route.handler, UserHandler) or place.first_seen is not None or place.kept:
         return {}
-    children = place.route.opener.flatten(place.obj)
+    children = place.route.handler.flatten(place.obj)
     shown = {id(inner.obj) for inner in tensors_in(dict(children), routes)}
     others = {name: value for name, value in object_state.attributes(place.obj).items() if name not in children}
     return {n: v for n, v in others.items() if any(id(inner.obj) not in shown for inner in tensors_in(v, routes))}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from batchmove._core.errors import UsageError
-from batchmove._core.inspect import Place, survey, tensors_in
+from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import as_pattern, dotted, show, type_name
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_with
@@ -143,7 +143,7 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
         own = {
             name: value for name, value in vars(owner).items() if name not in ("_parameters", "_buffers", "_modules")
         }
-        for place in survey(own, PLAIN._routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()):
+        for place in places_in(own, PLAIN._routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()):
             if place.route.kind is Kind.TENSOR:
                 tensors.append((show(place.path), place.obj))
             elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:

@@ -26,8 +26,9 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import Path, escape, show
 from batchmove._core.routes import SHARED
-from batchmove._handlers.dispatch import built_in_routes
+from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._integrations.torchtext import pickling as torchtext_pickling
+from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._mover import PLAIN
 from batchmove._spawn import pickling
 
@@ -123,9 +124,9 @@ class _Encoder:
             return {"kind": "class", "class": _class_name(obj)}
         if cls is weakref.ref and id(obj()) in self._numbers:
             return {"kind": "weak", "to": self.number(obj())}
-        if cls is torchtext_pickling.DatasetView:
+        if cls is DatasetView:
             return {"kind": "dataset", "fields": self.number(obj.layout())}
-        if built_in_routes()[cls] is SHARED:
+        if BUILT_IN_ROUTES[cls] is SHARED:
             return {"kind": "left out", "class": _class_name(cls)}
         return None if _is_transparent(cls) else _pickled(obj)
 
@@ -149,7 +150,7 @@ class _Encoder:
 
 def _is_transparent(cls: Any) -> bool:
     """Whether an instance is nothing but its items and attributes, and harmless to make and to drop."""
-    if object_state.definer(cls, "__del__") or built_in_routes()[cls] is SHARED:
+    if object_state.definer(cls, "__del__") or BUILT_IN_ROUTES[cls] is SHARED:
         return False
     if object_state.container_base(cls) is not None:
         return True
@@ -269,7 +270,7 @@ class _Decoder:
             target = self.build(node["to"], path)
             return weakref.ref(target) if type(target).__weakrefoffset__ else None
         if kind == "dataset":
-            return torchtext_pickling.DatasetView(None, self.build(node["fields"], path))
+            return DatasetView(None, self.build(node["fields"], path))
         if kind == "pickle" and self._trust:
             return pickle.loads(data)
         cls = self._class(node)

@@ -1,1 +1,1 @@
-"""The built-in handlers, a file per family, and the dispatch that chooses among them."""
+"""The handlers for Python's own kinds of object and for users' types, and the dispatch that chooses among all."""

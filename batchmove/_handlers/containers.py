@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.routes import Children, Opener
+from batchmove._core.handler import Children, ExtendedHandler, Traits
 
 
 class Attribute(NamedTuple):
@@ -30,9 +30,9 @@ def new_attributes(values: Mapping[str, Any], children: Children) -> dict[str, A
     return {name: children[Attribute(name) if Attribute(name) in children else name] for name in values}
 
 
-class Dict(Opener):
+class Dict(ExtendedHandler):
     name = "dict"
-    inline = dict
+    traits = Traits(inline=dict)
 
     def flatten(self, obj: Any) -> Children:
         return obj  # type: ignore[no-any-return]
@@ -41,7 +41,7 @@ class Dict(Opener):
         return dict(children)
 
 
-class DictLike(Opener):
+class DictLike(ExtendedHandler):
     name = "mapping"
 
     def flatten(self, obj: Any) -> Children:
@@ -53,7 +53,7 @@ class DictLike(Opener):
         return object_state.make(type(obj), object_state.settings(obj), items, values)
 
 
-class Chain(Opener):
+class Chain(ExtendedHandler):
     """A ChainMap, by its visible keys. An entry that an earlier map hides is under `(position, key)`."""
 
     name = "mapping"
@@ -83,9 +83,9 @@ class Chain(Opener):
         return object_state.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
 
 
-class Sequence(Opener):
+class Sequence(ExtendedHandler):
     def __init__(self, name: str = "sequence", inline: type | None = None) -> None:
-        self.name, self.inline = name, inline
+        self.name, self.traits = name, Traits(inline=inline)
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
         return dict(enumerate(object_state.contents(obj)))
@@ -122,7 +122,8 @@ class NamedTupleLike(Sequence):
 
 
 class Set(Sequence):
-    inert = False  # members are hashed
+    def __init__(self) -> None:
+        self.name, self.traits = "set", Traits(rebuild_reads_values=True)  # members are hashed
 
     def _keyed(self, obj: Any) -> dict[Hashable, Any]:
         return dict(enumerate(sorted(object_state.contents(obj), key=_set_order)))
@@ -138,7 +139,7 @@ def _set_order(item: Any) -> tuple[Any, ...]:
     return ()
 
 
-def container_opener(cls: type) -> Opener | None:
+def container_handler(cls: type) -> ExtendedHandler | None:
     base = object_state.container_base(cls)
     if base is None:
         return Chain() if issubclass(cls, ChainMap) else None
@@ -149,7 +150,7 @@ def container_opener(cls: type) -> Opener | None:
     if issubclass(base, Mapping):
         return DictLike()
     if base in (set, frozenset):
-        return Set("set")
+        return Set()
     for names in ("_fields", "__match_args__"):  # the second is for C types, such as torch.return_types
         if base is tuple and object_state.definer(cls, names):
             return NamedTupleLike(tuple(getattr(cls, names)))

@@ -1,143 +1,109 @@
-"""Choose the handler for a type. The order is the one in docs/custom-types.md."""
+"""Choose the route for a type, in the six steps that docs/custom-types.md lists."""
 
-import array
-import enum
-import functools
-import logging
-import numbers
-import pathlib
-import threading
-import types
-from collections import UserString
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import data
 
 from batchmove._core import object_state
-from batchmove._core.handler import Handler
-from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Opener, Route, Routes, SharedState
-from batchmove._handlers import containers, objects, tensors, user
-from batchmove._integrations import huggingface, pyg, tensordict
-from batchmove._integrations import pytree as pytrees
-from batchmove._integrations.torchtext import batch as torchtext
-from batchmove._registry import Registry, Snapshot
-
-# By name, so that no optional library is imported.
-_BUILT_IN: dict[str, Callable[[type], Opener]] = {
-    "torch.nn.utils.rnn.PackedSequence": lambda cls: tensors.PackedSequence(),
-    "torchtext.data.batch.Batch": lambda cls: torchtext.Batch(),
-    "torchtext.legacy.data.batch.Batch": lambda cls: torchtext.Batch(),
-    "torch_geometric.data.data.BaseData": lambda cls: pyg.Data(),
-    "transformers.tokenization_utils_base.BatchEncoding": lambda cls: objects.Wrapper(cls, ("_n_sequences",)),
-    "transformers.feature_extraction_utils.BatchFeature": lambda cls: objects.Wrapper(cls, ("skip_tensor_conversion",)),
-    "transformers.utils.generic.ModelOutput": lambda cls: containers.DictLike(),
-    "transformers.cache_utils.Cache": lambda cls: huggingface.Cache(),
-    "transformers.cache_utils.CacheLayerMixin": lambda cls: huggingface.Cache(),
-    "tensordict._td.TensorDict": lambda cls: tensordict.TensorDict(),
-    "tensordict._lazy.LazyStackedTensorDict": lambda cls: tensordict.LazyStack(),
-}
-_SHARED = (
-    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-    *(data.Dataset, data.DataLoader, data.Sampler),
-    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
-    *(functools.partial, Iterator, enum.Enum, logging.Logger, threading.Thread, SharedState),
-)
-_SHARED_NAMES = {
-    "datasets.arrow_dataset.Dataset",
-    "lightning.pytorch.trainer.trainer.Trainer",
-    "pytorch_lightning.trainer.trainer.Trainer",
-}
-_EMPTY = Registry()
-_SHARED_TORCHTEXT = {"RawField", "Vocab", "Vectors", "Iterator"}
-_TEXT_AND_NUMBERS = (str, bytes, bytearray, numbers.Number, np.generic)
-_VALUES = (range, memoryview, array.array, UserString, torch.Size, pathlib.PurePath, type(None))
+from batchmove._core.handler import ExtendedHandler, Handler
+from batchmove._core.integration import Integration, library_of, passes
+from batchmove._core.registrations import Registrations
+from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Route, Routes, opened_by
+from batchmove._handlers import containers, custom_collections, plain_objects, records, user
+from batchmove._handlers.fields import Fields, FieldsHandler
+from batchmove._handlers.values import SHARED_TYPES, TEXT_AND_NUMBERS, VALUE_TYPES
 
 
-def routes_of(registry: Registry) -> Routes:
+def make_routes(registrations: Registrations, integrations: Sequence[Integration]) -> Routes:
     """The routes for moving. Those for every other operation are its `.opening`."""
-    snapshot = registry._snapshot
-    routes = snapshot.routes
-    if routes is None:
-        opening = Routes(functools.partial(_resolve, snapshot, moving=False))
-        routes = snapshot.routes = Routes(functools.partial(_resolve, snapshot, moving=True), opening)
-    return routes
+    opening = Routes(_Dispatch(registrations, integrations, moving=False).route)
+    return Routes(_Dispatch(registrations, integrations, moving=True).route, opening)
 
 
-def built_in_routes() -> Routes:
-    """For seeing an object as Python stores it, whatever the user has registered."""
-    return routes_of(_EMPTY).opening
+class _Dispatch:
+    """Unless it is for `moving`, it passes over functions and `.to` methods, which can do nothing else."""
 
+    def __init__(self, registrations: Registrations, integrations: Sequence[Integration], moving: bool) -> None:
+        self._registrations, self._integrations, self._moving = registrations, integrations, moving
 
-def _resolve(snapshot: Snapshot, cls: type, moving: bool) -> Route:
-    to_owner = object_state.definer(cls, "to") if user.has_own_to(cls) else None
-    own_to = None
-    moves_only = False
-    for base in cls.__mro__:
-        handler = snapshot.find(base)
-        if handler is not None and not isinstance(handler, Handler):
-            if moving and own_to is None:
-                return Route(Kind.FUNCTION, "registered function", call=user.call_function(handler))
-            moves_only, handler = True, None
-        route = _opened(user.Registered(handler, cls)) if handler is not None else _built_in(cls, base)
-        if route is not None:
-            # A library's `.to` does not outrank our handler for that same library.
-            if moving and own_to is not None and (handler is not None or _library(own_to) != _library(base)):
-                return _own_to(cls)
-            return route
-        if base is to_owner:
-            own_to = base
+    def route(self, cls: type) -> Route:
+        return (
+            self._registration(cls)
+            or self._shared_state(cls)
+            or self._own_to(cls)
+            or self._pytree(cls)
+            or _shape(cls)
+            or self._any_object(cls)
+        )
 
-    if _is_shared(cls):
-        return SHARED
-    opener = pytrees.pytree_opener(cls) or _by_shape(cls)
-    if opener is not None and object_state.definer(cls, "__del__"):
-        return _opened(objects.Resource(opener))
-    if moving and own_to is not None:
-        return _own_to(cls)
-    if opener is not None:
-        return _opened(opener)
-    if (moves_only or own_to is not None) and not issubclass(cls, _TEXT_AND_NUMBERS + _VALUES):
-        return Route(Kind.OPAQUE, "opaque")
-    return VALUE
-
-
-def _built_in(cls: type, base: type) -> Route | None:
-    if base is torch.Tensor:
-        return TENSOR
-    if base is np.ndarray:
-        return ARRAY
-    # A tensorclass has no common base, and is given a `.to` unless its author wrote one.
-    if "_is_tensorclass" in vars(base) and _library(vars(base).get("to")) in ("tensordict", ""):
-        return _opened(tensordict.TensorClass())
-    make = _BUILT_IN.get(object_state.full_name(base))
-    return None if make is None else _opened(make(cls))
-
-
-def _by_shape(cls: type) -> Opener | None:
-    if issubclass(cls, _VALUES):
+    def _registration(self, cls: type) -> Route | None:
+        """The user's or a built-in one, for the nearest class in the MRO."""
+        to_owner = user.owner_of_to(cls) if self._moving else None
+        nearer_to = None
+        for base in cls.__mro__:
+            registered = self._registrations.find(base)
+            if isinstance(registered, Handler):
+                return _by_own_to(cls) if nearer_to else opened_by(_adapted(registered, cls))
+            if registered is not None and self._moving and not nearer_to:
+                return Route(Kind.FUNCTION, "registered function", call=user.call_function(registered))
+            if route := self._built_in(cls, base):
+                # A library's `.to` does not outrank our handler for that same library.
+                return _by_own_to(cls) if nearer_to and library_of(nearer_to) != library_of(base) else route
+            if base is to_owner:
+                nearer_to = base
         return None
-    if issubclass(cls, _TEXT_AND_NUMBERS):
-        return objects.Plain(cls) if cls.__dictoffset__ else None
-    return containers.container_opener(cls) or objects.object_opener(cls)
+
+    def _built_in(self, cls: type, base: type) -> Route | None:
+        if base is torch.Tensor or base is np.ndarray:
+            return TENSOR if base is torch.Tensor else ARRAY
+        for integration in self._integrations:
+            for test, make_handler in integration.handlers.items():
+                if passes(base, test):
+                    return opened_by(make_handler(cls))
+        return None
+
+    def _shared_state(self, cls: type) -> Route | None:
+        tests = [test for integration in self._integrations for test in integration.shared]
+        is_shared = issubclass(cls, SHARED_TYPES) or any(passes(base, t) for base in cls.__mro__ for t in tests)
+        return SHARED if is_shared else None
+
+    def _own_to(self, cls: type) -> Route | None:
+        # A `.to` runs on a copy, and an object with `__del__` must not be copied.
+        owns_resource = object_state.definer(cls, "__del__") and object_state.has_attributes(cls)
+        return _by_own_to(cls) if self._moving and user.owner_of_to(cls) and not owns_resource else None
+
+    def _pytree(self, cls: type) -> Route | None:
+        found = (integration.pytree(cls) for integration in self._integrations if integration.pytree)
+        return _opened_with_care(cls, next(filter(None, found), None))
+
+    def _any_object(self, cls: type) -> Route:
+        if issubclass(cls, VALUE_TYPES) or (issubclass(cls, TEXT_AND_NUMBERS) and not cls.__dictoffset__):
+            return VALUE
+        if route := _opened_with_care(cls, plain_objects.Plain(cls) if object_state.has_attributes(cls) else None):
+            return route
+        can_move = user.owner_of_to(cls) or any(self._registrations.find(base) for base in cls.__mro__)
+        return Route(Kind.OPAQUE, "opaque") if can_move else VALUE
 
 
-def _is_shared(cls: type) -> bool:
-    return (
-        issubclass(cls, _SHARED)
-        or any(object_state.full_name(base) in _SHARED_NAMES for base in cls.__mro__)
-        or bool(object_state.torchtext_kind(cls) & _SHARED_TORCHTEXT)
-    )
+def _shape(cls: type) -> Route | None:
+    if issubclass(cls, VALUE_TYPES + TEXT_AND_NUMBERS):
+        return None
+    handler = containers.container_handler(cls) or custom_collections.collection_handler(cls)
+    return _opened_with_care(cls, handler or records.record_handler(cls))
 
 
-def _opened(opener: Opener) -> Route:
-    return Route(Kind.OPEN, opener.name, opener, inline=opener.inline)
+def _opened_with_care(cls: type, handler: ExtendedHandler | None) -> Route | None:
+    """The route for a handler that the user did not ask for, and that must not copy the owner of a resource."""
+    if handler is None:
+        return None
+    return opened_by(plain_objects.Resource(handler) if object_state.definer(cls, "__del__") else handler)
 
 
-def _own_to(cls: type) -> Route:
+def _adapted(handler: Handler[Any], cls: type) -> ExtendedHandler:
+    return FieldsHandler(handler, cls) if isinstance(handler, Fields) else user.UserHandler(handler)
+
+
+def _by_own_to(cls: type) -> Route:
     return Route(Kind.OWN_TO, "its own .to", call=user.call_own_to(cls))
-
-
-def _library(thing: object) -> str:
-    return getattr(thing, "__module__", "").partition(".")[0]

@@ -1,4 +1,4 @@
-"""Rows of tensors and arrays of every layout, and `PackedSequence`."""
+"""Rows of tensors and arrays of every layout."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils import rnn
 
 from batchmove._core.errors import Refusal
-from batchmove._core.patterns import Rule
-from batchmove._core.routes import Bounds, Children, Opener
+from batchmove._core.handler import Bounds
 
 
 def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -62,37 +60,3 @@ def _nested_rows(value: torch.Tensor, axis: int) -> list[torch.Tensor]:
     if axis != 0:
         raise Refusal(f"a nested tensor has its samples on axis 0, not {axis}. Correct its dims rule.")
     return list(value.unbind())
-
-
-class PackedSequence(Opener):
-    """`batch_sizes` is no child: torch needs it on the host."""
-
-    name = "PackedSequence"
-
-    def flatten(self, obj: Any) -> Children:
-        return {name: getattr(obj, name) for name in ("data", "sorted_indices", "unsorted_indices")}
-
-    def rebuild(self, obj: Any, children: Children) -> Any:
-        parts = children["data"], obj.batch_sizes, children["sorted_indices"], children["unsorted_indices"]
-        return tuple.__new__(type(obj), parts)
-
-    def count(self, obj: Any, axis: int) -> int:
-        return int(obj.batch_sizes[0])
-
-    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        sequences = _unpack(obj)
-        return [_pack(obj, sequences[a:b], obj.sorted_indices is None) for a, b in itertools.pairwise(bounds)]
-
-    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
-        sequences = [sequence for shard in shards for sequence in _unpack(shard)]
-        in_order = all(len(a) >= len(b) for a, b in itertools.pairwise(sequences))
-        return _pack(shards[0], sequences, in_order and shards[0].sorted_indices is None)
-
-
-def _unpack(packed: rnn.PackedSequence) -> list[torch.Tensor]:
-    padded, lengths = rnn.pad_packed_sequence(packed, batch_first=True)
-    return [row[:length] for row, length in zip(padded, lengths.tolist(), strict=True)]
-
-
-def _pack(like: Any, sequences: list[torch.Tensor], is_sorted: bool) -> Any:
-    return tuple.__new__(type(like), rnn.pack_sequence(sequences, enforce_sorted=is_sorted))

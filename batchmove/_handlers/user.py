@@ -1,7 +1,6 @@
 """Users' handlers, functions and `.to` methods, adapted to what the traversals call."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,27 +8,21 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import Refusal
-from batchmove._core.handler import Fields, Handler
+from batchmove._core.handler import FIRST_AXIS, Along, Children, ExtendedHandler, Handler, Samples, Traits, defines
 from batchmove._core.paths import type_name
-from batchmove._core.patterns import Rule, compile_rule
-from batchmove._core.routes import Bounds, Children, Opener
-from batchmove._registry import defines
 
 Call = Callable[[Any, torch.device, bool], Any]
 
 
-class Registered(Opener):
-    inert = False
+class UserHandler(ExtendedHandler):
+    """Adapts a user's `Handler`, and checks what it returns."""
 
-    def __init__(self, handler: Handler[Any], cls: type) -> None:
+    traits = Traits(rebuild_reads_values=True)
+
+    def __init__(self, handler: Handler[Any]) -> None:
         self.handler = handler
         self.name = f"{type_name(handler)} handler"
-        self._counts = defines(handler, "size")
-        self._axes: Rule | None = None
-        if isinstance(handler, Fields):
-            self.keeps, self._axes = compile_rule(handler._keep), compile_rule(handler._dims)
-            properties = any(isinstance(getattr(cls, name, None), property) for name in handler._names)
-            self.inert = type(handler) is Fields and not properties
+        self._samples = Samples.OWN if defines(handler, "size") else Samples.IN_CHILDREN
 
     def flatten(self, obj: Any) -> Children:
         children = self.handler.flatten(obj)
@@ -43,16 +36,16 @@ class Registered(Opener):
             raise Refusal(f"rebuild of its {self.name} must return a new object, and leave the old one alone.")
         return new
 
-    def axes(self, obj: Any) -> Rule | None:
-        return self._axes
+    def samples(self, obj: Any, along: Along) -> Samples:
+        return self._samples
 
-    def count(self, obj: Any, axis: int) -> int | None:
-        return int(self.handler.size(obj)) if self._counts else None
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
+        return int(self.handler.size(obj))
 
-    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        return [self.handler.take(obj, start, stop) for start, stop in itertools.pairwise(bounds)]
+    def take(self, obj: Any, start: int, stop: int, along: Along = FIRST_AXIS) -> Any:
+        return self.handler.take(obj, start, stop)
 
-    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
         return self.handler.concat(shards)
 
 
@@ -66,10 +59,10 @@ def call_function(function: Callable[[Any, Any], Any]) -> Call:
     return call
 
 
-def has_own_to(cls: type) -> bool:
-    """Whether `to` is a method, and not a field that happens to have the name."""
+def owner_of_to(cls: type) -> type | None:
+    """The class that gives `cls` a method `to`. A field that happens to have the name does not count."""
     owner = object_state.definer(cls, "to")
-    return owner is not None and callable(getattr(owner, "to", None))
+    return owner if callable(getattr(owner, "to", None)) else None
 
 
 def call_own_to(cls: Any) -> Call:

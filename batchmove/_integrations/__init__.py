@@ -1,1 +1,21 @@
-"""What we know of other libraries."""
+"""What we know of other libraries. To add one, write a file that defines an `INTEGRATION`, and list it here.
+
+Classes are matched by name, so none of these files imports its library.
+"""
+
+from batchmove._core.registrations import Registrations
+from batchmove._handlers.dispatch import make_routes
+from batchmove._integrations import huggingface, lightning, packed_sequence, pyg, pytree, tensordict, torchtext
+
+INTEGRATIONS = (
+    huggingface.INTEGRATION,
+    lightning.INTEGRATION,
+    packed_sequence.INTEGRATION,
+    pyg.INTEGRATION,
+    pytree.INTEGRATION,
+    tensordict.INTEGRATION,
+    torchtext.INTEGRATION,
+)
+
+BUILT_IN_ROUTES = make_routes(Registrations(), INTEGRATIONS).opening
+"""For opening a batch whatever the user has registered."""

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
+from batchmove._core.handler import Children, ExtendedHandler
+from batchmove._core.integration import Integration
 from batchmove._core.patterns import Pattern, Rule, compile_rule
-from batchmove._core.routes import Children, Opener
+from batchmove._handlers.containers import DictLike
+from batchmove._handlers.custom_collections import Wrapper
 
 
-class Cache(Opener):
+class Cache(ExtendedHandler):
     """A key-value cache, or one of its layers. Its flags and counters are no data, and its layers no samples."""
 
     name = "cache"
@@ -23,7 +26,7 @@ class Cache(Opener):
             new.device, new.dtype = children["keys"].device, children["keys"].dtype
         return new
 
-    def axes(self, obj: Any) -> Rule | None:
+    def own_dims(self, obj: Any) -> Rule | None:
         lists = (name for name, value in self.flatten(obj).items() if isinstance(value, list))
         return compile_rule(Pattern("dims", (name, "*"), 0) for name in lists)
 
@@ -32,3 +35,15 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(_is_data, value.values() if isinstance(value, dict) else value))
     return isinstance(value, torch.Tensor) or type(value).__module__.startswith("transformers.")
+
+
+INTEGRATION = Integration(
+    handlers={
+        "transformers.tokenization_utils_base.BatchEncoding": lambda cls: Wrapper(cls, ("_n_sequences",)),
+        "transformers.feature_extraction_utils.BatchFeature": lambda cls: Wrapper(cls, ("skip_tensor_conversion",)),
+        "transformers.utils.generic.ModelOutput": lambda cls: DictLike(),
+        "transformers.cache_utils.Cache": lambda cls: Cache(),
+        "transformers.cache_utils.CacheLayerMixin": lambda cls: Cache(),
+    },
+    shared=["datasets.arrow_dataset.Dataset"],
+)

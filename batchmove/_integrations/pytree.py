@@ -7,14 +7,15 @@ from typing import Any
 from torch.utils import _pytree
 
 from batchmove._core import object_state
-from batchmove._core.routes import Children, Opener
+from batchmove._core.handler import Children, ExtendedHandler, Traits
+from batchmove._core.integration import Integration, library_of
 
 _Flatten = Callable[[Any], tuple[Sequence[Any], Any, Sequence[Hashable] | None]]
 
 
-class Pytree(Opener):
+class Pytree(ExtendedHandler):
     name = "pytree"
-    inert = False
+    traits = Traits(rebuild_reads_values=True)
 
     def __init__(self, flatten: _Flatten, unflatten: Callable[[list[Any], Any], Any]) -> None:
         self._flatten, self._unflatten = flatten, unflatten
@@ -30,13 +31,13 @@ class Pytree(Opener):
         return self._unflatten(list(children.values()), self._flatten(obj)[1])
 
 
-def pytree_opener(cls: type) -> Opener | None:
-    if cls.__module__.partition(".")[0] in ("builtins", "collections", "torch"):
+def _registered(cls: type) -> ExtendedHandler | None:
+    if library_of(cls) in ("builtins", "collections", "torch"):
         return None  # the libraries' own registrations, which lose state that ours keep
     return _from_torch(cls) or _from_optree(cls)
 
 
-def _from_torch(cls: type) -> Opener | None:
+def _from_torch(cls: type) -> ExtendedHandler | None:
     node = _pytree.SUPPORTED_NODES.get(cls)
     if node is None:
         return None
@@ -51,7 +52,7 @@ def _from_torch(cls: type) -> Opener | None:
     return Pytree(flatten, node.unflatten_fn)
 
 
-def _from_optree(cls: type) -> Opener | None:
+def _from_optree(cls: type) -> ExtendedHandler | None:
     # optree's public lookup needs the namespace, which only the user knows.
     nodes = getattr(sys.modules.get("optree.registry"), "_NODETYPE_REGISTRY", {})
     node = next((node for node in list(nodes.values()) if node.type is cls), None)
@@ -63,3 +64,6 @@ def _from_optree(cls: type) -> Opener | None:
         return list(children), context, list(keys[0]) if keys and keys[0] is not None else None
 
     return Pytree(flatten, lambda children, context: node.unflatten_func(context, children))
+
+
+INTEGRATION = Integration(pytree=_registered)

@@ -8,28 +8,32 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import Refusal
-from batchmove._core.patterns import Rule
-from batchmove._core.routes import Bounds, Children, Opener
+from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
+from batchmove._core.integration import Integration, library_of
 
 
-class _Collection(Opener):
+class _Collection(ExtendedHandler):
     """Cutting and joining are tensordict's own, which keep `batch_size` and the names right."""
 
     name = "tensordict"
 
-    def count(self, obj: Any, axis: int) -> int | None:
-        return int(obj.batch_size[axis]) if -len(obj.batch_size) <= axis < len(obj.batch_size) else None
+    def samples(self, obj: Any, along: Along) -> Samples:
+        has_the_axis = -len(obj.batch_size) <= along.axis < len(obj.batch_size)
+        return Samples.OWN if has_the_axis else Samples.IN_CHILDREN
 
-    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        if rule is not None and any(set(p.steps[used:]) - {"**"} and p.steps[used] != "**" for p, used in rule.cursors):
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
+        return int(obj.batch_size[along.axis])
+
+    def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        if along.rule is not None and along.rule.points_inside:
             raise Refusal(
                 "a dims pattern points inside it, but its entries are cut together. Take that entry out of it."
             )
-        before = (slice(None),) * (axis % len(obj.batch_size))
+        before = (slice(None),) * (along.axis % len(obj.batch_size))
         return [obj[(*before, slice(a, b))] for a, b in itertools.pairwise(bounds)]
 
-    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
-        return torch.cat(list(shards), axis)
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
+        return torch.cat(list(shards), along.axis)
 
 
 class TensorDict(_Collection):
@@ -70,14 +74,28 @@ class TensorClass(_Collection):
 
     def flatten(self, obj: Any) -> Children:
         inner = vars(obj)["_tensordict"]
-        return {**_opener(inner).flatten(inner), **vars(obj)["_non_tensordict"]}
+        return {**_handler(inner).flatten(inner), **vars(obj)["_non_tensordict"]}
 
     def rebuild(self, obj: Any, children: Children) -> Any:
         inner, others = vars(obj)["_tensordict"], vars(obj)["_non_tensordict"]
-        opener = _opener(inner)
-        inner = opener.rebuild(inner, {key: children[key] for key in opener.flatten(inner)})
+        handler = _handler(inner)
+        inner = handler.rebuild(inner, {key: children[key] for key in handler.flatten(inner)})
         return object_state.clone(obj, _tensordict=inner, _non_tensordict={key: children[key] for key in others})
 
 
-def _opener(inner: Any) -> Opener:
+def _handler(inner: Any) -> ExtendedHandler:
     return LazyStack() if "tensordicts" in vars(inner) else TensorDict()
+
+
+def _is_tensorclass(cls: type) -> bool:
+    """They have no common base. Each is given a `.to`, unless its author wrote one, which we then leave to it."""
+    return "_is_tensorclass" in vars(cls) and library_of(vars(cls).get("to")) in ("tensordict", "")
+
+
+INTEGRATION = Integration(
+    handlers={
+        "tensordict._td.TensorDict": lambda cls: TensorDict(),
+        "tensordict._lazy.LazyStackedTensorDict": lambda cls: LazyStack(),
+        _is_tensorclass: lambda cls: TensorClass(),
+    }
+)

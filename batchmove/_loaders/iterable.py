@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, require_choice, warn
 from batchmove._core.paths import type_name
-from batchmove._integrations.torchtext.pickling import stock_class
+from batchmove._integrations.torchtext.classes import stock_class
 from batchmove._loaders import plan
 from batchmove._loaders.base import END, Loader, global_seed, reseeded, seeded
 from batchmove._loaders.position import Cursor

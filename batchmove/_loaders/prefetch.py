@@ -45,7 +45,7 @@ class _ReadAhead(Move):
 
     def finish(self) -> None:
         super().finish()
-        if self._again:  # users' code is about to see the results
+        if self.again:  # users' code is about to see the results
             self._side_upload.hand_over()
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:

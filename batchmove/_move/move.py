@@ -7,7 +7,7 @@ import torch
 
 from batchmove._core import walk
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.inspect import survey
+from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
@@ -110,7 +110,7 @@ class Move(walk.Walk):
             return
         # A wildcard is at fault only if it really matches something in there.
         inside = [pattern.steps[used:] for pattern, used in keeps if not {"*", "**"} & {*pattern.steps[: used + 1]}]
-        places = survey(obj, self.routes, rule, enter=lambda place: place.rule is not None)
+        places = places_in(obj, self.routes, rule, enter=lambda place: place.rule is not None)
         inside += [p.path for p in places if p.rule and p.rule.keep and not _is_own_rule(p.rule, rule)][:1]
         if inside:
             raise Refusal(
@@ -127,7 +127,7 @@ def _is_own_rule(found: Rule, given: Rule) -> bool:
 
 def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Exception) -> None:
     """Explain a failed move to MPS, if a float64 tensor is the reason."""
-    for place in survey(batch, routes, rule, enter=lambda place: not place.kept):
+    for place in places_in(batch, routes, rule, enter=lambda place: not place.kept):
         if isinstance(place.obj, torch.Tensor) and not place.kept:
             cast = place.rule.dtype if place.rule and place.obj.is_floating_point() else None
             if (cast or place.obj.dtype) is torch.float64:

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from batchmove._core.inspect import survey
+from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route
 from batchmove._core.walk import HUGE, Walk
-from batchmove._handlers.dispatch import built_in_routes
-from batchmove._handlers.objects import Resource
+from batchmove._handlers.plain_objects import Resource
+from batchmove._integrations import BUILT_IN_ROUTES
 
 
 class _Rebuild(Walk):
@@ -19,9 +19,9 @@ class _Rebuild(Walk):
     verb = "copy"
 
     def __init__(self) -> None:
-        super().__init__(built_in_routes(), lambda tensor, dtype=None: tensor)
+        super().__init__(BUILT_IN_ROUTES, lambda tensor, dtype=None: tensor)
 
-    def stuck(self, reason: str) -> None:
+    def left_behind(self, reason: str) -> None:
         pass
 
 
@@ -37,17 +37,17 @@ class Shield(_Rebuild):
         self.large_parts: list[tuple[Path, Any, int]] = []
         self.copy = self.run(obj, None)
 
-    def _open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
-        before = self._items
+    def open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
+        before = self.items_seen
         self._originals[id(obj)] = obj
-        new = super()._open(obj, route, rule, ident)
-        if self._items - before > HUGE:
-            self.large_parts.append((self.path, obj, self._items - before))
+        new = super().open(obj, route, rule, ident)
+        if self.items_seen - before > HUGE:
+            self.large_parts.append((self.path, obj, self.items_seen - before))
         return new
 
     def restore(self, result: Any) -> Any:
         """`result`, with the originals in place of the copies that nothing was done to."""
-        pairs = {id(self._built[key]): (self._built[key], old) for key, old in self._originals.items()}
+        pairs = {id(self.built[key]): (self.built[key], old) for key, old in self._originals.items()}
         if type(result) is type(self._obj) and id(self._obj) in self._originals:
             pairs[id(result)] = result, self._obj
         while changed := [key for key, (new, old) in pairs.items() if not self._same(new, old, pairs)]:
@@ -60,8 +60,8 @@ class Shield(_Rebuild):
         return walk.run(result, None)
 
     def _same(self, new: Any, old: Any, unchanged: dict[int, tuple[Any, Any]]) -> bool:
-        opener = self.routes[type(old)].opener
-        now, before = opener.flatten(new), opener.flatten(old)
+        handler = self.routes[type(old)].handler
+        now, before = handler.flatten(new), handler.flatten(old)
         return list(now) == list(before) and all(
             a is b or (id(a) in unchanged and unchanged[id(a)][1] is b)
             for a, b in zip(now.values(), before.values(), strict=True)
@@ -70,5 +70,5 @@ class Shield(_Rebuild):
 
 def can_shield(obj: Any) -> bool:
     """Whether the copy would share nothing that a `.to` could move in place."""
-    places = survey(obj, built_in_routes())
-    return not any(isinstance(p.obj, torch.nn.Module) or isinstance(p.route.opener, Resource) for p in places)
+    places = places_in(obj, BUILT_IN_ROUTES)
+    return not any(isinstance(p.obj, torch.nn.Module) or isinstance(p.route.handler, Resource) for p in places)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from batchmove._core.errors import warn
-from batchmove._core.inspect import survey, tensors_in
+from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
 from batchmove._core.patterns import Pattern, compile_rule, unmatched_message
 from batchmove._core.routes import Kind, Routes
@@ -21,7 +21,7 @@ _MEMORY = 1024
 def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
     waiting = dict.fromkeys(pattern for pattern in patterns if not pattern.matches_everything)
     rule = compile_rule(waiting)
-    for place in survey(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
+    for place in places_in(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
         if place.rule is not None:
             # Below a kept part we do not look, so give the benefit of the doubt.
             unseen = place.kept and place.route.kind is Kind.OPEN
@@ -31,14 +31,14 @@ def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> N
         if not waiting:
             return
     rule = compile_rule(pattern for pattern in patterns if pattern.option == "keep")
-    places = survey(batch, routes, rule, enter=lambda place: not place.kept and len(place.path) < 8)
+    places = places_in(batch, routes, rule, enter=lambda place: not place.kept and len(place.path) < 8)
     paths = [place.path for place in itertools.islice(places, 2000)]
     for pattern in waiting:
         warn(unmatched_message(pattern, paths))
 
 
 def _how_to_skip(batch: Any, path: Path, routes: Routes) -> str:
-    for place in survey(batch, routes, enter=lambda place: place.path == path[: len(place.path)] != path):
+    for place in places_in(batch, routes, enter=lambda place: place.path == path[: len(place.path)] != path):
         if place.path == path[: len(place.path)] != path and routes[type(place.obj)].call is not None:
             name = type_name(place.obj)
             return f"It is copied to shield it from {name}.to. Register Fields(...) for {name} instead."

@@ -25,6 +25,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import Path, dotted, type_name
 from batchmove._integrations.torchtext import pickling as torchtext_pickling
+from batchmove._integrations.torchtext.classes import torchtext_kind
 from batchmove._pickles import lasting
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -141,7 +142,7 @@ def _belongs_outside(cls: type) -> bool:
     return (
         issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | np.ndarray | Portable)
         or torchtext_pickling.needs_help(cls)
-        or "Vocab" in object_state.torchtext_kind(cls)
+        or "Vocab" in torchtext_kind(cls)
         or any(
             str(base.__module__).startswith("multiprocessing.") or str(base.__module__).endswith(".trainer.trainer")
             for base in cls.__mro__

@@ -10,6 +10,7 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import Refusal
+from batchmove._core.handler import Along
 from batchmove._core.paths import Path, reraise, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED, Routes
@@ -35,7 +36,7 @@ class Concat:
         firsts = [next(root.leaves(), root).obj for root in roots]
         self._repeats = len(shards) == 1 or all(first is firsts[0] for first in firsts)
         try:
-            return self._join(shards, [root if root.opener or root.rows is not None else None for root in roots], ())
+            return self._join(shards, [root if root.handler or root.rows is not None else None for root in roots], ())
         except Exception as error:
             reraise(error, self.verb, self._at)
 
@@ -80,15 +81,15 @@ class Concat:
         if key in self._done:
             return self._done[key]
 
-        opener = first.opener
-        if opener is None:
+        handler = first.handler
+        if handler is None:
             joined = join_rows(values, first.axis)
         elif first.whole:
-            joined = opener.join(values, first.axis, first.rule)
+            joined = handler.concat(values, Along(first.axis, first.rule))
         elif first.rows is None and not self._repeats and self._is_shared(parts):
             joined = first.obj
         elif first.items is not None and self._holds_samples(parts):
-            joined = opener.with_items(first.obj, [item for part in parts for item in part.items or ()])
+            joined = handler.with_items(first.obj, [item for part in parts for item in part.items or ()])
         else:
             for part in parts:
                 if odd := part.children.keys() ^ first.children.keys():
@@ -105,17 +106,17 @@ class Concat:
         return joined
 
     def _rebuild(self, first: Part, children: dict[Any, Any], values: Sequence[Any]) -> Any:
-        opener = first.opener
-        assert opener is not None
+        handler = first.handler
+        assert handler is not None
         if all(children[name] is child for name, child in first.children.items()):
             return first.obj
-        joined = opener.rebuild(first.obj, children)
-        if opener.size_attribute is not None:
-            total = sum(getattr(value, opener.size_attribute, 0) for value in values)
-            object_state.assign(joined, {opener.size_attribute: total})
+        joined = handler.rebuild(first.obj, children)
+        if handler.traits.size_attribute is not None:
+            total = sum(getattr(value, handler.traits.size_attribute, 0) for value in values)
+            object_state.assign(joined, {handler.traits.size_attribute: total})
         if first not in self._shells:
             return joined
-        opener.become(self._shells[first], joined)
+        handler.rebuild_into(self._shells[first], joined)
         return self._shells[first]
 
     def _is_setting(self, owner: Part, value: Any) -> bool:
@@ -198,7 +199,7 @@ class Gather(Concat):
 
     def _is_setting(self, owner: Part, value: Any) -> bool:
         return isinstance(value, torch.Size | torch.dtype | torch.device) or (
-            type(value) is bool and owner.opener is not None and owner.opener.guessed
+            type(value) is bool and owner.handler is not None and owner.handler.traits.is_guess
         )
 
     def _join_values(self, values: Sequence[Any]) -> Any:

@@ -20,7 +20,7 @@ def _is_undecided(part: Part) -> bool:
 def _kind(part: Part, depth: int = 3) -> object:
     """What samples have in common, however much their sizes differ."""
     obj = part.obj
-    if part.opener is None and part.loops_to is None:
+    if part.handler is None and part.loops_to is None:
         return obj.ndim, obj.dtype
     if part.whole or not depth:
         return type(obj)
@@ -38,12 +38,12 @@ def _is_alike(part: Part) -> bool:
 
 def holds_records(part: Part) -> bool:
     inners = part.parts.values()
-    return bool(inners) and all(inner.opener and inner.items is None and not inner.whole for inner in inners)
+    return bool(inners) and all(inner.handler and inner.items is None and not inner.whole for inner in inners)
 
 
 def _holds_graphs(part: Part) -> bool:
     items = part.parts.values()
-    return len(items) == len(part.children) > 0 and all(p.opener and p.opener.is_one_sample(p.obj) for p in items)
+    return len(items) == len(part.children) > 0 and all(p.handler and p.handler.is_one_sample(p.obj) for p in items)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -253,7 +253,7 @@ def disagreement(parts: list[Part], verb: str) -> BatchMoveError:
     else:
         cure = f"If {show(odd.path)} is shared by all samples, pass dims={{{as_pattern(odd.path)}: None}}."
     for part, size in ((odd, good.rows), (good, odd.rows)):
-        shape = () if part.opener or getattr(part.obj, "is_nested", False) else tuple(part.obj.shape)
+        shape = () if part.handler or getattr(part.obj, "is_nested", False) else tuple(part.obj.shape)
         if size in shape and as_pattern(part.path) != '""':
             axis = shape.index(size)
             cure += (

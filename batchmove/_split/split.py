@@ -8,6 +8,7 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import Refusal
+from batchmove._core.handler import Along
 from batchmove._core.paths import as_pattern, reraise
 from batchmove._handlers.tensors import cut_rows
 from batchmove._split.tree import SAMPLES, Part
@@ -49,7 +50,7 @@ class Cut:
         if part in self._done:
             return self._done[part]
         self._at = part
-        obj, opener = part.obj, part.opener
+        obj, handler = part.obj, part.handler
         pieces: Sequence[Any] | None
         if part.loops_to is not None:
             if part.loops_to.rows is None:
@@ -57,16 +58,16 @@ class Cut:
             if part.loops_to not in self._shells:
                 self._shells[part.loops_to] = shells_for(part.loops_to, len(self._sizes))
             return self._shells[part.loops_to]
-        if opener is None:
+        if handler is None:
             if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
                 pieces = obj.split_with_sizes(self._sizes, part.axis)
             else:
                 pieces = None if part.rows is None else cut_rows(obj, self._bounds, part.axis)
         elif part.whole:
-            pieces = opener.cut(obj, self._bounds, part.axis, part.rule)
+            pieces = handler.take_each(obj, self._bounds, Along(part.axis, part.rule))
         elif part.per_sample:
             assert part.items is not None
-            pieces = [opener.with_items(obj, part.items[a:b]) for a, b in itertools.pairwise(self._bounds)]
+            pieces = [handler.with_items(obj, part.items[a:b]) for a, b in itertools.pairwise(self._bounds)]
             if all(type(item) is tuple and all(type(text) is str for text in item) for item in part.items):
                 SAMPLES.note(pieces[0], True)  # it could be taken for columns
             for start in self._bounds[:-1]:
@@ -85,18 +86,18 @@ class Cut:
         return pieces
 
     def _rebuild(self, part: Part, columns: dict[Any, Sequence[Any]]) -> list[Any]:
-        opener = part.opener
-        assert opener is not None
+        handler = part.handler
+        assert handler is not None
         pieces = [dict(zip(columns, row, strict=False)) for row in zip(*columns.values(), strict=True)]
         if len(columns) < len(part.children):
             pieces = [{**part.children, **piece} for piece in pieces]
-        if opener.inline is not dict:
-            pieces = [opener.rebuild(part.obj, piece) for piece in pieces]
-        if opener.size_attribute is not None:
+        if handler.traits.inline is not dict:
+            pieces = [handler.rebuild(part.obj, piece) for piece in pieces]
+        if handler.traits.size_attribute is not None:
             for piece, size in zip(pieces, self._sizes, strict=True):
-                object_state.assign(piece, {opener.size_attribute: size})
+                object_state.assign(piece, {handler.traits.size_attribute: size})
         if part not in self._shells:
             return pieces
         for shell, piece in zip(self._shells[part], pieces, strict=True):
-            opener.become(shell, piece)
+            handler.rebuild_into(shell, piece)
         return self._shells[part]

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.inspect import survey
+from batchmove._core.handler import FIRST_AXIS, Along, Children, ExtendedHandler, Samples
+from batchmove._core.inspect import places_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, too_deep, type_name
 from batchmove._core.patterns import UNSET, Rule, merge
-from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Children, Kind, Opener, Routes
+from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
 
 MIXED = -1
 """The `rows` of a part whose members disagree."""
 
 
 class Part:
-    """A tensor or array (no opener), an object that cuts itself (`whole`), or a container of parts."""
+    """A tensor or array (no handler), an object that cuts itself (`whole`), or a container of parts."""
 
-    opener: Opener | None = None
+    handler: ExtendedHandler | None = None
     rule: Rule | None = None
     whole = False
     children: Children = {}  # noqa: RUF012 - replaced, never changed
@@ -58,23 +59,23 @@ class Part:
 ITEMS = object()
 
 
-class _Annotated(Opener):
+class _Annotated(ExtendedHandler):
     """Shows a list subclass as its items and its attributes, since each may or may not be per sample."""
 
-    def __init__(self, opener: Opener) -> None:
-        self._opener = opener
+    def __init__(self, handler: ExtendedHandler) -> None:
+        self._handler = handler
 
     def flatten(self, obj: Any) -> Children:
-        others = {key: child for key, child in self._opener.flatten(obj).items() if type(key) is not int}
-        return {ITEMS: self._opener.items(obj), **others}
+        others = {key: child for key, child in self._handler.flatten(obj).items() if type(key) is not int}
+        return {ITEMS: self._handler.items(obj), **others}
 
     def rebuild(self, obj: Any, children: Children) -> Any:
-        resized = self._opener.with_items(obj, children[ITEMS])
+        resized = self._handler.with_items(obj, children[ITEMS])
         others = {key: child for key, child in children.items() if key is not ITEMS}
-        return self._opener.rebuild(resized, {**self._opener.flatten(resized), **others})
+        return self._handler.rebuild(resized, {**self._handler.flatten(resized), **others})
 
 
-class Samples:
+class Marks:
     """Remembers the first tensor of each per-sample list that `split` has cut, and how far down it lies.
 
     The shards `[a]` and `[b]` could come from the samples `[a, b]` or from the one tensor `[cat(a, b)]`.
@@ -120,7 +121,7 @@ class Samples:
         return self._marks.get(id(obj), (None, None))[1] == depth
 
 
-SAMPLES = Samples()
+SAMPLES = Marks()
 
 
 class Scan:
@@ -181,35 +182,34 @@ class Scan:
                 f"a {type_name(obj)} can be moved, but nothing can open it. Register a Handler for it; or, if "
                 f"it is shared by all samples, pass dims={{{as_pattern(path)}: None}}."
             )
-        opener = part.opener = route.opener
+        handler = part.handler = route.handler
         self._seen[key] = part
         part.rule = rule
-        part.rows = opener.count(obj, axis)
-        if part.rows is not None:
-            part.whole = True
+        if handler.samples(obj, Along(axis, rule)) is Samples.OWN:
+            part.rows, part.whole = handler.size(obj, Along(axis, rule)), True
             return part
 
-        items = opener.items(obj)
-        if items is not None and opener.inline is None and len(opener.flatten(obj)) > len(items):
-            opener, items = _Annotated(opener), None
-            part.opener = opener
+        items = handler.items(obj)
+        if items is not None and handler.traits.inline is None and len(handler.flatten(obj)) > len(items):
+            handler, items = _Annotated(handler), None
+            part.handler = handler
         part.items = items
         if items is not None:
             self.has_lists = True
-            if path in self._per_sample or (rule is not None and rule.names_it and axis == 0):
+            if path in self._per_sample or (rule is not None and rule.is_named and axis == 0):
                 part.per_sample, part.rows = True, len(items)
                 return part
             if rule is None and type(obj) in (list, tuple) and opening.holds_only_values(items):
                 part.children = dict(enumerate(items))
                 return part
-        rule = merge(rule, opener.axes(obj))
-        children = part.children = opener.flatten(obj)
+        rule = merge(rule, handler.own_dims(obj))
+        children = part.children = handler.flatten(obj)
         parts = part.parts = {}
         self._open[id(obj)] = part
         rows = None
         for name, child in children.items():
             below = rule if rule is None or name is ITEMS else rule.step(name)
-            if below is not None and below.names_it:
+            if below is not None and below.is_named:
                 part.items = None  # a rule for an item says that the list is structure
             inner = self._scan(child, path if name is ITEMS else (*path, name), below, axis)
             if inner is _SHARED:
@@ -224,9 +224,9 @@ class Scan:
 
     def _is_sealed(self, obj: Any) -> bool:
         """Whether an object that knows how to move shows us nothing that it could be moving."""
-        if self._routes.opening[type(obj)].opener.count(obj, 0) is not None:
+        if self._routes.opening[type(obj)].handler.samples(obj, FIRST_AXIS) is Samples.OWN:
             return False
-        places = list(survey(obj, self._routes))[1:]
+        places = list(places_in(obj, self._routes))[1:]
         if any(place.route in (TENSOR, ARRAY) or isinstance(place.obj, list | tuple) for place in places):
             return False
         return not places or any(

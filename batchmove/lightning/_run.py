@@ -18,7 +18,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, require_int, warn
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import type_name
-from batchmove._integrations.torchtext.pickling import stock_class
+from batchmove._integrations.torchtext.classes import stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all

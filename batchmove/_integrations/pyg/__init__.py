@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from batchmove._core.patterns import Rule
-from batchmove._core.routes import Bounds, Children, Opener
+from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
+from batchmove._core.integration import Integration
 from batchmove._integrations.pyg import cutting, joining, shares
 
 _BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *shares.RECORDS})
@@ -30,7 +30,7 @@ def _rebuild_store(store: Any, children: dict[Any, Any], parent: Any) -> Any:
     return new
 
 
-class Data(Opener):
+class Data(ExtendedHandler):
     """Attributes by name; in hetero data, a dict of them under each node type and edge type."""
 
     name = "PyG"
@@ -58,19 +58,25 @@ class Data(Opener):
         state[main] = _rebuild_store(state[main], rest, new)
         return new
 
-    def become(self, shell: Any, rebuilt: Any) -> None:
-        super().become(shell, rebuilt)
-        for store in shell.stores:
-            store._parent = shell
+    def rebuild_into(self, empty: Any, rebuilt: Any) -> None:
+        super().rebuild_into(empty, rebuilt)
+        for store in empty.stores:
+            store._parent = empty
 
-    def count(self, obj: Any, axis: int) -> int | None:
+    def samples(self, obj: Any, along: Along) -> Samples:
+        return Samples.IN_CHILDREN if shares.is_plain_rows(obj) else Samples.OWN
+
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
         return shares.count(obj)
 
     def is_one_sample(self, obj: Any) -> bool:
         return not shares.is_batch(obj)
 
-    def cut(self, obj: Any, bounds: Bounds, axis: int, rule: Rule | None) -> Sequence[Any]:
-        return cutting.cut(obj, bounds, rule)
+    def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        return cutting.cut(obj, bounds, along.rule)
 
-    def join(self, shards: Sequence[Any], axis: int, rule: Rule | None) -> Any:
-        return joining.join(shards, rule)
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
+        return joining.join(shards, along.rule)
+
+
+INTEGRATION = Integration(handlers={"torch_geometric.data.data.BaseData": lambda cls: Data()})

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
+from batchmove._core.handler import Bounds
 from batchmove._core.patterns import Rule
-from batchmove._core.routes import Bounds
 from batchmove._handlers.tensors import relayout
 from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse, items_of, record_of, stores_of
 

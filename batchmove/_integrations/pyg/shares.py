@@ -68,9 +68,12 @@ def _seeds(data: Any) -> int | None:
     return next((size for size in sizes if type(size) is int), None)
 
 
-def count(data: Any) -> int | None:
-    if _is_events(data) and record_of(data, "_num_graphs") is None:
-        return None  # its samples are events, which are plain rows
+def is_plain_rows(data: Any) -> bool:
+    """Whether its samples are events, which are the rows of its tensors."""
+    return _is_events(data) and record_of(data, "_num_graphs") is None
+
+
+def count(data: Any) -> int:
     graphs = _graph_count(data)
     return (_seeds(data) or 1) if graphs is None else graphs
 

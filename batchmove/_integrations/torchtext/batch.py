@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
+from batchmove._core.handler import Children, ExtendedHandler, Traits
 from batchmove._core.patterns import Pattern, Rule, compile_rule
-from batchmove._core.routes import Children, Opener
 
 _BOOKKEEPING = frozenset({"batch_size", "dataset", "fields", "input_fields", "target_fields"})
 
 
-class Batch(Opener):
+class Batch(ExtendedHandler):
     name = "torchtext"
-    size_attribute = "batch_size"
+    traits = Traits(size_attribute="batch_size")
 
     def flatten(self, obj: Any) -> Children:
         return {name: value for name, value in object_state.attributes(obj).items() if name not in _BOOKKEEPING}
@@ -22,7 +22,7 @@ class Batch(Opener):
     def rebuild(self, obj: Any, children: Children) -> Any:
         return object_state.assign(object_state.clone(obj), children)
 
-    def axes(self, obj: Any) -> Rule | None:
+    def own_dims(self, obj: Any) -> Rule | None:
         return compile_rule(Pattern("dims", steps, axis) for steps, axis in self._axes(obj))
 
     def _axes(self, obj: Any) -> Iterator[tuple[tuple[Any, ...], int]]:

@@ -2,75 +2,18 @@
 
 import inspect
 from collections.abc import Iterator
-from types import GeneratorType, SimpleNamespace
+from types import GeneratorType
 from typing import Any
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError
-from batchmove._core.routes import SharedState
-from batchmove._pickles import lasting
-
-_LAYOUT = ("sequential", "batch_first", "include_lengths", "is_target")
-
-
-@lasting("DatasetView")
-class DatasetView(SharedState):
-    """A batch's `dataset`. It reads as the Dataset does, but only the layout of the fields is pickled."""
-
-    def __init__(self, dataset: Any, fields: dict[str, Any] | None = None) -> None:
-        self._dataset = dataset
-        self.fields = getattr(dataset, "fields", {}) if fields is None else fields
-
-    def _real(self) -> Any:
-        if self._dataset is None:
-            raise BatchMoveError("this batch was pickled without its Dataset. Use the Dataset itself.")
-        return self._dataset
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or self._dataset is None:
-            raise AttributeError(f"a batch's dataset has no {name!r}; after pickling it has only 'fields'")
-        return getattr(self._dataset, name)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self._real())
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._real()
-
-    def __getitem__(self, row: Any) -> Any:
-        return self._real()[row]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DatasetView":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DatasetView, (None, self.layout())
-
-    def layout(self) -> dict[str, Any]:
-        return {
-            name: field and SimpleNamespace(**{key: getattr(field, key) for key in _LAYOUT if hasattr(field, key)})
-            for name, field in self.fields.items()
-        }
-
-
-def stock_class(obj: Any, name: str) -> Any:
-    """torchtext's own class of that name among the bases of `obj`, if any."""
-    bases = type(obj).__mro__
-    return next((b for b in bases if b.__name__ == name and b.__module__.startswith("torchtext.")), None)
-
-
-def is_stock(obj: Any, *methods: str) -> bool:
-    owners = (object_state.definer(type(obj), method) for method in methods)
-    return vars(obj).keys().isdisjoint(methods) and all(o and o.__module__.startswith("torchtext.") for o in owners)
+from batchmove._integrations.torchtext.classes import stock_class, torchtext_kind
+from batchmove._integrations.torchtext.dataset_view import DatasetView
 
 
 @object_state.per_class
 def needs_help(cls: type) -> bool:
     """Whether plain pickling fails on instances, always or once they hold a lambda or have been iterated."""
-    return bool(object_state.torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"})
+    return bool(torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"})
 
 
 def state_of(obj: Any) -> Any:

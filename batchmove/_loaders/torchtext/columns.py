@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._integrations.torchtext.pickling import is_stock, stock_class
+from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.plan import Rows
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import escape
-from batchmove._integrations.torchtext.pickling import DatasetView, is_stock, stock_class
+from batchmove._integrations.torchtext.classes import is_stock, stock_class
+from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.torchtext import columns
 from batchmove._loaders.torchtext.fingerprint import digest

@@ -11,7 +11,8 @@ import numpy as np
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, warn
-from batchmove._integrations.torchtext.pickling import DatasetView, is_stock, stock_class
+from batchmove._integrations.torchtext.classes import is_stock, stock_class
+from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._loaders import plan
 from batchmove._loaders.base import reseeded, seeded
 from batchmove._loaders.plan import Rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int, warn
 from batchmove._core.paths import type_name
-from batchmove._integrations.torchtext.pickling import is_stock, stock_class
+from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.base import Loader, global_seed
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.position import Cursor
