@@ -1,4 +1,4 @@
-"""`Mover`: the options, compiled once, with every operation as a method."""
+"""`Mover`: the public face of the engine, with every operation as a method."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,22 +6,16 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 
 import torch
 
-from batchmove._core import patterns
-from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int
-from batchmove._core.paths import Path, type_name
+from batchmove._core.errors import UsageError, require_int
+from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike
-from batchmove._core.routes import Routes, SharedState
+from batchmove._core.routes import SharedState
+from batchmove._engine import Engine
 from batchmove._move import devices
-from batchmove._move import move as moving
-from batchmove._move import warnings as advice
 from batchmove._move.devices import DeviceLike
-from batchmove._move.upload import Upload, is_transformed
+from batchmove._move.engine import MoveEngine
 from batchmove._pickles import lasting, public
-from batchmove._registry import DEFAULT, Registry, current_routes
-from batchmove._split import concat as joining
-from batchmove._split import list_rules
-from batchmove._split import split as splitting
-from batchmove._split.tree import SAMPLES, Part, Scan
+from batchmove._registry import Registry
 
 T = TypeVar("T")
 DtypeRules = torch.dtype | Mapping[Any, torch.dtype | None] | None
@@ -54,14 +48,8 @@ class Mover(SharedState):
     ('meta', torch.float16, 'cpu')
     """
 
-    _options: dict[str, Any]
-    _registry: Registry
-    _non_blocking: bool
-    _pack: bool | None
-    _moving: patterns.Rule | None
-    _cutting: patterns.Rule | None
-    _unchecked: dict[str, tuple[patterns.Pattern, ...]]
-    _habits: advice.Habits
+    _engine: Engine
+    _moving: MoveEngine
 
     def __init__(
         self,
@@ -73,150 +61,44 @@ class Mover(SharedState):
         pack: bool | None = None,
         registry: Registry | None = None,
     ) -> None:
-        require_choice("non_blocking", non_blocking, (True, False))
-        require_choice("pack", pack, (None, True, False))
-        if registry is not None and not isinstance(registry, Registry):
-            raise UsageError(f"registry must be a batchmove.Registry, not a {type_name(registry)}.")
-        keeps, casts, axes = patterns.parse_keep(keep), patterns.parse_dtype(dtype), patterns.parse_dims(dims)
-        options = {
-            "keep": [_source(pattern) for pattern in keeps],
-            "dtype": dict(dtype) if isinstance(dtype, Mapping) else dtype,
-            "dims": dims and dict(dims),
-        }
-        vars(self).update(
-            _options=options | {"non_blocking": non_blocking, "pack": pack, "registry": registry},
-            _registry=registry or DEFAULT,
-            _non_blocking=non_blocking,
-            _pack=pack,
-            _moving=patterns.compile_rule(keeps + casts),
-            _cutting=patterns.compile_rule(axes),
-            # Patterns are held against the first batch that they are used on.
-            _unchecked={use: patterns for use, patterns in (("move", keeps + casts), ("cut", axes)) if patterns},
-            _habits=advice.Habits(),
-        )
+        rules = {"keep": keep, "dtype": dtype, "dims": dims}
+        engine = Engine(rules | {"non_blocking": non_blocking, "pack": pack, "registry": registry})
+        vars(self).update(_engine=engine, _moving=engine.moving)
 
     def move(self, batch: T, device: DeviceLike) -> T:
         """The batch on `device`, with the same types. The original is not changed."""
-        try:
-            moved: T = self._run(self._walk_to(device), batch)
-        except Exception as error:
-            self._explain_failure(batch, device, error)
-            raise
-        return moved
+        return self._moving.move(batch, device)  # type: ignore[no-any-return]
 
     __call__ = move
 
     def pin(self, batch: T) -> T:
         """The batch in pinned memory. Where there is no accelerator, nothing is pinned."""
-        can_pin = devices.streaming_accelerator() is not None
-        pinned: T = moving.Pin(self._routes).run(batch, self._moving) if can_pin else self._cast(batch)
-        self._check_patterns("move", batch)
-        return pinned
+        return self._moving.pin(batch)  # type: ignore[no-any-return]
 
     def batch_size(self, batch: Any) -> int:
         """The number of samples."""
-        return self._size(batch, "count")[1]
+        return self._engine.splitting.batch_size(batch)
 
     def split(self, batch: T, parts: int) -> list[T]:
         """At most `parts` non-empty shards, cut by sample, whose sizes differ by at most one."""
         parts = parts if type(parts) is int and parts > 0 else require_int("parts", parts, 1)
-        return self._cut(*self._size(batch, "split"), parts)[0]
+        return self._engine.splitting.split(batch, parts)
 
     def concat(self, shards: Sequence[T]) -> T:
         """Undo `split`. Scalars and shared parts come from the first shard."""
-        shards = _listed("shards", shards)
-        self._check_patterns("cut", shards[0])
-        joined: T = shards[0] if len(shards) == 1 else joining.Concat(self._routes, self._cutting).run(shards)
-        return joined
+        return self._engine.splitting.concat(_listed("shards", shards))  # type: ignore[no-any-return]
 
     def scatter(self, batch: T, devices: Sequence[DeviceLike]) -> list[T]:
         """Split, and move each shard to its device. With fewer samples than devices, the last get none."""
         targets = _checked_devices(devices)
         return [
-            self._move_shard(shard, device)
+            self._engine.move_shard(shard, device)
             for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
         ]
 
     def gather(self, shards: Sequence[Any], device: DeviceLike) -> Any:
         """Move outputs to `device` and merge them. Numbers and 0-d tensors are stacked, one per shard."""
-        return self._gather(_listed("shards", shards), device)
-
-    @property
-    def _routes(self) -> Routes:
-        return current_routes(self._registry).routes
-
-    def _with(self, **changes: Any) -> "Mover":
-        return Mover(**self._options | changes)
-
-    def _check_patterns(self, use: str, batch: Any) -> None:
-        if patterns := self._unchecked.pop(use, None):
-            advice.warn_unmatched(batch, self._routes, patterns)
-
-    def _cast(self, batch: Any) -> Any:
-        """Apply the `dtype` rules where the batch is."""
-        return moving.Cast(self._routes).run(batch, self._moving) if self._options["dtype"] else batch
-
-    def _move_shard(self, shard: Any, device: DeviceLike) -> Any:
-        try:
-            moved = self._run(walk := self._walk_to(device), shard)
-        except Exception as error:
-            self._explain_failure(shard, device, error)
-            raise
-        SAMPLES.carry(walk.converted)
-        return moved
-
-    def _explain_failure(self, batch: Any, device: DeviceLike, error: Exception) -> None:
-        if str(device).partition(":")[0] == "mps":
-            moving.refuse_float64(batch, self._routes, self._moving, error)
-
-    def _walk_to(self, device: DeviceLike) -> moving.Move:
-        target = devices.target(device)
-        packs = target.streams and self._pack is not False and not is_transformed()
-        upload = Upload(target, self._non_blocking, self._pack) if packs else None
-        return moving.Move(current_routes(self._registry).routes, target, self._non_blocking, upload)
-
-    def _run(self, walk: moving.Move, batch: Any, prefix: Path | None = None) -> Any:
-        """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
-        rule = self._moving
-        for key in prefix or ():
-            rule = rule if rule is None or rule.keep else rule.step(key)
-        moved = walk.run(batch, rule)
-        if prefix:
-            return moved
-        if self._unchecked:
-            self._check_patterns("move", batch)
-        if walk.huge:
-            self._habits.walked_in_vain(batch, walk.huge, self._routes)
-        if walk.large:
-            self._habits.uploaded(walk.large)
-        return moved
-
-    def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Part, int | None]:
-        if self._unchecked:
-            self._check_patterns("cut", batch)
-        scan = Scan(current_routes(self._registry).routes, verb)
-        root = scan.run(batch, self._cutting, axis)
-        return root, list_rules.read(root, scan.has_lists, verb)
-
-    def _size(self, batch: Any, verb: str) -> tuple[Part, int]:
-        root, size = self._read(batch, verb)
-        if size is None:
-            raise BatchMoveError(
-                f"cannot {verb} this {type_name(batch)}: it holds no tensor, array or list with one row per "
-                "sample.\nIf its samples are stored in another way, register a Handler with size, take and concat."
-            )
-        return root, size
-
-    def _cut(self, root: Part, size: int, parts: int) -> tuple[list[Any], list[int]]:
-        if not size:
-            raise BatchMoveError("cannot split this batch: it has no samples. Skip empty batches.")
-        sizes = splitting.shard_sizes(size, parts)
-        return [root.obj] if len(sizes) == 1 else splitting.Cut(sizes).run(root), sizes
-
-    def _gather(self, shards: list[Any], device: DeviceLike, axis: int = 0, sizes: list[int] | None = None) -> Any:
-        self._check_patterns("cut", shards[0])
-        moved = [self._move_shard(shard, device) for shard in shards]
-        return joining.Gather(self._routes, self._cutting, devices.target(device).device, axis).run(moved, sizes)
+        return self._engine.gather(_listed("shards", shards), device)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Mover is immutable: make a new one")
@@ -225,11 +107,11 @@ class Mover(SharedState):
         raise AttributeError("a Mover is immutable: make a new one")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), self._options)
+        return _rebuilt, (type(self), self._engine.options)
 
     def __repr__(self) -> str:
-        given = {name: value for name, value in self._options.items() if value not in (None, [], {})}
-        if self._non_blocking:
+        given = {name: value for name, value in self._engine.options.items() if value not in (None, [], {})}
+        if given["non_blocking"]:
             del given["non_blocking"]
         return f"Mover({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
@@ -239,11 +121,6 @@ def _rebuilt(cls: type[Mover], options: dict[str, Any]) -> Mover:
     mover = cls.__new__(cls)
     Mover.__init__(mover, **options)
     return mover
-
-
-def _source(pattern: patterns.Pattern) -> PatternLike:
-    steps = [step for step in pattern.steps if isinstance(step, str) and step and "." not in step]
-    return ".".join(steps) if len(steps) == len(pattern.steps) else pattern.steps
 
 
 def _listed(name: str, values: Any) -> list[Any]:
@@ -256,6 +133,14 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 def _checked_devices(given: Any) -> list[torch.device]:
     return [devices.target(device).device for device in _listed("devices", given)]
+
+
+def engine_of(mover: Mover) -> Engine:
+    return mover._engine
+
+
+def with_options(mover: Mover, **changes: Any) -> Mover:
+    return Mover(**mover._engine.options | changes)
 
 
 def checked_mover(name: str, mover: object) -> Mover:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from batchmove._core.paths import Argument
-from batchmove._mover import Mover, checked_mover
+from batchmove._mover import Mover, checked_mover, engine_of
 
 M = TypeVar("M", bound=nn.Module)
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,11 +46,11 @@ class DataParallel(nn.DataParallel[M]):
     ) -> None:
         super().__init__(module, device_ids, output_device, dim)
         self.mover = checked_mover("mover", mover)
-        self._output_mover = Mover(dims=output_dims, registry=self.mover._options["registry"])
+        self._output_mover = Mover(dims=output_dims, registry=engine_of(self.mover).options["registry"])
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self.device_ids:  # no accelerator, but dtype rules still hold
-            inputs, kwargs = _as_call(self.mover._cast(_as_batch(inputs, kwargs)))
+            inputs, kwargs = _as_call(engine_of(self.mover).moving.cast(_as_batch(inputs, kwargs)))
         return super().forward(*inputs, **kwargs)
 
     def _device(self, index: int | torch.device) -> torch.device:
@@ -62,13 +62,13 @@ class DataParallel(nn.DataParallel[M]):
         self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[int | torch.device]
     ) -> Any:
         batch = _as_batch(inputs, kwargs)
-        shards, _shard_sizes.last = [batch] * len(device_ids), None
+        shards, _shard_sizes.last = [batch], None
         if len(device_ids) > 1:
-            root, size = self.mover._read(batch, "scatter", self.dim)
-            if size is not None:
-                shards, _shard_sizes.last = self.mover._cut(root, size, len(device_ids))
+            shards, _shard_sizes.last = engine_of(self.mover).splitting.split_arguments(
+                batch, len(device_ids), self.dim
+            )
         calls = [
-            _as_call(self.mover._move_shard(shard, self._device(i)))
+            _as_call(engine_of(self.mover).move_shard(shard, self._device(i)))
             for shard, i in zip(shards, device_ids, strict=False)
         ]
         return tuple(args for args, _ in calls), tuple(kwargs for _, kwargs in calls)
@@ -76,7 +76,7 @@ class DataParallel(nn.DataParallel[M]):
     def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
         sizes = vars(_shard_sizes).pop("last", None)
         sizes = sizes if sizes and len(sizes) == len(outputs) else None
-        return self._output_mover._gather(list(outputs), self._device(output_device), self.dim, sizes)
+        return engine_of(self._output_mover).gather(list(outputs), self._device(output_device), self.dim, sizes)
 
 
 def without_input_move(ddp: nn.parallel.DistributedDataParallel, prepare: Callable[..., Any], call: Call) -> Any:
@@ -87,9 +87,6 @@ def without_input_move(ddp: nn.parallel.DistributedDataParallel, prepare: Callab
         return prepare(*call[0], **call[1])
     finally:
         state["device_ids"] = device_ids
-
-
-PRE_FORWARD = "_pre_forward"
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -111,5 +108,5 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self.device_ids:
             batch = self.mover.move(batch, torch.device(self.device_type, self.device_ids[0]))
         else:
-            batch = self.mover._cast(batch)
+            batch = engine_of(self.mover).moving.cast(batch)
         return without_input_move(self, super()._pre_forward, _as_call(batch))

@@ -1,17 +1,19 @@
 import ast
 import inspect
 
-import pytest
-import torch
-
 import batchmove as bm
 from tests.helpers import ROOT
 
 # A module may import those of its own layer and of the layers before it.
 LAYERS = [
     ["_pickles"],
-    ["_core", "_spawn", "_registry", "_handlers", "_integrations"],
-    ["_move", "_split"],
+    ["_torch_compat"],
+    ["_core"],
+    ["_handlers"],
+    ["_integrations"],
+    ["_spawn"],
+    ["_registry", "_move", "_split"],
+    ["_engine"],
     ["_mover", "_functions"],
     ["_loaders", "_parallel"],
     ["_diagnostics", "lightning", "testing"],
@@ -40,34 +42,6 @@ def test_planning_needs_only_numpy():
     assert {name.split(".")[0] for name in imports(ROOT / "batchmove/_loaders/plan.py")} <= {
         *("numpy", "heapq", "collections", "typing")
     }
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "_foreach_copy_",
-        "_new_shared",
-        "default_collate_fn_map",
-        "SUPPORTED_NODES",
-        "auto_collation",
-        "_pre_forward",
-        "_are_functorch_transforms_active",
-        "_current_level",
-    ],
-)
-def test_each_private_name_of_torchs_is_used_in_one_place(name):
-    assert len([path for path in SOURCES if name in path.read_text()]) == 1
-
-
-def test_those_names_are_still_there():
-    from torch.utils import _pytree
-    from torch.utils.data._utils import collate, fetch
-
-    assert callable(torch._foreach_copy_) and torch.UntypedStorage._new_shared(8).is_shared()
-    assert not torch._C._are_functorch_transforms_active() and torch.autograd.forward_ad._current_level == -1
-    assert collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn
-    assert {"flatten_fn", "unflatten_fn", "flatten_with_keys_fn"} <= set(_pytree.SUPPORTED_NODES[dict]._fields)
-    assert "self.auto_collation" in inspect.getsource(fetch._MapDatasetFetcher.fetch)
 
 
 def signature(function):

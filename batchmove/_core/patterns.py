@@ -1,6 +1,5 @@
 """Path patterns, compiled into a state machine that a traversal steps once per key."""
 
-import difflib
 import functools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchmove._core.errors import UsageError
-from batchmove._core.paths import Argument, Path, as_pattern, dotted, escape
+from batchmove._core.paths import Argument, Path
 from batchmove._pickles import lasting
 
 PatternLike = str | tuple[Hashable, ...]
@@ -24,6 +23,12 @@ class Pattern(NamedTuple):
     @property
     def matches_everything(self) -> bool:
         return self.steps == ("**",)
+
+    @property
+    def source(self) -> PatternLike:
+        """What `parse` would make this from."""
+        names = [step for step in self.steps if isinstance(step, str) and step and "." not in step]
+        return ".".join(names) if len(names) == len(self.steps) else self.steps
 
 
 _Cursor = tuple[Pattern, int]  # a pattern, and how many of its steps the path has used up
@@ -152,14 +157,3 @@ def merge(outer: Rule | None, inner: Rule | None) -> Rule | None:
     if outer is None or inner is None:
         return outer or inner
     return _state(outer.cursors + inner.cursors)
-
-
-def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
-    known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
-    wanted = dotted(pattern.steps)
-    last = escape(str(pattern.steps[-1]))
-    near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
-    near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
-    near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
-    hint = f" The nearest paths are {', '.join(as_pattern(known[name]) for name in near)}." if near else ""
-    return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"

@@ -17,7 +17,8 @@ from batchmove._core.errors import UsageError, warn
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, dotted, escape, show, type_name
 from batchmove._core.routes import Kind
-from batchmove._mover import PLAIN
+from batchmove._core.unmatched import unmatched_message
+from batchmove._mover import PLAIN, engine_of
 
 _Structure = frozenset[tuple[Path, str]]
 _ANYTHING = "empty"  # an empty list could have held any structure
@@ -106,7 +107,7 @@ def _with_bar(total: int) -> Iterator[int]:
 
 def _is_values(obj: Any) -> bool:
     """Whether this is a flat sequence, such as tokens, to be looked at as a whole."""
-    return type(obj) in (list, tuple) and PLAIN._routes.holds_only_values(obj)
+    return type(obj) in (list, tuple) and engine_of(PLAIN).routes.holds_only_values(obj)
 
 
 def _is_whole(place: Place) -> bool:
@@ -117,7 +118,9 @@ def _is_whole(place: Place) -> bool:
             len(_types(obj)) <= 1 and (bool(place.path) or type(obj) is list)
         )
     is_foreign = bool(place.path) and place.route.handler.traits.is_guess  # such as an image, with its own bookkeeping
-    return is_foreign and not any(p.route.kind in (Kind.TENSOR, Kind.ARRAY) for p in places_in(obj, PLAIN._routes))
+    return is_foreign and not any(
+        p.route.kind in (Kind.TENSOR, Kind.ARRAY) for p in places_in(obj, engine_of(PLAIN).routes)
+    )
 
 
 def _types(values: Any) -> list[str]:
@@ -192,7 +195,7 @@ class _Auditor:
     def _check(self, sample: Any, reasons: list[str]) -> _Structure:
         kinds: dict[Path, set[str]] = collections.defaultdict(set)
         general: dict[Path, tuple[Path, bool]] = {}  # each path with * for the items of a list, and if it is one
-        for place in places_in(sample, PLAIN._routes, self._rule, enter=lambda place: not _is_whole(place)):
+        for place in places_in(sample, engine_of(PLAIN).routes, self._rule, enter=lambda place: not _is_whole(place)):
             path, obj = place.path, place.obj
             parent, in_list = general[path[:-1]] if path else ((), False)
             pattern = (*parent, "*" if in_list else path[-1]) if path else ()
@@ -247,7 +250,7 @@ class _Auditor:
             if oddities.get(number):
                 self._bad[index] += oddities[number]
         for pattern in self._unmatched if self._structures else ():
-            warn(patterns.unmatched_message(pattern, self._lengths).replace("this batch", "any sample"))
+            warn(unmatched_message(pattern, self._lengths).replace("this batch", "any sample"))
         good = [index for index in range(len(self._structure_of)) if index not in self._bad]
         spreads = {dotted(path) or "sample": _spread(counts) for path, counts in self._lengths.items()}
         return Report(dict(sorted(self._bad.items())), good, spreads)

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from batchmove import _torch_compat
 from batchmove._core import object_state
 from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import Path, dotted, escape, type_name
@@ -15,7 +16,7 @@ from batchmove._handlers.plain_objects import Resource
 from batchmove._handlers.user import UserHandler
 from batchmove._move import devices
 from batchmove._move.own_to import Shield, can_shield
-from batchmove._mover import PLAIN, Mover, Options, mover_for
+from batchmove._mover import PLAIN, Mover, Options, engine_of, mover_for
 
 _LIST_ITEMS = 3
 _DICT_ITEMS = 40
@@ -53,7 +54,7 @@ def describe(batch: Any, **options: Unpack[Options]) -> str:
 
 
 def describe_with(batch: Any, mover: Mover) -> str:
-    routes = mover._routes
+    routes = engine_of(mover).routes
     nodes: dict[Path, _Node] = {}
     stays: dict[Path, str] = {}
     totals: collections.Counter[str] = collections.Counter()
@@ -75,7 +76,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
                 counted[id(place.obj)] = place.obj
                 totals[str(place.obj.device)] += nbytes(place.obj)
 
-    for place in places_in(batch, routes, mover._moving, enter=enter, verb="describe"):
+    for place in places_in(batch, routes, engine_of(mover).moving.rule, enter=enter, verb="describe"):
         if not place.kept and place.first_seen is None:
             stays |= _left_behind(place, routes)
         add(place, _remark(place, routes, stays))
@@ -94,7 +95,7 @@ def describe_with(batch: Any, mover: Mover) -> str:
 
 def nbytes(tensor: torch.Tensor) -> int:
     if tensor.layout is torch.sparse_coo:
-        return tensor._values().nbytes + tensor._indices().nbytes
+        return sum(part.nbytes for part in _torch_compat.coo_parts(tensor))
     return (tensor if tensor.layout is torch.strided or tensor.is_mkldnn else tensor.values()).numel() * tensor.itemsize
 
 

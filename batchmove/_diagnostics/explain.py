@@ -15,7 +15,7 @@ from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import as_pattern, dotted, show, type_name
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_with
-from batchmove._mover import PLAIN, Mover
+from batchmove._mover import PLAIN, Mover, engine_of
 
 _DEVICE_ERROR = re.compile(
     r"same device|expected device|is on \S+, different from|Input type \(.*\) and (weight|bias) type|"
@@ -58,7 +58,7 @@ def diagnose(error: BaseException, batch: Any, module: nn.Module | None, mover: 
 
 
 def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
-    places = [p for p in tensors_in(batch, mover._routes) if p.obj.ndim == 1 and not p.obj.is_cpu]
+    places = [p for p in tensors_in(batch, engine_of(mover).routes) if p.obj.ndim == 1 and not p.obj.is_cpu]
     passed = {id(frame.f_locals.get("lengths")) for frame, _ in traceback.walk_tb(error.__traceback__)}
     integers = [place for place in places if not place.obj.is_floating_point()]
     named = [place for place in integers if place.path[-1:] == (1,) or "len" in dotted(place.path[-1:])]
@@ -94,7 +94,7 @@ def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> I
 
 
 def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
-    inputs = list(tensors_in(batch, mover._routes, mover._moving))
+    inputs = list(tensors_in(batch, engine_of(mover).routes, engine_of(mover).moving.rule))
     weights = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
     model_device = _main_device([tensor for _, tensor in weights])
     input_device = _main_device([place.obj for place in inputs])
@@ -143,7 +143,9 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
         own = {
             name: value for name, value in vars(owner).items() if name not in ("_parameters", "_buffers", "_modules")
         }
-        for place in places_in(own, PLAIN._routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()):
+        for place in places_in(
+            own, engine_of(PLAIN).routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()
+        ):
             if place.route.kind is Kind.TENSOR:
                 tensors.append((show(place.path), place.obj))
             elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:

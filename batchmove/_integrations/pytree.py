@@ -4,8 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from torch.utils import _pytree
-
+from batchmove import _torch_compat
 from batchmove._core import object_state
 from batchmove._core.handler import Children, ExtendedHandler, Traits
 from batchmove._core.integration import Integration, library_of
@@ -38,7 +37,7 @@ def _registered(cls: type) -> ExtendedHandler | None:
 
 
 def _from_torch(cls: type) -> ExtendedHandler | None:
-    node = _pytree.SUPPORTED_NODES.get(cls)
+    node = _torch_compat.pytree_node(cls)
     if node is None:
         return None
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
-from torch.utils.data._utils.collate import default_collate_fn_map
 
+from batchmove import _torch_compat
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError
 from batchmove._move import devices, packing
@@ -40,7 +40,7 @@ class PackedCollate(pickling.Portable):
         self.collate_fn, self.pin = collate_fn, pin
 
     def __call__(self, samples: Any) -> Any:
-        fetcher, worker = _fetcher(), get_worker_info()
+        fetcher, worker = _torch_compat.calling_fetcher(), get_worker_info()
         # With `batch_size=None` we are given one sample, which may itself be a list.
         is_batched = isinstance(samples, list | tuple) if fetcher is None else fetcher.auto_collation
         collate = self.collate_fn or (default_collate if is_batched else default_convert)
@@ -53,16 +53,10 @@ class PackedCollate(pickling.Portable):
         return _Parcel(batch, self.pin)
 
 
-def _fetcher() -> Any:
-    """The part of the DataLoader that called `PackedCollate`, which knows what a `collate_fn` is not told."""
-    caller = sys._getframe(2).f_locals.get("self")
-    return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
-
-
 @contextlib.contextmanager
 def _stacking_small_tensors_privately() -> Iterator[None]:
     """In a worker, `default_collate` stacks into a new shared-memory segment, which is most of the cost."""
-    stock = default_collate_fn_map[torch.Tensor]
+    stock = _torch_compat.COLLATE_FUNCTIONS[torch.Tensor]
 
     def stack(samples: Any, **kwargs: Any) -> Any:
         first = samples[0]
@@ -70,11 +64,11 @@ def _stacking_small_tensors_privately() -> Iterator[None]:
         return torch.stack(samples) if small else stock(samples, **kwargs)
 
     if stock.__module__.startswith("torch."):
-        default_collate_fn_map[torch.Tensor] = stack
+        _torch_compat.COLLATE_FUNCTIONS[torch.Tensor] = stack
     try:
         yield
     finally:
-        default_collate_fn_map[torch.Tensor] = stock
+        _torch_compat.COLLATE_FUNCTIONS[torch.Tensor] = stock
 
 
 class _Slot(NamedTuple):
@@ -166,8 +160,7 @@ class _Parcel:
 
 
 def _shared_bytes(nbytes: int) -> torch.Tensor:
-    """Allocated in shared memory at once: `share_memory_()` would copy it there."""
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(nbytes))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(_torch_compat.shared_storage(nbytes))
 
 
 def _unpack(

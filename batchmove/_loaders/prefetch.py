@@ -28,7 +28,7 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.move import Move
 from batchmove._move.upload import SideUpload
-from batchmove._mover import Mover, checked_mover
+from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._spawn.pickling import Portable
 
 _FEW = 1024
@@ -122,7 +122,7 @@ class _Iteration:
         current = torch.accelerator.current_stream(self._side.device)
         current.wait_event(ready.copied)
         if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
-            for place in tensors_in(ready.batch, owner._mover._routes):
+            for place in tensors_in(ready.batch, engine_of(owner._mover).routes):
                 if place.obj.device == self._side.device and place.obj.layout is torch.strided:
                     place.obj.record_stream(current)
         owner._consumed, owner._unconsumed = ready.state, len(self._queue)
@@ -145,11 +145,11 @@ class _Iteration:
 
     def _send(self, batch: Any) -> _Ready:
         owner, mover = self._owner, self._owner._mover
-        upload = SideUpload(self._target, mover._pack, self._side, self._may_refill)
-        walk = _ReadAhead(mover._routes, self._target, upload, self._may_refill)
+        upload = SideUpload(self._target, engine_of(mover).moving.pack, self._side, self._may_refill)
+        walk = _ReadAhead(engine_of(mover).routes, self._target, upload, self._may_refill)
         stream = torch.accelerator.current_stream(self._side.device)
         try:
-            moved = mover._run(walk, batch, owner._prefix())
+            moved = engine_of(mover).moving.run(walk, batch, owner._prefix())
             self._side.wait_stream(stream)  # for what went the direct way
             self._last_copy = self._side.record_event()
             self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from batchmove import _torch_compat
+
 _ALIGN = 16  # enough for every dtype, and for vectorised copy kernels
 DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -58,7 +60,7 @@ def read(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.T
         targets.append(result)
         views.append(_view(typed, offset, result))
     for _, targets, views in groups.values():
-        torch._foreach_copy_(targets, views)  # fused only within one dtype
+        _torch_compat.copy_each(targets, views)  # fused only within one dtype
 
 
 def read_on_host(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.Tensor]) -> None:

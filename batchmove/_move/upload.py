@@ -13,7 +13,6 @@ The life of each buffer:
 import threading
 
 import torch
-from torch.autograd import forward_ad
 
 from batchmove._move import packing
 from batchmove._move.devices import Target
@@ -47,11 +46,6 @@ class _Throttle(threading.local):
 
 
 _throttle = _Throttle()
-
-
-def is_transformed() -> bool:
-    """Whether tensors may carry more than their values, as under `vmap` and forward-mode autodiff."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class Upload:

@@ -1,8 +1,6 @@
-"""Warnings that take more than one look at a batch, and are given once."""
+"""Warnings about work that every move repeats for nothing. Each is given once."""
 
-import itertools
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,31 +8,11 @@ import torch
 from batchmove._core.errors import warn
 from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
-from batchmove._core.patterns import Pattern, compile_rule, unmatched_message
-from batchmove._core.routes import Kind, Routes
+from batchmove._core.routes import Routes
 
-_HABIT = 3
+_OFTEN = 3
 """How many times something must happen before it counts as happening on every step."""
 _MEMORY = 1024
-
-
-def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
-    waiting = dict.fromkeys(pattern for pattern in patterns if not pattern.matches_everything)
-    rule = compile_rule(waiting)
-    for place in places_in(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
-        if place.rule is not None:
-            # Below a kept part we do not look, so give the benefit of the doubt.
-            unseen = place.kept and place.route.kind is Kind.OPEN
-            found = [pattern for pattern, _ in place.rule.cursors] if unseen else place.rule.matched
-            for pattern in found:
-                waiting.pop(pattern, None)
-        if not waiting:
-            return
-    rule = compile_rule(pattern for pattern in patterns if pattern.option == "keep")
-    places = places_in(batch, routes, rule, enter=lambda place: not place.kept and len(place.path) < 8)
-    paths = [place.path for place in itertools.islice(places, 2000)]
-    for pattern in waiting:
-        warn(unmatched_message(pattern, paths))
 
 
 def _how_to_skip(batch: Any, path: Path, routes: Routes) -> str:
@@ -45,7 +23,7 @@ def _how_to_skip(batch: Any, path: Path, routes: Routes) -> str:
     return f"Skip it with keep=[{as_pattern(path)}]."
 
 
-class Habits:
+class RepeatedWaste:
     """What one `Mover` has seen happen again and again."""
 
     def __init__(self) -> None:
@@ -54,13 +32,13 @@ class Habits:
 
     def walked_in_vain(self, batch: Any, parts: list[tuple[Path, Any, int]], routes: Routes) -> None:
         if len(self._walked) > _MEMORY:
-            self._walked = {key: times for key, times in self._walked.items() if times >= _HABIT}
+            self._walked = {key: times for key, times in self._walked.items() if times >= _OFTEN}
         named: list[Path] = []
         for path, obj, items in reversed(parts):  # outermost first
             # Not by identity: a batch from a DataLoader worker brings a new copy of the object each time.
             key = path, type(obj), items
             times = self._walked[key] = self._walked.get(key, 0) + 1
-            if not path or times != _HABIT or any(path[: len(outer)] == outer for outer in named):
+            if not path or times != _OFTEN or any(path[: len(outer)] == outer for outer in named):
                 continue
             if next(tensors_in(obj, routes), None) is None:
                 named.append(path)
@@ -76,7 +54,7 @@ class Habits:
             last, times = self._uploaded.get(path, (None, 0))
             times = times + 1 if last is not None and last() is tensor else 1
             self._uploaded[path] = weakref.ref(tensor), times
-            if times == _HABIT:
+            if times == _OFTEN:
                 warn(
                     f"every move copies the same tensor again: {show(path)}, of "
                     f"{tensor.numel() * tensor.itemsize / 2**20:.1f} MiB. If it is no part of the batch, leave "

@@ -8,7 +8,7 @@ import torch
 
 from batchmove._core.paths import Path
 from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resumable
-from batchmove._mover import Mover
+from batchmove._mover import Mover, engine_of
 from batchmove.lightning import _internals
 
 
@@ -54,6 +54,6 @@ def transfer(trainer: Any, mover: Mover, batch: Any, device: torch.device) -> An
     """Move what has not been prefetched, without calling a user's function or `.to` a second time."""
     loaders = _internals.combined_loader(trainer).flattened
     handed = [loader.handed.popleft() for loader in loaders if isinstance(loader, Ahead) and loader.handed]
-    walk = mover._walk_to(device)
+    walk = engine_of(mover).moving.walk_to(device)
     walk.moved_before = {id(part) for parts in handed for part in parts}
-    return mover._run(walk, batch)
+    return engine_of(mover).moving.run(walk, batch)

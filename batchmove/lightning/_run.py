@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from batchmove import _parallel
+from batchmove import _parallel, _torch_compat
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, require_int, warn
 from batchmove._core.inspect import tensors_in
@@ -23,7 +23,7 @@ from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
 from batchmove._move import devices
-from batchmove._mover import Mover, checked_mover
+from batchmove._mover import Mover, checked_mover, engine_of, with_options
 from batchmove.lightning import _failure, _internals, _logging, _prefetch, _resume
 
 HOOK = "transfer_batch_to_device"
@@ -57,9 +57,9 @@ class Run:
         if self._dtype is None:
             return mover
         if mover not in self._movers:
-            own = mover._options["dtype"]
+            own = engine_of(mover).options["dtype"]
             rules = dict(own) if isinstance(own, Mapping) else {} if own is None else {"**": own}
-            self._movers[mover] = mover._with(dtype=rules | {"**": rules.get("**", self._dtype)})
+            self._movers[mover] = with_options(mover, dtype=rules | {"**": rules.get("**", self._dtype)})
         return self._movers[mover]
 
     def __call__(self, loop: Callable[[], Any]) -> Any:
@@ -101,7 +101,7 @@ class Run:
                 self._wrap(
                     strategy,
                     "batch_to_device",
-                    lambda original, batch, *a, **k: original(self.mover()._cast(batch), *a, **k),
+                    lambda original, batch, *a, **k: original(engine_of(self.mover()).moving.cast(batch), *a, **k),
                 )
 
     def _setup(self, original: Callable[[Any], None], trainer: Any) -> None:
@@ -111,10 +111,10 @@ class Run:
     def _stop_second_move(self) -> None:
         ddp = self.trainer.strategy.model
         is_ddp = isinstance(ddp, torch.nn.parallel.DistributedDataParallel)
-        if is_ddp and ddp.device_ids and _parallel.PRE_FORWARD not in vars(ddp):
+        if is_ddp and ddp.device_ids and _torch_compat.PRE_FORWARD not in vars(ddp):
             self._wrap(
                 ddp,
-                _parallel.PRE_FORWARD,
+                _torch_compat.PRE_FORWARD,
                 lambda original, *a, **k: _parallel.without_input_move(ddp, original, (a, k)),
             )
 
@@ -173,7 +173,7 @@ class Run:
     def _keep_for_this_step(self, batch: Any, moved: Any, mover: Mover) -> None:
         """Hold the host batch while its copy lives, in case the device fails so that the copy cannot be read."""
         self._host_batch.clear()
-        place = next((place for place in tensors_in(moved, mover._routes) if not place.obj.is_cpu), None)
+        place = next((place for place in tensors_in(moved, engine_of(mover).routes) if not place.obj.is_cpu), None)
         if place is not None:
             slot = self._host_batch
             slot += [batch, weakref.ref(place.obj, lambda _: slot.clear())]

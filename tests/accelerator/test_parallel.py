@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch_geometric.data import Batch
 
 import batchmove as bm
-from batchmove import _parallel
+from batchmove import _torch_compat
 from examples.graph_classifier import Network, make_graphs
 from tests.accelerator import lightning_support
 from tests.accelerator.device import DEVICE, DEVICES, costs, several_devices
@@ -130,7 +130,7 @@ def test_ddp_moves_its_inputs_with_our_handlers(process_group):
 
 
 def test_torchs_own_move_is_still_where_we_switch_it_off():
-    source = inspect.getsource(getattr(nn.parallel.DistributedDataParallel, _parallel.PRE_FORWARD))
+    source = inspect.getsource(getattr(nn.parallel.DistributedDataParallel, _torch_compat.PRE_FORWARD))
     assert "if self.device_ids:" in source and source.count("device_ids") == 2
 
 

@@ -1,0 +1,42 @@
+"""The warning for a pattern that matches nothing, which is usually a typo."""
+
+import difflib
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from batchmove._core.errors import warn
+from batchmove._core.inspect import places_in
+from batchmove._core.paths import Path, as_pattern, dotted, escape
+from batchmove._core.patterns import Pattern, compile_rule
+from batchmove._core.routes import Kind, Routes
+
+
+def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
+    waiting = dict.fromkeys(pattern for pattern in patterns if not pattern.matches_everything)
+    rule = compile_rule(waiting)
+    for place in places_in(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
+        if place.rule is not None:
+            # Below a kept part we do not look, so give the benefit of the doubt.
+            unseen = place.kept and place.route.kind is Kind.OPEN
+            found = [pattern for pattern, _ in place.rule.cursors] if unseen else place.rule.matched
+            for pattern in found:
+                waiting.pop(pattern, None)
+        if not waiting:
+            return
+    rule = compile_rule(pattern for pattern in patterns if pattern.option == "keep")
+    places = places_in(batch, routes, rule, enter=lambda place: not place.kept and len(place.path) < 8)
+    paths = [place.path for place in itertools.islice(places, 2000)]
+    for pattern in waiting:
+        warn(unmatched_message(pattern, paths))
+
+
+def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
+    known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
+    wanted = dotted(pattern.steps)
+    last = escape(str(pattern.steps[-1]))
+    near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
+    near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
+    near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
+    hint = f" The nearest paths are {', '.join(as_pattern(known[name]) for name in near)}." if near else ""
+    return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"

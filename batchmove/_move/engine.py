@@ -1,0 +1,77 @@
+"""`MoveEngine`: moving, casting and pinning under one set of rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from batchmove._core.paths import Path
+from batchmove._core.patterns import Pattern, compile_rule
+from batchmove._core.routes import CurrentRoutes
+from batchmove._core.unmatched import warn_unmatched
+from batchmove._move import devices
+from batchmove._move.devices import DeviceLike
+from batchmove._move.move import Cast, Move, Pin, refuse_float64
+from batchmove._move.upload import Upload
+from batchmove._move.warnings import RepeatedWaste
+from batchmove._torch_compat import is_transformed
+
+
+class MoveEngine:
+    def __init__(
+        self, current: CurrentRoutes, patterns: Sequence[Pattern], non_blocking: bool, pack: bool | None
+    ) -> None:
+        """`patterns` are those of `keep` and `dtype`."""
+        self.rule = compile_rule(patterns)
+        self.non_blocking, self.pack = non_blocking, pack
+        self._current = current
+        self._casts = any(pattern.option == "dtype" for pattern in patterns)
+        self._unchecked = patterns  # they are held against the first batch
+        self._waste = RepeatedWaste()
+
+    def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None) -> Any:
+        """If `converted` is given, each moved tensor is added to it, under the id of its original."""
+        try:
+            moved = self.run(walk := self.walk_to(device), batch)
+        except Exception as error:
+            if str(device).partition(":")[0] == "mps":
+                refuse_float64(batch, self._current.routes, self.rule, error)
+            raise
+        if converted is not None:
+            converted.update({key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()})
+        return moved
+
+    def pin(self, batch: Any) -> Any:
+        can_pin = devices.streaming_accelerator() is not None
+        pinned = Pin(self._current.routes).run(batch, self.rule) if can_pin else self.cast(batch)
+        self._check_patterns(batch)
+        return pinned
+
+    def cast(self, batch: Any) -> Any:
+        """Apply the `dtype` rules where the batch is."""
+        return Cast(self._current.routes).run(batch, self.rule) if self._casts else batch
+
+    def walk_to(self, device: DeviceLike) -> Move:
+        target = devices.target(device)
+        packs = target.streams and self.pack is not False and not is_transformed()
+        upload = Upload(target, self.non_blocking, self.pack) if packs else None
+        return Move(self._current.routes, target, self.non_blocking, upload)
+
+    def run(self, walk: Move, batch: Any, prefix: Path = ()) -> Any:
+        """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
+        rule = self.rule
+        for key in prefix:
+            rule = rule if rule is None or rule.keep else rule.step(key)
+        moved = walk.run(batch, rule)
+        if prefix:
+            return moved
+        if self._unchecked:
+            self._check_patterns(batch)
+        if walk.huge:
+            self._waste.walked_in_vain(batch, walk.huge, self._current.routes)
+        if walk.large:
+            self._waste.uploaded(walk.large)
+        return moved
+
+    def _check_patterns(self, batch: Any) -> None:
+        patterns, self._unchecked = self._unchecked, ()
+        if patterns:
+            warn_unmatched(batch, self._current.routes, patterns)

@@ -1,0 +1,45 @@
+"""Every private name of torch's that we rely on. tests/test_torch_compat.py checks each of them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+PRE_FORWARD = "_pre_forward"
+"""The method of DistributedDataParallel that moves the inputs."""
+
+COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = default_collate_fn_map
+"""What `default_collate` does with each type."""
+
+copy_each = torch._foreach_copy_
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry more than their values, as under `vmap` and forward-mode autodiff."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def pytree_node(cls: type) -> Any:
+    """The class's registration with torch's pytree, or `None`."""
+    return _pytree.SUPPORTED_NODES.get(cls)
+
+
+def shared_storage(nbytes: int) -> torch.UntypedStorage:
+    """Allocated in shared memory at once: `share_memory_()` would copy it there."""
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(nbytes)
+    return storage
+
+
+def calling_fetcher() -> Any:
+    """The part of a DataLoader that called our caller, or `None`. It has `dataset` and `auto_collation`."""
+    caller = sys._getframe(2).f_locals.get("self")
+    return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a sparse tensor, which need not be coalesced."""
+    return tensor._indices(), tensor._values()
