@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests import simdev
-from tests.accelerator.device import DEVICE, only_simulated
+from tests.accelerator.device import DEVICE
 
-pytestmark = [only_simulated, pytest.mark.parametrize("cured", [True, False])]
+pytestmark = [pytest.mark.only_simulated, pytest.mark.parametrize("cured", [True, False])]
 
 
 def pinned(value):
