@@ -26,7 +26,7 @@ class Engine:
         if registry is not None and not isinstance(registry, Registry):
             raise UsageError(f"registry must be a batchmove.Registry, not a {type_name(registry)}.")
         keeps, casts = patterns.parse_keep(options["keep"]), patterns.parse_dtype(options["dtype"])
-        self.options = {name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()}
+        self.options: dict[str, Any] = {k: dict(v) if isinstance(v, Mapping) else v for k, v in options.items()}
         """The arguments, as copies that the caller cannot change."""
         self.options["keep"] = [pattern.source for pattern in keeps]
         self._current = current_routes(registry)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 
 import torch
 
@@ -26,8 +27,8 @@ def private_names_of_torchs(path):
         else:
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
         for name in names:
-            first, *steps = name.split(".")
-            if first in ("torch", "nn", "dist") and any(s.startswith("_") and not s.endswith("__") for s in steps):
+            first, *steps = name.partition("(")[0].split(".")
+            if first in ("torch", "nn", "dist") and any(re.fullmatch(r"_(?!_)\w+", step) for step in steps):
                 yield name
 
 

@@ -43,7 +43,8 @@ def _from_torch(cls: type) -> ExtendedHandler | None:
 
     def flatten(obj: Any) -> tuple[Sequence[Any], Any, Sequence[Hashable] | None]:
         if node.flatten_with_keys_fn is None:
-            return *node.flatten_fn(obj), None
+            children, context = node.flatten_fn(obj)
+            return children, context, None
         pairs, context = node.flatten_with_keys_fn(obj)
         keys = [next(iter(object_state.attributes(key).values()), key) for key, _ in pairs]
         return [child for _, child in pairs], context, keys

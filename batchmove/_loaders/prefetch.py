@@ -6,95 +6,42 @@ own kernels are queued; then it makes the caller's stream wait for the oldest co
 
 import collections
 import copy
-import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from batchmove._core.errors import UsageError, require_int, warn
-from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import Path, type_name
-from batchmove._core.patterns import Rule
-from batchmove._core.routes import Route, Routes, SharedState
+from batchmove._core.routes import SharedState
 from batchmove._loaders import ranks
 from batchmove._loaders.base import END, Loader
 from batchmove._loaders.iterable import forward_epoch, is_iterable
 from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
-from batchmove._move.move import Move
-from batchmove._move.upload import SideUpload
+from batchmove._move.read_ahead import CopyQueue
 from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._spawn.pickling import Portable
 
-_FEW = 1024
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
-
-
-class _ReadAhead(Move):
-    """A move whose result does not depend on what the source does to its buffers afterwards."""
-
-    def __init__(self, routes: Routes, target: Target, upload: SideUpload, may_refill: bool) -> None:
-        super().__init__(routes, target, True, upload)
-        self._side_upload, self._may_refill = upload, may_refill
-        self.returned: list[Any] = []
-
-    def finish(self) -> None:
-        super().finish()
-        if self.again:  # users' code is about to see the results
-            self._side_upload.hand_over()
-
-    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
-        if self._may_refill:
-            for place in tensors_in(obj, self.routes):
-                self._side_upload.borrow(place.obj)
-        self.returned.append(moved := super().call(obj, route, rule))
-        return moved
-
-    def leave(self, obj: Any, depth: int = 0) -> Any:
-        if not self._may_refill:
-            return obj
-        if isinstance(obj, np.ndarray | torch.Tensor):
-            if (id(obj), "left") not in self.converted:
-                self.converted[id(obj), "left"] = obj.copy() if isinstance(obj, np.ndarray) else obj.clone()
-            return self.converted[id(obj), "left"]
-        if type(obj) not in (dict, list, tuple) or len(obj) > _FEW or depth > 8:
-            return obj  # such as a vocabulary, which was kept so as not to be walked
-        old = list(obj.values()) if type(obj) is dict else obj
-        new = [self.leave(item, depth + 1) for item in old]
-        if all(map(operator.is_, new, old)):
-            return obj
-        return dict(zip(obj, new, strict=True)) if type(obj) is dict else type(obj)(new)
-
-
-class _Ready(NamedTuple):
-    batch: Any
-    copied: torch.Event
-    stream: torch.Stream
-    state: Any
-    returned: list[Any]
-    """The parts that came from users' functions and `.to` methods."""
 
 
 class _Iteration:
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
-        self._queue: collections.deque[_Ready] = collections.deque()
-        self._owner, self._target = owner, target
-        self._source: Iterator[Any] | None = iter(owner.loader)
-        self._error: Exception | None = None
-        self._borrowed: list[weakref.ref[Any]] = []
-        self._last_copy: torch.Event | None = None
-        self._side = owner._side_stream(target.device)
         loader = owner.loader
         # A list holds all its batches at once, and these loaders make each batch anew.
-        self._may_refill = not (
+        may_refill = not (
             isinstance(loader, list | tuple | TorchtextLoader)
             or (isinstance(loader, DataLoader) and loader.num_workers > 0)
         )
+        self._queue = CopyQueue(engine_of(owner._mover).moving, target, owner._side_stream(target.device), may_refill)
+        self._states: collections.deque[Any] = collections.deque()
+        self._owner = owner
+        self._source: Iterator[Any] | None = iter(loader)
+        self._error: Exception | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -118,51 +65,27 @@ class _Iteration:
                 raise self._error
             finally:
                 self._error = None
-        ready = self._queue.popleft()
-        current = torch.accelerator.current_stream(self._side.device)
-        current.wait_event(ready.copied)
-        if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
-            for place in tensors_in(ready.batch, engine_of(owner._mover).routes):
-                if place.obj.device == self._side.device and place.obj.layout is torch.strided:
-                    place.obj.record_stream(current)
-        owner._consumed, owner._unconsumed = ready.state, len(self._queue)
-        owner._handing_over(ready.returned)
-        return ready.batch
+        batch, returned = self._queue.get()
+        owner._consumed, owner._unconsumed = self._states.popleft(), len(self._queue)
+        owner._handing_over(returned)
+        return batch
 
     def _draw(self) -> None:
         assert self._source is not None
-        # A pinned buffer that something else still holds may be refilled by the next draw.
-        if self._last_copy and any(ref() is not None for ref in self._borrowed) and not self._last_copy.query():
-            self._last_copy.synchronize()
+        self._queue.release_source()
         try:
             batch = next(self._source, END)
             if batch is END:
                 self._source = None
             else:
-                self._queue.append(self._send(batch))
+                state = self._owner._snapshot()
+                self._queue.put(batch, self._owner._prefix())
+                self._states.append(state)
         except Exception as error:
             self._source, self._error = None, error  # raised in its turn, after the batches before it
 
-    def _send(self, batch: Any) -> _Ready:
-        owner, mover = self._owner, self._owner._mover
-        upload = SideUpload(self._target, engine_of(mover).moving.pack, self._side, self._may_refill)
-        walk = _ReadAhead(engine_of(mover).routes, self._target, upload, self._may_refill)
-        stream = torch.accelerator.current_stream(self._side.device)
-        try:
-            moved = engine_of(mover).moving.run(walk, batch, owner._prefix())
-            self._side.wait_stream(stream)  # for what went the direct way
-            self._last_copy = self._side.record_event()
-            self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]
-            return _Ready(moved, self._last_copy, stream, owner._snapshot(), walk.returned)
-        except BaseException:
-            upload.hand_over()
-            raise
-
     def close(self) -> None:
-        """Abandon what was read ahead. Its memory may be reused only behind the copies that fill it."""
-        while self._queue:
-            self._queue[-1].stream.wait_event(self._queue[-1].copied)
-            self._queue.pop()
+        self._queue.close()
         self._source = self._error = None
 
     __del__ = close

@@ -5,7 +5,7 @@ from typing import Any
 
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Pattern, compile_rule
-from batchmove._core.routes import CurrentRoutes
+from batchmove._core.routes import CurrentRoutes, Routes
 from batchmove._core.unmatched import warn_unmatched
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
@@ -26,6 +26,10 @@ class MoveEngine:
         self._casts = any(pattern.option == "dtype" for pattern in patterns)
         self._unchecked = patterns  # they are held against the first batch
         self._waste = RepeatedWaste()
+
+    @property
+    def routes(self) -> Routes:
+        return self._current.routes
 
     def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None) -> Any:
         """If `converted` is given, each moved tensor is added to it, under the id of its original."""
