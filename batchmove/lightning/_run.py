@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from batchmove import _parallel, _torch_compat
+from batchmove import _torch_compat
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, require_int, warn
 from batchmove._core.inspect import tensors_in
@@ -24,6 +24,7 @@ from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
 from batchmove._move import devices
 from batchmove._mover import Mover, checked_mover, engine_of, with_options
+from batchmove._parallel.distributed import without_input_move
 from batchmove.lightning import _failure, _internals, _logging, _prefetch, _resume
 
 HOOK = "transfer_batch_to_device"
@@ -115,7 +116,7 @@ class Run:
             self._wrap(
                 ddp,
                 _torch_compat.PRE_FORWARD,
-                lambda original, *a, **k: _parallel.without_input_move(ddp, original, (a, k)),
+                lambda original, *a, **k: without_input_move(ddp, original, (a, k)),
             )
 
     def _fit(self, original: Callable[[], None]) -> None:

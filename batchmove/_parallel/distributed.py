@@ -1,0 +1,45 @@
+"""`DistributedDataParallel`, with the input move done by the handlers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._parallel.arguments import Call, as_batch, as_call
+from batchmove._pickles import public
+
+
+def without_input_move(ddp: nn.parallel.DistributedDataParallel, prepare: Callable[..., Any], call: Call) -> Any:
+    """Run DDP's `_pre_forward`, which moves the inputs unless `device_ids` is empty. Nothing else there reads it."""
+    state = vars(ddp)
+    device_ids, state["device_ids"] = state["device_ids"], None
+    try:
+        return prepare(*call[0], **call[1])
+    finally:
+        state["device_ids"] = device_ids
+
+
+@public
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """`torch.nn.parallel.DistributedDataParallel` whose input move is batchmove's.
+
+    As in torch, inputs are moved only when `device_ids` is given; `dtype` rules hold either way.
+
+    Args:
+        mover: The rules for the inputs. Patterns start at each argument; a keyword argument is under its name.
+    """
+
+    def __init__(self, module: nn.Module, *args: Any, mover: Mover | None = None, **kwargs: Any) -> None:
+        checked = checked_mover("mover", mover)
+        super().__init__(module, *args, **kwargs)
+        self.mover = checked
+
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        batch = as_batch(inputs, kwargs)
+        if self.device_ids:
+            batch = self.mover.move(batch, torch.device(self.device_type, self.device_ids[0]))
+        else:
+            batch = engine_of(self.mover).moving.cast(batch)
+        return without_input_move(self, super()._pre_forward, as_call(batch))
