@@ -12,7 +12,7 @@ from batchmove._core.routes import CurrentRoutes
 from batchmove._handlers.dispatch import make_routes
 from batchmove._integrations import INTEGRATIONS
 from batchmove._pickles import lasting, public
-from batchmove._spawn import pickling
+from batchmove._spawn import Sealed
 
 H = TypeVar("H")
 
@@ -73,7 +73,7 @@ class Registry:
     def __reduce__(self) -> tuple[Any, ...]:
         if self is DEFAULT:
             return Registry.default, ()
-        return _from_entries, (pickling.Sealed(dict(self._entries), "the registry"),)
+        return _from_entries, (Sealed(dict(self._entries), "the registry"),)
 
     def __repr__(self) -> str:
         return f"<Registry of {[_name(key) for key in self._entries]}>"
@@ -131,7 +131,7 @@ class Bequest:
         sealed = []
         for key, handler in DEFAULT._entries.items():
             try:
-                sealed.append(pickling.Sealed((key, handler), "the handler").check())
+                sealed.append(Sealed((key, handler), "the handler").check())
             except BatchMoveError as error:
                 warn(f"the handler for {_name(key)} does not reach spawned processes: {error}")
         return _inherit, (sealed,)

@@ -27,10 +27,9 @@ from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import Path, escape, show
 from batchmove._core.routes import SHARED
 from batchmove._integrations import BUILT_IN_ROUTES
-from batchmove._integrations.torchtext import pickling as torchtext_pickling
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._mover import PLAIN
-from batchmove._spawn import pickling
+from batchmove._spawn import Pickler, libraries
 
 FORMAT = "batchmove.batch"
 VERSION = 1
@@ -132,11 +131,7 @@ class _Encoder:
 
     def _object(self, obj: Any) -> dict[str, Any]:
         base, items = object_state.container_base(type(obj)), object_state.contents(obj)
-        values = (
-            torchtext_pickling.state_of(obj)
-            if torchtext_pickling.needs_help(type(obj))
-            else object_state.attributes(obj)
-        )
+        values = libraries.state_of(obj)
         node = {"kind": "object", "class": _class_name(type(obj)), "base": base and base.__name__}
         node["fields"] = list(getattr(type(obj), "_fields", ())) if base is tuple else []
         for part, members in (("settings", object_state.settings(obj)), ("attributes", values)):
@@ -164,9 +159,7 @@ def _is_transparent(cls: Any) -> bool:
 def _pickled(obj: Any) -> dict[str, Any]:
     node = {"kind": "left out", "class": _class_name(type(obj))}
     with contextlib.suppress(Exception):
-        pickling.Pickler(file := io.BytesIO()).dump(
-            PLAIN.move(obj, "cpu") if object_state.has_attributes(type(obj)) else obj
-        )
+        Pickler(file := io.BytesIO()).dump(PLAIN.move(obj, "cpu") if object_state.has_attributes(type(obj)) else obj)
         return node | {"kind": "pickle", "data": _as_tensor(file.getvalue())}
     return node
 

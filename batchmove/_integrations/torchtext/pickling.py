@@ -2,49 +2,49 @@
 
 import inspect
 from collections.abc import Iterator
-from types import GeneratorType
 from typing import Any
 
-from batchmove._core import object_state
+from batchmove._core.pickling_help import PicklingHelp, Resumption
 from batchmove._integrations.torchtext.classes import stock_class, torchtext_kind
 from batchmove._integrations.torchtext.dataset_view import DatasetView
-
-
-@object_state.per_class
-def needs_help(cls: type) -> bool:
-    """Whether plain pickling fails on instances, always or once they hold a lambda or have been iterated."""
-    return bool(torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"})
+from batchmove._pickles import lasting
 
 
 def state_of(obj: Any) -> Any:
+    """The attributes, without an Iterator's running generator, and with a view in place of a Batch's Dataset."""
     state = obj.__getstate__() or {}
-    if stock_class(obj, "Iterator") and isinstance(state, dict):
-        return {name: value for name, value in state.items() if not (name == "batches" and _is_running(value))}
-    if stock_class(obj, "Batch") and isinstance(state, dict) and state.get("dataset") is not None:
+    if not isinstance(state, dict):
+        return state
+    if stock_class(obj, "Iterator") and isinstance(state.get("batches"), Iterator):
+        return {name: value for name, value in state.items() if name != "batches"}
+    if stock_class(obj, "Batch") and state.get("dataset") is not None:
         dataset = state["dataset"]
         view = dataset if isinstance(dataset, DatasetView) else DatasetView(dataset)
         return state | {"fields": list(state.get("fields", ())), "dataset": view}
     return state
 
 
-def is_pass(obj: Any) -> bool:
-    """Whether this is what `iter()` of a torchtext iterator returns, and it has not ended."""
-    frame = obj.gi_frame if type(obj) is GeneratorType else None
+def _resumption(generator: Any) -> Resumption | None:
+    """For what `iter(iterator)` returned: the iterator, and how many batches to skip in a copy of it.
+
+    That number is `None` where the iterator's own state says where it is, which a BPTTIterator's does not.
+    """
+    frame = generator.gi_frame
     if frame is None or frame.f_code.co_name != "__iter__":
-        return False
-    return stock_class(frame.f_locals.get("self"), "Iterator") is not None
-
-
-def state_of_pass(generator: Any) -> tuple[Any, int | None]:
-    """The iterator, and what `resume_pass` needs to find the same place."""
-    names = generator.gi_frame.f_locals
-    iterator = names["self"]
+        return None
+    iterator = frame.f_locals.get("self")
+    if stock_class(iterator, "Iterator") is None:
+        return None
+    if inspect.getgeneratorstate(generator) != inspect.GEN_SUSPENDED:
+        return _resume, (iterator, 0)
     if stock_class(iterator, "BPTTIterator"):
-        return iterator, names["i"] // iterator.bptt_len + 1 if "i" in names else 0
-    return iterator, None if inspect.getgeneratorstate(generator) == inspect.GEN_SUSPENDED else 0
+        return _resume, (iterator, frame.f_locals["i"] // iterator.bptt_len + 1 if "i" in frame.f_locals else 0)
+    return _resume, (iterator, None)
 
 
-def resume_pass(iterator: Any, skip: int | None) -> Iterator[Any]:
+@lasting("resume_pass")
+def _resume(place: tuple[Any, int | None]) -> Iterator[Any]:
+    iterator, skip = place
     if skip is None:
         iterator.load_state_dict(iterator.state_dict())  # torchtext's own way to go on where it was
     generator: Iterator[Any] = iter(iterator)
@@ -53,5 +53,9 @@ def resume_pass(iterator: Any, skip: int | None) -> Iterator[Any]:
     return generator
 
 
-def _is_running(batches: object) -> bool:
-    return isinstance(batches, Iterator)
+PICKLING = PicklingHelp(
+    needs_help=lambda cls: bool(torchtext_kind(cls) & {"Dataset", "RawField", "Iterator", "Batch"}),
+    state_of=state_of,
+    is_shared=lambda cls: "Vocab" in torchtext_kind(cls),
+    resumption=_resumption,
+)
