@@ -124,7 +124,7 @@ DEFAULT = Registry()
 register = DEFAULT.register
 
 
-class Bequest:
+class SpawnRegistrations:
     """Pickles into the default registry of the process that loads it."""
 
     def __reduce__(self) -> tuple[Any, ...]:

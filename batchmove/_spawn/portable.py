@@ -19,11 +19,11 @@ class Portable(SealsItself):
     The two hooks have a prefix because users' own classes inherit them, through the Lightning mixin.
     """
 
-    def _batchmove_check_state(self, state: State) -> None:
+    def _batchmove_on_unpicklable(self, state: State) -> None:
         """Called with the attributes that not even sealing can pickle. If it returns, they go on as they are."""
         Sealed(state, f"this {type_name(self)}").check()
 
-    def _batchmove_baggage(self) -> Any:
+    def _batchmove_loaded_first(self) -> Any:
         """An object that is pickled ahead of the attributes, for what loading it does."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
@@ -33,8 +33,8 @@ class Portable(SealsItself):
         owner = f"this {type_name(self)}"
         plain, to_seal, unpicklable = _sort(reduced[2], owner)
         if unpicklable:
-            self._batchmove_check_state(unpicklable)
-        first = self._batchmove_baggage()
+            self._batchmove_on_unpicklable(unpicklable)
+        first = self._batchmove_loaded_first()
         if not to_seal and first is None:
             return reduced
         # If `self.log = []` and a sealed lambda appends to that list, the two must still share it afterwards.

@@ -1,8 +1,6 @@
 """`BatchMoveMixin`."""
 
 import functools
-import multiprocessing.context
-import multiprocessing.reduction
 import os
 from typing import Any
 
@@ -11,15 +9,14 @@ import torch
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError
 from batchmove._mover import Mover, checked_mover
-from batchmove._registry import Bequest
-from batchmove._spawn.pickling import Portable
 from batchmove.lightning import _internals
 from batchmove.lightning._run import HOOK, Run, overrides
+from batchmove.lightning._spawning import PortableModule
 
 _RUNS: dict[int, Run] = {}  # by the id of the module or DataModule, which stays free of anything unpicklable
 
 
-class BatchMoveMixin(Portable):
+class BatchMoveMixin(PortableModule):
     """Moves any batch, for a LightningModule or a LightningDataModule of either Lightning package.
 
     It must come before the Lightning class: `class Model(BatchMoveMixin, LightningModule)`.
@@ -73,21 +70,6 @@ class BatchMoveMixin(Portable):
             vars(self)["trainer"] = trainer
         if hasattr(type(trainer), _internals.RUN):
             setattr(trainer, _internals.RUN, functools.partial(_run, trainer))
-
-    def _batchmove_check_state(self, state: dict[str, Any]) -> None:
-        if not _is_spawning():
-            return  # it may be deepcopy, which can copy much that cannot be pickled
-        try:
-            multiprocessing.reduction.ForkingPickler.dumps(state)
-        except Exception:
-            super()._batchmove_check_state(state)
-
-    def _batchmove_baggage(self) -> Any:
-        return Bequest() if _is_spawning() else None
-
-
-def _is_spawning() -> bool:
-    return multiprocessing.context.get_spawning_popen() is not None
 
 
 def _run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
