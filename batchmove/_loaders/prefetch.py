@@ -24,7 +24,8 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.read_ahead import CopyQueue
 from batchmove._mover import Mover, checked_mover, engine_of
-from batchmove._spawn.pickling import Portable
+from batchmove._pickles import lasting, public
+from batchmove._spawn import Portable
 
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
@@ -91,6 +92,7 @@ class _Iteration:
     __del__ = close
 
 
+@public
 class Prefetcher(Portable, SharedState):
     """Wraps a loader, and copies the next batches to the device while this one is in use.
 
@@ -172,10 +174,6 @@ class Prefetcher(Portable, SharedState):
             self._streams[device.index] = torch.Stream(device)
         return self._streams[device.index]
 
-    def _close(self) -> None:
-        for iteration in list(self._iterations):
-            iteration.close()
-
     def _snapshot(self) -> Any:
         return None
 
@@ -187,6 +185,7 @@ class Prefetcher(Portable, SharedState):
         pass
 
 
+@lasting("ResumablePrefetcher")
 class ResumablePrefetcher(Prefetcher):
     loader: Any
 
@@ -200,6 +199,29 @@ class ResumablePrefetcher(Prefetcher):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
         self._consumed = None
+
+
+def innermost(loader: Any) -> Any:
+    """The loader inside any number of Prefetchers."""
+    while isinstance(loader, Prefetcher):
+        loader = loader.loader
+    return loader
+
+
+def batches_ahead(loader: object) -> int:
+    """How many batches have been drawn from the innermost loader, and not yet handed over."""
+    return loader._unconsumed + batches_ahead(loader.loader) if isinstance(loader, Prefetcher) else 0
+
+
+def settings_of(prefetcher: Prefetcher) -> tuple[torch.device | None, Mover]:
+    """Its device, if it was given one, and its rules."""
+    return prefetcher._device, prefetcher._mover
+
+
+def stop(prefetcher: Prefetcher) -> None:
+    """End its iterations, and free the batches that they have read ahead."""
+    for iteration in list(prefetcher._iterations):
+        iteration.close()
 
 
 def is_resumable(loader: object) -> bool:

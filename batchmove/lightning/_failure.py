@@ -10,10 +10,9 @@ from batchmove._core.paths import escape, type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import Loader
-from batchmove._loaders.prefetch import Prefetcher
+from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover
 from batchmove.lightning import _internals
-from batchmove.lightning._resume import innermost
 
 
 def annotate(error: Exception, trainer: Any, mover: Mover, directory: Any, host_batch: Any) -> None:
@@ -45,8 +44,7 @@ def _origins(trainer: Any, dataloader_idx: int) -> list[str]:
     for loader in [combined.flattened[dataloader_idx]] if _internals.is_sequential(combined) else combined.flattened:
         inner = innermost(loader)
         if isinstance(inner, Loader):
-            unconsumed = loader._unconsumed if isinstance(loader, Prefetcher) else 0
-            origins.append(inner._origin(inner._position.consumed - 1 - unconsumed))
+            origins.append(inner._origin(inner._position.consumed - 1 - batches_ahead(loader)))
     return origins
 
 

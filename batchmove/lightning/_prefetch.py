@@ -9,6 +9,7 @@ import torch
 from batchmove._core.paths import Path
 from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resumable
 from batchmove._mover import Mover, engine_of
+from batchmove._pickles import lasting
 from batchmove.lightning import _internals
 
 
@@ -39,6 +40,7 @@ class ResumableAhead(Ahead, ResumablePrefetcher):
     pass
 
 
+@lasting("itself")
 def _itself(loader: Any) -> Any:
     return loader
 

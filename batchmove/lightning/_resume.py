@@ -5,13 +5,7 @@ from typing import Any
 
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import length_of
-from batchmove._loaders.prefetch import Prefetcher
-
-
-def innermost(loader: Any) -> Any:
-    while isinstance(loader, Prefetcher):
-        loader = loader.loader
-    return loader
+from batchmove._loaders.prefetch import innermost
 
 
 def ours_among(loaders: list[Any]) -> list[Loader]:

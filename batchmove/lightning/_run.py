@@ -21,7 +21,7 @@ from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable import IterableLoader
-from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all
+from batchmove._loaders.prefetch import Prefetcher, gives_all_to_all, innermost, stop
 from batchmove._move import devices
 from batchmove._mover import Mover, checked_mover, engine_of, with_options
 from batchmove._parallel.distributed import without_input_move
@@ -137,7 +137,7 @@ class Run:
     def _release(self) -> None:
         self._host_batch.clear()
         for prefetcher in filter(None, [ref() for ref in self._prefetchers]):
-            prefetcher._close()
+            stop(prefetcher)
             prefetcher.handed.clear()
 
     def _hook_is_ours(self) -> bool:
@@ -185,7 +185,7 @@ class Run:
 
     def _process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
         trainer, loader = self.trainer, original(loader.loader if isinstance(loader, _prefetch.Ahead) else loader)
-        inner = _resume.innermost(loader)
+        inner = innermost(loader)
         if trainer.world_size > 1:
             _check_sharding(trainer, loader, inner)
         if isinstance(inner, Loader) and trainer.training:
