@@ -19,11 +19,13 @@ from batchmove._core.paths import Path, dotted, escape, show, type_name
 from batchmove._core.routes import Kind
 from batchmove._core.unmatched import unmatched_message
 from batchmove._mover import PLAIN, engine_of
+from batchmove._pickles import lasting, public
 
 _Structure = frozenset[tuple[Path, str]]
 _ANYTHING = "empty"  # an empty list could have held any structure
 
 
+@lasting("Spread")
 class Spread(NamedTuple):
     """The lengths found at one path."""
 
@@ -33,6 +35,7 @@ class Spread(NamedTuple):
     most: int
 
 
+@lasting("AuditReport")
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `audit` found."""
@@ -56,6 +59,7 @@ class Report:
         return "\n".join(lines)
 
 
+@public
 def audit(
     dataset: Any, *, lengths: Mapping[Any, tuple[int | None, int | None]] | None = None, progress: bool = True
 ) -> Report:

@@ -17,12 +17,14 @@ from batchmove._handlers.user import UserHandler
 from batchmove._move import devices
 from batchmove._move.own_to import Shield, can_shield
 from batchmove._mover import PLAIN, Mover, Options, engine_of, mover_for
+from batchmove._pickles import lasting, public
 
 _LIST_ITEMS = 3
 _DICT_ITEMS = 40
 _LINES = 400
 
 
+@lasting("Description")
 class Description(str):
     """Text that shows as itself in a REPL."""
 
@@ -41,6 +43,7 @@ class _Node:
     """The devices, dtypes and remarks below here. An item with new ones is not folded away."""
 
 
+@public
 def describe(batch: Any, **options: Unpack[Options]) -> str:
     """A tree of the batch: each part's path, type, shape, dtype, device, size and handler, and what stays.
 

@@ -16,6 +16,7 @@ from batchmove._core.paths import as_pattern, dotted, show, type_name
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_with
 from batchmove._mover import PLAIN, Mover, engine_of
+from batchmove._pickles import public
 
 _DEVICE_ERROR = re.compile(
     r"same device|expected device|is on \S+, different from|Input type \(.*\) and (weight|bias) type|"
@@ -25,6 +26,7 @@ _DEVICE_ERROR = re.compile(
 _MOST = 8
 
 
+@public
 @contextlib.contextmanager
 def explain(batch: Any, module: nn.Module | None = None) -> Iterator[None]:
     """Add a note to a torch error raised in the block: which tensors are on the odd device, and the cure.

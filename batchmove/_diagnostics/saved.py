@@ -29,6 +29,7 @@ from batchmove._core.routes import SHARED
 from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._mover import PLAIN
+from batchmove._pickles import public
 from batchmove._spawn import Pickler, libraries
 
 FORMAT = "batchmove.batch"
@@ -164,6 +165,7 @@ def _pickled(obj: Any) -> dict[str, Any]:
     return node
 
 
+@public
 def load_batch(path: str | os.PathLike[str], *, trust: bool = False) -> Any:
     """Load a batch that the mixin saved in `failed_batch_dir`, on the CPU.
 
