@@ -6,6 +6,7 @@ The pickles name the classes and functions of this file, so those keep their nam
 because a pickled lambda loads only on the Python version that made it.
 """
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -101,6 +102,44 @@ def usage_error():
         return error
 
 
+class Named(bm.Fields):
+    def __init__(self):
+        super().__init__("x", "n", keep=["n"])
+
+
+def registry_with_a_fields_subclass():
+    registry = bm.Registry()
+    registry.register("tests.helpers.Plain", Named())
+    return registry
+
+
+def raised(function, *arguments):
+    try:
+        function(*arguments)
+    except bm.BatchMoveError as error:
+        error.add_note("a note")
+        return error
+
+
+def errors():
+    forgetful = registry_with_a_fields_subclass()
+    return [
+        raised(bm.split, {"a": t(2), "b": t(3)}, 2),
+        raised(bm.Fields("absent").flatten, Plain()),
+        raised(functools.partial(bm.testing.check_handler, registry=forgetful), Plain(x=t(2), n=t(2), y=t(2))),
+        bm.BatchMoveWarning("a warning"),
+    ]
+
+
+def exported():
+    """What release 0.1 exported, by name."""
+    names = """BatchMoveError BatchMoveWarning DataParallel DistributedDataParallel Fields Handler IterableLoader Mover
+    PackedCollate Prefetcher Registry TorchtextLoader audit batch_size concat describe explain gather load_batch move
+    pin register scatter split"""
+    others = [BatchMoveMixin, bm.testing.check_handler, bm.Registry.default, bm.Mover.move]
+    return [getattr(bm, name) for name in names.split()] + others
+
+
 LOADERS = {
     "torchtext-loader": text_loader,
     "torchtext-loader-started": lambda: started(text_loader(rank=1, world_size=2)),
@@ -123,6 +162,11 @@ OTHERS = {
     "audit-report": lambda: bm.audit([{"text": "fine"}, {"text": ""}], progress=False),
     "description": lambda: bm.describe({"x": t(2)}),
     "error": usage_error,
+    "errors": errors,
+    "registry": registry_with_a_fields_subclass,
+    "exported": exported,
+    "partial": lambda: functools.partial(bm.move, device="meta", keep=["n"]),
+    "sampler": lambda: text_loader().sampler,
 }
 CHECKPOINTS = {"torchtext-loader": text_loader, "iterable-loader": stream_loader}
 CHECKPOINT_STEP = 8

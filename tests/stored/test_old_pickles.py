@@ -73,6 +73,32 @@ def test_a_wrapper_a_report_a_description_and_an_error(load):
     assert isinstance(load("error"), bm.BatchMoveError) and isinstance(load("error"), ValueError)
 
 
+def test_errors_keep_their_types_messages_and_notes(load):
+    for old, new in zip(load("errors"), objects.errors(), strict=True):
+        assert type(old) is type(new) and old.args and vars(old) == vars(new)
+
+
+def test_a_registry_with_a_subclass_of_fields(load):
+    moved = bm.move(Plain(x=t(2), n=t(2), other=t(2)), "meta", registry=load("registry"))
+    assert moved.x.is_meta and moved.n.is_cpu and moved.other.is_cpu
+
+
+def test_exported_classes_and_functions(load):
+    assert load("exported") == objects.exported()
+    assert [part.is_meta for part in load("partial")({"x": t(1), "n": t(1)}).values()] == [True, False]
+
+
+def test_a_loaders_sampler(load):
+    assert callable(load("sampler").set_epoch)
+
+
+@pytest.mark.parametrize("path", (ROOT / "tests/fixtures/pickled-names-v1.txt").read_text().split())
+def test_every_name_that_release_0_1_could_pickle_is_still_found(path):
+    """Also those in a pickled Trainer, which is no fixture because it fits only one version of Lightning."""
+    module, _, name = path.partition(":")
+    assert callable(pickle.loads(f"c{module}\n{name}\n.".encode()))
+
+
 @pytest.mark.parametrize("name", objects.CHECKPOINTS)
 def test_a_checkpoint_from_mid_epoch_resumes(name):
     loader, model = objects.CHECKPOINTS[name](), objects.Model()
