@@ -2,7 +2,7 @@
 
     python -m tests.stored.objects DIRECTORY
 
-The pickles name the classes and functions of this file, so those keep their names. It holds no lambda,
+The pickles name the classes and functions of this file, so those keep their names. They hold no lambda,
 because a pickled lambda loads only on the Python version that made it.
 """
 
@@ -122,11 +122,12 @@ def raised(function, *arguments):
 
 
 def errors():
-    forgetful = registry_with_a_fields_subclass()
+    careless = bm.Registry()
+    careless.register(Plain, lambda obj, device: vars(obj).update(x=obj.x.to(device)) or obj)
     return [
         raised(bm.split, {"a": t(2), "b": t(3)}, 2),
         raised(bm.Fields("absent").flatten, Plain()),
-        raised(functools.partial(bm.testing.check_handler, registry=forgetful), Plain(x=t(2), n=t(2), y=t(2))),
+        raised(functools.partial(bm.testing.check_handler, registry=careless), Plain(x=t(2))),
         bm.BatchMoveWarning("a warning"),
     ]
 
