@@ -4,27 +4,79 @@ import contextlib
 import itertools
 import os
 import pathlib
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import Loader
 from batchmove._loaders.prefetch import batches_ahead, innermost
-from batchmove._mover import Mover
-from batchmove.lightning import _internals
+from batchmove._mover import Mover, engine_of
+from batchmove.lightning import _compat
+from batchmove.lightning._run import Run, Step
 
 
-def annotate(error: Exception, trainer: Any, mover: Mover, directory: Any, host_batch: Any) -> None:
-    """Each part is on its own, so that a fault in one loses neither the others nor the real error."""
-    step = _internals.failing_step(error)
-    if step is None:
+def attach(run: Run) -> None:
+    if not run.can(_compat.FAILURE_NOTES):
         return
+    host_batch = _HostBatch()
+
+    def run_loop(original: Callable[[], Any]) -> Any:
+        try:
+            return original()
+        except Exception as error:
+            step, run.step = run.step, None  # so that the loop around this one adds no second note
+            if step is not None:
+                with contextlib.suppress(Exception):
+                    _annotate(error, run, step, host_batch.get())
+            raise
+
+    def transfer(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            moved = original(batch, *args, **kwargs)
+        except Exception:
+            run.step = Step(batch, None, kwargs.get("dataloader_idx", 0))
+            raise
+        if moved is not batch and run.setting("failed_batch_dir") is not None:
+            host_batch.hold(batch, moved, run.mover())
+        return moved
+
+    for loop in _compat.loops(run.trainer):
+        run.wrap(loop, "run", run_loop)  # not `on_exception`, which a spawned rank never calls
+    run.wrap(run.trainer.strategy, "batch_to_device", transfer)
+    run.on_end(host_batch.clear)
+
+
+class _HostBatch:
+    """The batch from before its transfer, in case the device fails so that the copy cannot be read."""
+
+    def __init__(self) -> None:
+        self._held: list[Any] = []
+        self.clear = self._held.clear
+
+    def hold(self, batch: Any, moved: Any, mover: Mover) -> None:
+        """For as long as its copy lives."""
+        self.clear()
+        with contextlib.suppress(Exception):  # a handler's fault is for the move to report
+            places = tensors_in(moved, engine_of(mover).routes)
+            if (place := next((place for place in places if not place.obj.is_cpu), None)) is not None:
+                self._held += [batch, weakref.ref(place.obj, lambda _: self.clear())]
+
+    def get(self) -> Any:
+        return self._held[0] if self._held else None
+
+
+def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
+    """Each part is on its own, so that a fault in one loses neither the others nor the real error."""
+    trainer, directory = run.trainer, run.setting("failed_batch_dir")
     context = {
         "rank": trainer.global_rank,
         "stage": str(getattr(trainer.state.stage, "value", trainer.state.stage)),
         "epoch": trainer.current_epoch,
-        "batch": step.batch_idx,
+        "batch": "in-transfer" if step.batch_idx is None else step.batch_idx,
         "dataloader": step.dataloader_idx,
     }
     place = ", ".join(f"{name} {value}" for name, value in context.items() if name != "dataloader" or value)
@@ -32,16 +84,16 @@ def annotate(error: Exception, trainer: Any, mover: Mover, directory: Any, host_
     with contextlib.suppress(Exception):
         for origin in _origins(trainer, step.dataloader_idx):
             error.add_note(f"batchmove: the batch came from {origin}.")
-    for note in diagnose(error, step.batch, trainer.lightning_module, mover):
+    for note in diagnose(error, step.batch, run.module, run.mover()):
         error.add_note(note)
     if directory is not None:
         error.add_note(_save(step.batch, host_batch, pathlib.Path(directory), context))
 
 
 def _origins(trainer: Any, dataloader_idx: int) -> list[str]:
-    combined = _internals.combined_loader(trainer)
+    combined = _compat.combined_loader(trainer)
     origins = []
-    for loader in [combined.flattened[dataloader_idx]] if _internals.is_sequential(combined) else combined.flattened:
+    for loader in [combined.flattened[dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened:
         inner = innermost(loader)
         if isinstance(inner, Loader):
             origins.append(inner._origin(inner._position.consumed - 1 - batches_ahead(loader)))

@@ -1,21 +1,22 @@
-"""`BatchMoveMixin`."""
+"""`BatchMoveMixin`: the settings, and the two hooks by which Lightning's calls reach the run."""
 
-import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError
-from batchmove._mover import Mover, checked_mover
-from batchmove.lightning import _internals
-from batchmove.lightning._run import HOOK, Run, overrides
+from batchmove._mover import Mover
+from batchmove._pickles import public_in
+from batchmove.lightning import _compat
+from batchmove.lightning._attach import RUNS, expect_run
+from batchmove.lightning._run import HOOK, overrides
+from batchmove.lightning._settings import rules_of
 from batchmove.lightning._spawning import PortableModule
 
-_RUNS: dict[int, Run] = {}  # by the id of the module or DataModule, which stays free of anything unpicklable
 
-
+@public_in("lightning")
 class BatchMoveMixin(PortableModule):
     """Moves any batch, for a LightningModule or a LightningDataModule of either Lightning package.
 
@@ -34,7 +35,7 @@ class BatchMoveMixin(PortableModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         earlier = cls.__mro__[: cls.__mro__.index(BatchMoveMixin)]
-        if any(_internals.is_lightnings(base) and HOOK in vars(base) for base in earlier):
+        if any(_compat.is_lightnings(base) and HOOK in vars(base) for base in earlier):
             bases = sorted(cls.__bases__, key=lambda base: not issubclass(base, BatchMoveMixin))
             raise UsageError(
                 f"in {cls.__name__}, BatchMoveMixin comes after the Lightning class, whose hook would win in "
@@ -51,10 +52,19 @@ class BatchMoveMixin(PortableModule):
         module = None if trainer is None or self.batch_mover is not None else trainer.lightning_module
         if module is not None and overrides(module, HOOK):
             return module.transfer_batch_to_device(batch, device, dataloader_idx)
-        run = _RUNS.get(id(self))
+        run = RUNS.get(id(self))
         if run is None:
-            return checked_mover("batch_mover", self.batch_mover).move(batch, device)
-        return run.transfer(self.batch_mover, batch, device)
+            return rules_of(self).mover.move(batch, device)
+        return run.move(run.mover(self), batch, device)
+
+    if not TYPE_CHECKING:  # editors go on showing Lightning's signature
+
+        def log(self, *args: Any, **kwargs: Any) -> None:
+            """Lightning's `log`, with the true size of the batch as the default `batch_size`."""
+            run = RUNS.get(id(self))
+            if run is None or run.module is not self:
+                return super().log(*args, **kwargs)
+            return run.log(super().log, *args, **kwargs)
 
     # Being given a Trainer is the one event that no subclass overrides, and that happens in every process.
     @property
@@ -68,22 +78,7 @@ class BatchMoveMixin(PortableModule):
             inherited.__set__(self, trainer)
         else:
             vars(self)["trainer"] = trainer
-        if hasattr(type(trainer), _internals.RUN):
-            setattr(trainer, _internals.RUN, functools.partial(_run, trainer))
+        expect_run(trainer, BatchMoveMixin)
 
 
-def _run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    delattr(trainer, _internals.RUN)
-    loop = functools.partial(getattr(trainer, _internals.RUN), *args, **kwargs)
-    candidates = _internals.datamodule_in_use(trainer), trainer.lightning_module
-    owners = [owner for owner in candidates if isinstance(owner, BatchMoveMixin)]
-    if not owners:
-        return loop()
-    run, outer = Run(trainer, owners), {id(owner): _RUNS[id(owner)] for owner in owners if id(owner) in _RUNS}
-    _RUNS.update(dict.fromkeys(map(id, owners), run))
-    try:
-        return run(loop)
-    finally:
-        for owner in owners:
-            del _RUNS[id(owner)]
-        _RUNS.update(outer)  # a callback may run the module in a Trainer of its own
+_run = _compat.run_unwrapped  # a Trainer that was pickled with release 0.1 may name this

@@ -1,4 +1,5 @@
 import torch
+from torch.utils.data import DataLoader
 
 from batchmove.lightning import BatchMoveMixin
 from tests.helpers import QUIET
@@ -25,6 +26,10 @@ def recorder(pl, look=lambda module, batch: batch, mixin=True, **attributes):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     return type("Model", (BatchMoveMixin, Base) if mixin else (Base,), attributes)()
+
+
+def loader(*batches):
+    return DataLoader(batches, None, collate_fn=lambda batch: batch)
 
 
 def trainer(pl, **options):

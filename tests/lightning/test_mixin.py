@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 from torchtext import data
 
@@ -25,11 +24,7 @@ from tests.helpers import (
     text_batch,
     text_dataset,
 )
-from tests.lightning.recorder import STAGES, recorder, run_stage, trainer
-
-
-def loader(*batches):
-    return DataLoader(batches, None, collate_fn=lambda batch: batch)
+from tests.lightning.recorder import STAGES, loader, recorder, run_stage, trainer
 
 
 @pytest.mark.parametrize("name", ["LightningModule", "LightningDataModule"])

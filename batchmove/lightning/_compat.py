@@ -1,0 +1,148 @@
+"""Every private name of Lightning's that we rely on, by feature, and the check that they are still there.
+
+Elsewhere the package uses only the Trainer's public properties, a Callback, and the methods that a custom strategy,
+precision plugin or module may override. tests/lightning/test_compat.py renames each of the names below.
+"""
+
+import collections
+import importlib
+import operator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from batchmove._core.paths import Path
+
+_TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_PACKAGES = tuple(f"{name}." for name in (*_TRAINER_PACKAGES, "lightning.fabric", "lightning_fabric"))
+
+
+class Needs(NamedTuple):
+    """The private names of one feature."""
+
+    feature: str
+    """As messages call it: "cannot {feature}"."""
+    names: tuple[str, ...]
+    """Attribute paths that start at `trainer`, or at `combined`, which is a CombinedLoader."""
+    essential: bool = False
+    """Whether values would be wrong without the feature. Then a missing name is an error, and otherwise a warning."""
+
+
+_EVALUATION_LOOPS = ("fit_loop.epoch_loop.val_loop", "validate_loop", "test_loop")
+_LOOPS = ("fit_loop", *_EVALUATION_LOOPS, "predict_loop")
+_LOADERS = (*(f"trainer.{loop}._combined_loader" for loop in _LOOPS), "combined._mode")
+
+DATAMODULE = Needs(
+    "tell which DataModule is in use", ("trainer._data_connector._datahook_selector.datamodule",), essential=True
+)
+SEVERAL_LOADERS = Needs("weigh logged means by the first of several loaders", _LOADERS)
+FAILURE_NOTES = Needs("explain and save a batch whose step raises", _LOADERS)
+PREFETCHING = Needs("prefetch", _LOADERS)
+HIDDEN_SAMPLER = Needs(
+    "check that a Prefetcher hides no DataLoader from the DistributedSampler",
+    ("trainer._accelerator_connector.use_distributed_sampler",),
+)
+RESUMING = Needs(
+    "keep Lightning's count of steps in line with batchmove's loaders",
+    (
+        "trainer.fit_loop._combined_loader",
+        "trainer.fit_loop._data_fetcher",
+        "trainer.fit_loop._load_combined_loader_states",
+        "trainer.fit_loop.restarting",
+        "trainer.fit_loop.epoch_progress.current.ready",
+        "trainer.fit_loop.epoch_progress.current.processed",
+        "trainer.fit_loop.epoch_loop.reset_restart_stage",
+        "trainer.fit_loop.epoch_loop.batch_progress.is_last_batch",
+        "trainer.fit_loop.epoch_loop.batch_progress.reset_on_run",
+        "trainer.fit_loop.epoch_loop.batch_progress.current.started",
+        "trainer.fit_loop.epoch_loop.batch_progress.total.completed",
+    ),
+    essential=True,
+)
+
+
+def all_needs() -> list[Needs]:
+    return [value for value in globals().values() if isinstance(value, Needs)]
+
+
+def missing_names(trainer: Any, needs: Needs) -> list[str]:
+    roots = SimpleNamespace(trainer=trainer, combined=package_of(trainer).utilities.CombinedLoader([]))
+
+    def is_there(name: str) -> bool:
+        try:
+            operator.attrgetter(name)(roots)
+        except AttributeError:
+            return False
+        return True
+
+    return [name for name in needs.names if not is_there(name)]
+
+
+def package_of(trainer: Any) -> Any:
+    """`lightning.pytorch` or `pytorch_lightning`, whichever the Trainer is from."""
+    modules = [cls.__module__ for cls in type(trainer).__mro__]
+    return importlib.import_module(next(name for name in _TRAINER_PACKAGES if f"{name}.trainer.trainer" in modules))
+
+
+def version_of(trainer: Any) -> str:
+    return str(importlib.import_module(package_of(trainer).__name__.partition(".")[0]).__version__)
+
+
+def is_lightnings(thing: Any) -> bool:
+    """Whether a class or function is Lightning's own."""
+    return str(getattr(thing, "__module__", "")).startswith(_PACKAGES)
+
+
+def datamodule_in_use(trainer: Any) -> Any:
+    """`trainer.datamodule` may be left over from an earlier call."""
+    return trainer._data_connector._datahook_selector.datamodule
+
+
+def adds_distributed_samplers(trainer: Any) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
+
+
+def run_unwrapped(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands for the wrapper that release 0.1 put on a Trainer's `_run`, and takes it off."""
+    del trainer._run
+    return trainer._run(*args, **kwargs)
+
+
+def loops(trainer: Any) -> list[Any]:
+    return [operator.attrgetter(loop)(trainer) for loop in _LOOPS]
+
+
+def combined_loader(trainer: Any) -> Any:
+    """The loaders of the loop that is running, or `None` before they are set up."""
+    if trainer.training:
+        loop = trainer.fit_loop
+    elif trainer.predicting:
+        loop = trainer.predict_loop
+    elif trainer.testing:
+        loop = trainer.test_loop
+    else:
+        loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    return loop._combined_loader
+
+
+def start_train_loaders_again(trainer: Any) -> None:
+    """Load the checkpoint's loader states, and begin a new iteration."""
+    trainer.fit_loop._load_combined_loader_states()
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def is_sequential(combined: Any) -> bool:
+    """Whether a batch comes from one of the loaders, and not from all of them."""
+    return bool(combined._mode == "sequential")
+
+
+def batch_parts(trainer: Any) -> list[tuple[Path, Any]]:
+    """If each batch is put together from all the running loaders, where each one's part lies in it."""
+
+    def find(iterables: Any, path: Path) -> list[tuple[Path, Any]]:
+        if type(iterables) not in (dict, list, tuple, collections.OrderedDict):
+            return [(path, iterables)]
+        members = iterables.items() if isinstance(iterables, dict) else enumerate(iterables)
+        return [found for key, member in members for found in find(member, (*path, key))]
+
+    combined = combined_loader(trainer)
+    return [] if combined is None or is_sequential(combined) else find(combined.iterables, ())
