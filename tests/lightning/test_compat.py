@@ -1,0 +1,98 @@
+"""Run the mixin on a Lightning in whose source one name has been changed."""
+
+import importlib
+import importlib.machinery
+import re
+import sys
+import warnings
+
+import pytest
+import torch
+
+import batchmove as bm
+from batchmove.lightning import _compat
+from tests.helpers import t
+from tests.lightning.recorder import loader, recorder, trainer
+
+PUBLIC = {"trainer", "combined", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
+NAMES = sorted({step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")} - PUBLIC)
+
+
+@pytest.fixture
+def renamed(monkeypatch):
+    """Imports `pytorch_lightning` afresh, with `name` changed wherever it occurs."""
+    importlib.import_module("pytorch_lightning")
+    get_code = importlib.machinery.SourceFileLoader.get_code
+
+    def forget():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("pytorch_lightning")}
+
+    def import_with(name):
+        def get_changed_code(self, module):
+            source = self.get_source(module) if module.startswith("pytorch_lightning") else ""
+            pattern = rf"\b{name}\b(?!=False)"  # not TypedDict's `total=False`
+            source, found = re.subn(pattern, f"{name}_renamed", source) if name in source else (source, 0)
+            changes.append(found)
+            return compile(source, self.path, "exec") if found else get_code(self, module)
+
+        changes = []
+        with monkeypatch.context() as patch:
+            patch.setattr(importlib.machinery.SourceFileLoader, "get_code", get_changed_code)
+            pl = importlib.import_module("pytorch_lightning")
+        assert any(changes), f"Lightning has no {name}"
+        return pl
+
+    real = forget()
+    yield import_with
+    forget()
+    sys.modules.update(real)
+
+
+def fit_and_check_the_values(pl):
+    """A fit that uses a DataModule, one of our loaders, a cast with an exemption, and a logged mean."""
+
+    def look(module, batch):
+        module.log("mean", 8.0 * len(module.seen), on_epoch=True, on_step=False)
+        return batch["time"].item(), batch["x"].dtype
+
+    batches = [{"x": t(5, size), "time": torch.tensor(1001.0)} for size in (6, 2)]
+    data = type("Data", (pl.LightningDataModule,), {"train_dataloader": lambda _: bm.IterableLoader(batches)})()
+    module = recorder(pl, look, batch_mover=bm.Mover(dtype={"time": None}, dims={"x": 1}))
+    (used := trainer(pl, precision="bf16-true")).fit(module, datamodule=data)
+    assert module.seen == [(1001, torch.bfloat16)] * 2 and used.callback_metrics["mean"] == 2
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in _compat.HIDDEN_SAMPLER.names[0].split(".")])
+def test_without_a_name_there_is_an_error_or_one_warning_and_no_wrong_value(renamed, name):
+    pl = renamed(name)
+    essential = any(name in path.split(".") for needs in _compat.all_needs() if needs.essential for path in needs.names)
+    message = rf"Lightning {pl.__version__} has no \S*\b{name}\b.*cannot"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if essential:
+            with pytest.raises(bm.BatchMoveError, match=message):
+                fit_and_check_the_values(pl)
+        else:
+            fit_and_check_the_values(pl)
+    ours = [str(warning.message) for warning in caught if warning.category is bm.BatchMoveWarning]
+    assert len(ours) == 1 or (essential and not ours)
+    assert all(re.search(message, text) for text in ours)
+
+
+@pytest.mark.parametrize("name", ["_run", "_results", "_extract_batch_size", "advance", "_evaluation_loop"])
+def test_other_private_names_do_not_matter(renamed, name):
+    fit_and_check_the_values(renamed(name))
+
+
+def test_an_essential_name_is_needed_only_by_those_who_use_its_feature(renamed):
+    pl = renamed("_data_fetcher")
+    trainer(pl).fit(module := recorder(pl), loader(t(1)))
+    assert len(module.seen) == 1
+
+
+def test_the_installed_lightning_has_every_name(pl):
+    def look(module, batch):
+        return [name for needs in _compat.all_needs() for name in _compat.missing_names(module.trainer, needs)]
+
+    trainer(pl).fit(module := recorder(pl, look), loader(t(1)))
+    assert module.seen == [[]]
