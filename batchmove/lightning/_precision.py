@@ -6,23 +6,75 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
-from batchmove._mover import engine_of
+from batchmove._core.errors import warn
+from batchmove._core.inspect import Place, places_in, tensors_in
+from batchmove._core.paths import show, type_name
+from batchmove._mover import Mover, engine_of
 from batchmove.lightning import _compat
-from batchmove.lightning._run import HOOK, Run
+from batchmove.lightning._run import Run
 
-_TRUE_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
+_LONG = 1024  # a kept part with more items than this, such as a vocabulary, was kept so as not to be walked
 
 
 def attach(run: Run) -> None:
     plugin = run.trainer.precision_plugin
     if _compat.is_lightnings(object_state.definer(type(plugin), "convert_input")):
-        run.dtype = _TRUE_PRECISIONS.get(plugin.precision)
-    if run.dtype is None:
-        return
+        run.dtype = _cast_of(plugin)
+        if run.dtype is not None:
+            run.wrap(plugin, "convert_input", lambda original, batch: batch)
+    else:
+        _watch_own_cast(run, plugin)
 
     def cast_first(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(engine_of(run.mover()).moving.cast(batch), *args, **kwargs)
+        return original(batch if run.dtype is None else engine_of(run.mover()).moving.cast(batch), *args, **kwargs)
 
-    run.wrap(plugin, "convert_input", lambda original, batch: batch)
-    if not all(getattr(obj, HOOK).__module__.startswith("batchmove.") for obj in run.overriding(HOOK)):
-        run.wrap(run.trainer.strategy, "batch_to_device", cast_first)  # the user's hook may never call ours
+    if run.has_own_transfer():
+        run.wrap(run.trainer.strategy, "batch_to_device", cast_first)
+
+
+def _cast_of(plugin: Any) -> torch.dtype | None:
+    """Ask the plugin itself, since its name does not tell: DeepSpeed's "bf16-mixed" casts, and the usual one not."""
+    first, second = (plugin.convert_input(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.half, torch.double))
+    return first if first is second else None
+
+
+def _watch_own_cast(run: Run, plugin: Any) -> None:
+    """A user's `convert_input` may do anything, so it stays. Warn if it breaks a rule in a stage's first batch."""
+    checked: set[str] = set()
+    warned = False
+
+    def convert(original: Callable[[Any], Any], batch: Any) -> Any:
+        nonlocal warned
+        converted = original(batch)
+        if not warned and (stage := run.trainer.state.stage) not in checked:
+            checked.add(stage)
+            mover = run.rules().mover
+            after = {place.path: place.obj.dtype for place in tensors_in(converted, engine_of(mover).routes)}
+            cast = [p for p in ruled_tensors(batch, mover) if after.get(p.path) not in (None, p.obj.dtype, _asked(p))]
+            if cast:
+                warned = True
+                warn(
+                    f"{type_name(plugin)}.convert_input casts {show(cast[0].path)} to {after[cast[0].path]} before "
+                    "the rule for it in batch_mover can apply. Leave that part alone there, or remove convert_input."
+                )
+        return converted
+
+    run.wrap(plugin, "convert_input", convert)
+
+
+def _asked(place: Place) -> torch.dtype | None:
+    return None if place.kept or place.rule is None else place.rule.dtype
+
+
+def ruled_tensors(batch: Any, mover: Mover) -> list[Place]:
+    """The tensors that a `keep` or a `dtype` rule speaks for."""
+
+    def enter(place: Place) -> bool:
+        return not (place.kept and isinstance(place.obj, list | tuple | dict) and len(place.obj) > _LONG)
+
+    engine = engine_of(mover)
+    return [
+        place
+        for place in places_in(batch, engine.routes, engine.moving.rule, enter=enter)
+        if isinstance(place.obj, torch.Tensor) and (place.kept or (place.rule is not None and place.rule.matched))
+    ]

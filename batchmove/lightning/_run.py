@@ -136,6 +136,14 @@ class Run:
         """Which of the DataModule and the module have their own `hook`."""
         return [obj for obj in (self.datamodule, self.module) if obj is not None and overrides(obj, hook)]
 
+    def has_own_transfer(self) -> bool:
+        """Whether the batch goes to a user's `transfer_batch_to_device`, which may never call ours."""
+        return not all(getattr(obj, HOOK).__module__.startswith("batchmove.") for obj in self.overriding(HOOK))
+
+    def has_transfer_hooks(self) -> bool:
+        """Whether a user's code may change the batch between our move and the step."""
+        return self.has_own_transfer() or bool(self.overriding("on_after_batch_transfer"))
+
     def hands_over_iterator(self) -> bool:
         """Whether the running stage's step takes `dataloader_iter`, so that Lightning transfers nothing."""
         step = getattr(self.module, _STEP_METHODS.get(self.trainer.state.stage.value, "validation_step"))

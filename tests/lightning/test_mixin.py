@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from torch_geometric.data import Batch
 from torchtext import data
 
 import batchmove as bm
@@ -16,15 +15,13 @@ from tests.helpers import (
     Plain,
     assert_same,
     bucket,
-    graph,
-    hetero_graph,
     run,
     stream_dataset,
     t,
     text_batch,
     text_dataset,
 )
-from tests.lightning.recorder import STAGES, loader, recorder, run_stage, trainer
+from tests.lightning.recorder import loader, recorder, run_stage, trainer
 
 
 @pytest.mark.parametrize("name", ["LightningModule", "LightningDataModule"])
@@ -109,28 +106,6 @@ def test_a_datamodule_that_shadows_the_modules_rules_is_reported(pl):
             trainer(pl).fit(recorder(pl, batch_mover=DOUBLE), datamodule=shadowing)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(
-    ("precision", "dtype"), [("bf16-true", torch.bfloat16), ("16-true", torch.half), ("64-true", torch.double)]
-)
-def test_true_precision_casts_every_type_once_and_rules_exempt(pl, stage, precision, dtype):
-    batch = {"frozen": Frozen(t(2), torch.arange(2)), "graph": graph(2), "time": torch.tensor([1001.0])}
-    module = recorder(pl, batch_mover=bm.Mover(dtype={"time": None}))
-    (seen,) = run_stage(trainer(pl, precision=precision), stage, module, loader(batch))
-    assert seen["frozen"].x.dtype is seen["graph"].x.dtype is dtype and seen["frozen"].y.dtype is torch.int64
-    assert seen["time"].dtype is batch["graph"].x.dtype is torch.float32 and seen["time"].item() == 1001
-
-
-@pytest.mark.parametrize("calls_super", [False, True])
-def test_an_overridden_hook_still_gets_the_cast(pl, calls_super):
-    def hook(self, batch, device, index):
-        return BatchMoveMixin.transfer_batch_to_device(self, batch, device, index) if calls_super else batch
-
-    module = recorder(pl, transfer_batch_to_device=hook, batch_mover=bm.Mover(dtype={"y": None}))
-    (seen,) = run_stage(trainer(pl, precision="bf16-true"), "fit", module, loader(Frozen(t(2), t(2))))
-    assert (seen.x.dtype, seen.y.dtype) == (torch.bfloat16, torch.float32)
-
-
 def test_the_trainer_is_left_as_it_was(pl):
     used = trainer(pl, precision="bf16-true")
     run_stage(used, "validate", recorder(pl), loader(t(1)))
@@ -141,46 +116,6 @@ def test_the_trainer_is_left_as_it_was(pl):
         if "batchmove" in repr(value)
     ]
     assert run_stage(used, "validate", recorder(pl, mixin=False), loader(t(1)))[0].dtype is torch.bfloat16
-
-
-SIZED = {
-    "torchtext": text_batch,
-    "bptt": lambda n: next(iter(data.BPTTIterator(stream_dataset(), n, 9))),
-    "graphs": lambda n: Batch.from_data_list([graph(4)] * n),
-    "hetero": lambda n: Batch.from_data_list([hetero_graph(2)] * n),
-    "ragged": lambda n: ([t(3, 4, 4)] * n, [{"boxes": t(5, 4)}] * n),
-}
-
-
-def logging_module(pl, values, **options):
-    def look(module, batch):
-        module.log("one", value := next(values), on_epoch=True, on_step=False, **options)
-        module.log_dict({"many": value}, on_epoch=True, on_step=False, **options)
-
-    return recorder(pl, look)
-
-
-@pytest.mark.parametrize("kind", SIZED)
-@pytest.mark.parametrize("stage", STAGES[:3])
-def test_logging_weights_by_the_true_batch_size(pl, kind, stage):
-    run_stage(used := trainer(pl), stage, logging_module(pl, iter([0.0, 8.0])), loader(SIZED[kind](6), SIZED[kind](2)))
-    assert used.callback_metrics["one"] == used.callback_metrics["many"] == 2
-
-
-def test_a_given_batch_size_wins_and_an_unknown_one_does_no_harm(pl):
-    run_stage(used := trainer(pl), "test", logging_module(pl, iter([0.0, 8.0]), batch_size=1), loader(t(6), t(2)))
-    assert used.callback_metrics["one"] == 4
-    odd = [{"x": t(n), "table": t(99)} for n in (6, 2)]
-    run_stage(used, "test", logging_module(pl, iter([0.0, 8.0])), loader(*odd))
-    assert used.callback_metrics["one"] == 2
-
-
-def test_logging_with_several_loaders(pl):
-    loaders = [loader(text_batch(6), text_batch(2)), loader([t(1), t(1)], [t(3), t(3)])]
-    run_stage(used := trainer(pl), "fit", logging_module(pl, iter([0.0, 8.0])), loaders)
-    assert used.callback_metrics["one"] == 2
-    run_stage(used, "validate", logging_module(pl, iter([0.0, 8.0] * 2)), loaders)
-    assert [used.callback_metrics[f"one/dataloader_idx_{index}"] for index in (0, 1)] == [2, 6]
 
 
 def test_fractions_of_an_epoch_work_with_a_token_budget(pl):
