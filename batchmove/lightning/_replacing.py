@@ -5,6 +5,7 @@ calling `super()`. So methods are replaced on instances, never on a class, and p
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ class Replacement:
     def __init__(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._obj, self._name, self._wrapper = obj, name, wrapper
         self._original = getattr(obj, name)
-        self.__wrapped__ = getattr(self._original, "__wrapped__", self._original)  # for Lightning's `is_overridden`
+        self.__wrapped__ = inspect.unwrap(self._original)  # Lightning reads the code and the signature from there
         # Not through `vars(obj)`, which would slow every attribute of the object.
         self._inherited = getattr(self._original, "__func__", self) is getattr(type(obj), name, None)
         setattr(obj, name, self)

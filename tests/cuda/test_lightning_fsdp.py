@@ -1,0 +1,45 @@
+"""Lightning's own FSDP and model-parallel strategies, in two processes over gloo."""
+
+import pytest
+import torch
+
+from tests.cuda.scripts import sharded_fit
+from tests.drycuda import processes
+from tests.helpers import by_rank
+
+FULL, HALF = ([f"cuda torch.{dtype}", "cpu", 1001, f"torch.{dtype}"] for dtype in ("float32", "bfloat16"))
+# What the step gets, and what the network inside it gets.
+EXPECTED = dict.fromkeys(sharded_fit.FITS, (HALF, HALF)) | {
+    "fsdp 32-true": (FULL, FULL),
+    "fsdp2 net": (FULL, HALF),
+    "fsdp2 net given parts": (FULL, HALF),
+}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("ranks")
+    processes.run(sharded_fit.__file__, directory, processes=sharded_fit.RANKS)
+    reports = by_rank(directory)
+    assert len(reports) == sharded_fit.RANKS
+    return reports
+
+
+@pytest.mark.parametrize("fit", EXPECTED)
+def test_the_rules_hold_and_all_else_is_cast_as_the_wrapper_would(ranks, fit):
+    step, net = EXPECTED[fit]
+    for rank in ranks:
+        assert rank[fit]["step"] == [step] * 8 and rank[fit]["net"] == [net] * 4
+
+
+@pytest.mark.parametrize("fit", EXPECTED)
+def test_it_learns_as_a_plain_loop_on_the_cpu_does(ranks, fit):
+    net, losses = sharded_fit.Net([]), []
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for first, second in zip(*(rank[fit]["rows"] for rank in ranks), strict=True):
+        optimizer.zero_grad()
+        (loss := net(sharded_fit.collate(first + second))).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    means = torch.tensor([rank[fit]["losses"] for rank in ranks]).mean(0)
+    assert means.tolist() == pytest.approx(losses, rel=1e-5 if EXPECTED[fit][1] == FULL else 0.05)
