@@ -1,37 +1,91 @@
 """Find the rank when iteration starts, and let the ranks compare notes."""
 
+import contextlib
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from batchmove._core.errors import UsageError, require_int, warn
+from batchmove._core.errors import BatchMoveError, UsageError, require_int, warn
+from batchmove._core.paths import type_name
+from batchmove._pickles import lasting
+
+T = TypeVar("T")
 
 
 class Ranks(NamedTuple):
+    """This process among those that share the data. Every rank must call each method that talks."""
+
     rank: int
     world_size: int
     connected: bool = False
     """Whether the other ranks can be reached, through `group`."""
     group: Any = None
+    device: torch.device | None = None
+    """This process's device, if a trainer has named it."""
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's `value`. All ranks must call it."""
+    def exchange(self, value: Any, dst: int | None = None) -> list[Any]:
+        """Every rank's `value`. With `dst`, only that rank gets the others'."""
         values = [value] * self.world_size
-        if self.connected:
-            dist.all_gather_object(values, value, self.group)
+        if not self.connected:
+            return values
+        device = self._device_to_talk_on()
+        # torch sends objects through the current device.
+        with contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index):
+            if dst is None:
+                dist.all_gather_object(values, value, self.group)
+            else:
+                dist.gather_object(value, values if dst == self.rank else None, group=self.group, group_dst=dst)
         return values
 
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """What `work` returned on each rank. If it raises on one, every rank raises and names the error."""
+        try:
+            result = work()
+        except Exception as error:
+            self.exchange((None, f"{type_name(error)}: {error}"))
+            raise
+        results, errors = zip(*self.exchange((result, None)), strict=True)
+        for rank, message in enumerate(errors):
+            if message is not None:
+                raise BatchMoveError(f"the loader of rank {rank} failed: {message}")
+        return list(results)
+
     def tally(self, *flags: bool) -> list[int]:
-        """For each flag, on how many ranks it is set. All ranks must call it."""
-        on_host = "gloo" in dist.get_backend(self.group) or not torch.accelerator.is_available()
-        counts = torch.tensor(
-            flags, dtype=torch.int32, device="cpu" if on_host else torch.accelerator.current_accelerator()
-        )
+        """For each flag, on how many ranks it is set."""
+        counts = torch.tensor(flags, dtype=torch.int32, device=self._device_to_talk_on())
         dist.all_reduce(counts, group=self.group)
         return counts.tolist()
+
+    def _device_to_talk_on(self) -> torch.device:
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or "cpu:" in dist.get_backend_config(self.group):
+            return torch.device("cpu")
+        group = dist.group.WORLD if self.group is None else self.group
+        for known in (group.bound_device_id, self.device):  # type: ignore[union-attr]
+            if known is not None and known.type == accelerator.type and known.index is not None:
+                return known
+        return torch.device(accelerator.type, _own_device_index(accelerator))
+
+
+def _own_device_index(accelerator: torch.device) -> int:
+    """If the script never called `set_device`, device 0 is current on every rank, and NCCL refuses to share it."""
+    if current := torch.accelerator.current_device_index():
+        return current
+    count, module = torch.accelerator.device_count(), torch.get_device_module(accelerator)
+    in_use = [index for index in range(count) if hasattr(module, "memory_allocated") and module.memory_allocated(index)]
+    return in_use[0] if len(in_use) == 1 else int(os.environ.get("LOCAL_RANK", dist.get_rank())) % count
+
+
+def connected(rank: int, world_size: int, group: Any) -> bool:
+    """Whether `group` holds just these ranks, with this process in this place."""
+    if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+        return False
+    is_ours = (dist.get_rank(group), dist.get_world_size(group)) == (rank, world_size)
+    return is_ours and dist.get_backend(group) != "fake"
 
 
 ALONE = Ranks(0, 1)
@@ -42,6 +96,7 @@ def world() -> Ranks:
     return Placement(None, None, None).find(quiet=True)
 
 
+@lasting("Placement")
 class Placement:
     """A loader's `rank`, `world_size` and `process_group` arguments."""
 
@@ -52,6 +107,10 @@ class Placement:
         if rank is not None and world_size is not None:
             self.find()
 
+    @property
+    def is_default(self) -> bool:
+        return self._rank is None and self._world_size is None and self._group is None
+
     def find(self, quiet: bool = False) -> Ranks:
         given = self._rank, self._world_size
         if dist.is_available() and dist.is_initialized():
@@ -59,9 +118,8 @@ class Placement:
             if found[0] < 0:
                 raise UsageError("this process is no member of the process_group that the loader was given.")
             rank, size = (found[i] if value is None else value for i, value in enumerate(given))
-            connected = (rank, size) == found and size > 1 and dist.get_backend(self._group) != "fake"
         elif self._rank is not None and self._world_size is not None:
-            rank, size, connected = self._rank, self._world_size, False
+            rank, size = self._rank, self._world_size
         elif given in ((None, None), (0, None), (None, 1)):
             if not quiet and given == (None, None) and os.environ.get("WORLD_SIZE", "1") != "1":
                 warn(
@@ -73,7 +131,7 @@ class Placement:
             raise UsageError("there is no process group to ask, so pass both rank and world_size, or neither.")
         if rank >= size:
             raise UsageError(f"rank must be less than world_size, but they are {rank} and {size}.")
-        return Ranks(rank, size, connected, self._group)
+        return Ranks(rank, size, connected(rank, size, self._group), self._group)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._group is None or not dist.is_initialized() or self._group is dist.group.WORLD:
