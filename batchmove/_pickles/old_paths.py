@@ -13,6 +13,7 @@ MOVED = {
     "_errors": {"UsageError": _LASTING + "UsageError", "Refusal": _LASTING + "Refusal"},
     "_handler": {"Fields": "batchmove.Fields", "Handler": "batchmove.Handler"},
     "_legacy": {"DatasetView": _LASTING + "DatasetView"},
+    "_loaders.position": dict.fromkeys(("Cursor", "Position"), "batchmove._pickles.migrations.OldPosition"),
     "_ops": {},
     "_ops.functions": {
         name: f"batchmove.{name}" for name in ("batch_size", "concat", "gather", "move", "pin", "scatter", "split")

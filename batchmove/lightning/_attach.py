@@ -9,7 +9,7 @@ from batchmove.lightning import (
     _logging,
     _precision,
     _prefetch,
-    _resuming,
+    _resume,
     _shadowing,
     _sharding,
     _steps,
@@ -18,14 +18,14 @@ from batchmove.lightning import (
 from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._run import Run
 
-# A later feature's wrappers are the outer ones: `_sharding` sees a loader before `_resuming` does.
+# A later feature's wrappers are the outer ones: `_sharding` sees a loader before `_resume` does.
 FEATURES: list[Callable[[Run], None]] = [
     _shadowing.attach,
     _steps.attach,
     _precision.attach,
     _wrappers.attach,
     _logging.attach,
-    _resuming.attach,
+    _resume.attach,
     _sharding.attach,
     _prefetch.attach,
     _failure.attach,

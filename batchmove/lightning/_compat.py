@@ -6,6 +6,7 @@ precision plugin or module may override. tests/lightning/test_compat.py renames 
 
 import collections
 import importlib
+import itertools
 import operator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -42,21 +43,27 @@ HIDDEN_SAMPLER = Needs(
     ("trainer._accelerator_connector.use_distributed_sampler",),
 )
 RESUMING = Needs(
-    "keep Lightning's count of steps in line with batchmove's loaders",
+    "save and resume the exact place of batchmove's loaders",
     (
+        "combined._mode",
+        "combined._iterator",
         "trainer.fit_loop._combined_loader",
+        "trainer.fit_loop._combined_loader_states_to_load",
         "trainer.fit_loop._data_fetcher",
         "trainer.fit_loop._load_combined_loader_states",
+        "trainer.fit_loop.setup_data",
         "trainer.fit_loop.restarting",
+        "trainer.fit_loop.on_iteration_done",
         "trainer.fit_loop.epoch_progress.current.ready",
         "trainer.fit_loop.epoch_progress.current.processed",
-        "trainer.fit_loop.epoch_loop.reset_restart_stage",
+        "trainer.fit_loop.epoch_loop._batches_that_stepped",
+        "trainer.fit_loop.epoch_loop.on_run_start",
+        "trainer.fit_loop.epoch_loop.advance",
         "trainer.fit_loop.epoch_loop.batch_progress.is_last_batch",
         "trainer.fit_loop.epoch_loop.batch_progress.reset_on_run",
         "trainer.fit_loop.epoch_loop.batch_progress.current.started",
         "trainer.fit_loop.epoch_loop.batch_progress.total.completed",
     ),
-    essential=True,
 )
 
 
@@ -67,14 +74,15 @@ def all_needs() -> list[Needs]:
 def missing_names(trainer: Any, needs: Needs) -> list[str]:
     roots = SimpleNamespace(trainer=trainer, combined=package_of(trainer).utilities.CombinedLoader([]))
 
-    def is_there(name: str) -> bool:
-        try:
-            operator.attrgetter(name)(roots)
-        except AttributeError:
-            return False
-        return True
+    def first_missing(name: str) -> str | None:
+        for start in itertools.accumulate(name.split("."), "{}.{}".format):
+            try:
+                operator.attrgetter(start)(roots)
+            except AttributeError:
+                return start
+        return None
 
-    return [name for name in needs.names if not is_there(name)]
+    return list(filter(None, map(first_missing, needs.names)))
 
 
 def package_of(trainer: Any) -> Any:
@@ -124,10 +132,50 @@ def combined_loader(trainer: Any) -> Any:
     return loop._combined_loader
 
 
+LOAD_LOADER_STATES = "_load_combined_loader_states"
+"""The fit loop's method that gives new training loaders the checkpoint's states."""
+
+
+def train_loaders(trainer: Any) -> Any:
+    return trainer.fit_loop._combined_loader
+
+
+def train_fetcher(trainer: Any) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def loader_states_to_load(trainer: Any) -> list[Any]:
+    return trainer.fit_loop._combined_loader_states_to_load  # type: ignore[no-any-return]
+
+
 def start_train_loaders_again(trainer: Any) -> None:
     """Load the checkpoint's loader states, and begin a new iteration."""
     trainer.fit_loop._load_combined_loader_states()
     iter(trainer.fit_loop._data_fetcher)
+
+
+def forget_restart(trainer: Any) -> None:
+    """Begin the next epoch as if the fit had never stopped."""
+    trainer.fit_loop.on_iteration_done()
+    trainer.fit_loop.epoch_loop.restarting = False
+
+
+def count_step_for_loggers(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 1
+
+
+def empty_fetcher(fetcher: Any) -> None:
+    fetcher.done, fetcher.batches = True, []
+
+
+def mark_as_cycled(combined: Any, index: int) -> None:
+    """`max_size_cycle` ends an epoch when every loader has run out once, but does not save which ones have."""
+    if combined._mode == "max_size_cycle":
+        combined._iterator._consumed[index] = True
+
+
+def ends_with_shortest(combined: Any) -> bool:
+    return bool(combined._mode == "min_size")
 
 
 def is_sequential(combined: Any) -> bool:

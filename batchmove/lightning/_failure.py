@@ -12,7 +12,7 @@ from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
-from batchmove._loaders.base import Loader
+from batchmove._loaders.base import loader_engine
 from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover, engine_of
 from batchmove.lightning import _compat
@@ -82,7 +82,7 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
     place = ", ".join(f"{name} {value}" for name, value in context.items() if name != "dataloader" or value)
     error.add_note(f"batchmove: raised on {place}.")
     with contextlib.suppress(Exception):
-        for origin in _origins(trainer, step.dataloader_idx):
+        for origin in _origins(trainer, step):
             error.add_note(f"batchmove: the batch came from {origin}.")
     for note in diagnose(error, step.batch, run.module, run.mover()):
         error.add_note(note)
@@ -90,14 +90,11 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
         error.add_note(_save(step.batch, host_batch, pathlib.Path(directory), context))
 
 
-def _origins(trainer: Any, dataloader_idx: int) -> list[str]:
+def _origins(trainer: Any, step: Step) -> list[str]:
     combined = _compat.combined_loader(trainer)
-    origins = []
-    for loader in [combined.flattened[dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened:
-        inner = innermost(loader)
-        if isinstance(inner, Loader):
-            origins.append(inner._origin(inner._position.consumed - 1 - batches_ahead(loader)))
-    return origins
+    loaders = [combined.flattened[step.dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened
+    engines = [(loader_engine(innermost(loader)), batches_ahead(loader)) for loader in loaders]
+    return [engine.origin(step.batch_idx, ahead) for engine, ahead in engines if engine is not None]
 
 
 def _save(batch: Any, host_batch: Any, directory: pathlib.Path, context: dict[str, Any]) -> str:

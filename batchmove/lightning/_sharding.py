@@ -6,7 +6,7 @@ from typing import Any
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import stock_class
-from batchmove._loaders.iterable import IterableLoader
+from batchmove._loaders.base import loader_engine
 from batchmove._loaders.prefetch import gives_all_to_all, innermost
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run
@@ -32,5 +32,5 @@ def _check(run: Run, loader: Any) -> None:
                 f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "
                 f"{ranks} ranks would get all the data. Return the plain DataLoader and set prefetch_depth = 2."
             )
-    elif isinstance(inner, IterableLoader) and inner._uneven == "allow" and trainer.training:
+    elif (engine := loader_engine(inner)) and not engine.equal_steps and trainer.training:
         warn('training with uneven="allow" hangs if the ranks take different numbers of steps. Use "drop" or "pad".')

@@ -12,21 +12,20 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import escape
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._integrations.torchtext.dataset_view import DatasetView
+from batchmove._loaders.fingerprint import digest
 from batchmove._loaders.plan import Rows
+from batchmove._loaders.row_epochs import list_rows
 from batchmove._loaders.torchtext import columns
-from batchmove._loaders.torchtext.fingerprint import digest
 
 
-def list_rows(rows: Any, most: int = 256) -> str:
-    rows = list(rows)
-    more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
-    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:most]))}{more}"
+def _is_option(name: str) -> bool:
+    return "iterations" not in name and name != "device"  # the device is read for each batch
 
 
 def stamp(iterator: Any) -> tuple[Any, ...]:
     """Changes when the user swaps the examples, rebuilds a vocabulary or sets an option, which outdates a snapshot."""
     dataset = iterator.dataset
-    options = [(n, v) for n, v in vars(iterator).items() if isinstance(v, int | float | str) and "iterations" not in n]
+    options = [(n, v) for n, v in vars(iterator).items() if isinstance(v, int | float | str) and _is_option(n)]
     vocabs = [vars(field).get("vocab") for field in dataset.fields.values() if field is not None]
     sizes = [len(getattr(vocab, "itos", ())) for vocab in vocabs]
     return id(dataset), id(vars(dataset).get("examples")), len(dataset), *map(id, vocabs), *sizes, *options

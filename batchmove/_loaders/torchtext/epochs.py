@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,26 +14,32 @@ from batchmove._core.errors import BatchMoveError, warn
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._loaders import plan
-from batchmove._loaders.base import reseeded, seeded
 from batchmove._loaders.plan import Rows
-from batchmove._loaders.position import Cursor
+from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Ranks
+from batchmove._loaders.row_epochs import RowEpochs
+from batchmove._loaders.seeding import seeded
 from batchmove._loaders.torchtext import columns
-from batchmove._loaders.torchtext.corpus import Corpus, list_rows
+from batchmove._loaders.torchtext.corpus import Corpus
+from batchmove._loaders.torchtext.iterators import reseeded
 
 _PROBES = 3
 _TRIES = 16
 
 
-class ExampleEpochs:
+class ExampleEpochs(RowEpochs):
     """`Iterator`, `BucketIterator` and their subclasses: every example is in one batch."""
 
     def __init__(self, iterator: Any, corpus: Corpus, rows: Rows, drop_last: bool) -> None:
-        self._iterator, self._corpus, self._rows, self._drop_last = iterator, corpus, rows, drop_last
+        self._iterator, self._corpus, self._rows = iterator, corpus, rows
         self._stock = is_stock(iterator, "create_batches", "data", "init_epoch")
-        self._shuffles = bool(iterator.shuffle) and not (self._stock and iterator.sort)
         self._vectorised = self._stock and iterator.batch_size_fn is None
-        self._mine: list[Rows] = []
+        shuffles = bool(iterator.shuffle) and not (self._stock and iterator.sort)
+        super().__init__(shuffles=shuffles, drop_last=drop_last, has_budget=iterator.batch_size_fn is not None)
+
+    @property
+    def _lengths(self) -> Rows:
+        return self._corpus.lengths
 
     @functools.cached_property
     def _keys(self) -> Rows:
@@ -104,14 +110,13 @@ class ExampleEpochs:
 
     @functools.cached_property
     def _reference(self) -> list[Rows]:
-        """The shuffle that fixes the number of steps. A trainer asks for that once, but a token budget gives
-        each shuffle its own number of batches."""
+        """The shuffle that fixes the number of steps.
+
+        With a token budget one shuffle may give 40 batches and the next 41, but a trainer asks for the length once.
+        """
         varies = not self._vectorised and (self._shuffles or not self._stock)
         probes = (self._make(plan.generator(0, probe)) for probe in range(_PROBES if varies else 1))
         return min(probes, key=len) if self._drop_last else max(probes, key=len)
-
-    def _steps(self, batches: int, world_size: int) -> int:
-        return batches // world_size if self._drop_last else math.ceil(batches / world_size)
 
     def steps(self, world_size: int) -> int:
         if not self._vectorised:
@@ -127,46 +132,14 @@ class ExampleEpochs:
         order = plan.generator(seed, epoch, _TRIES).permutation(len(self._reference))
         return [self._reference[index] for index in order]
 
-    def _deal(self, seed: int, cursor: Cursor, world_size: int) -> plan.Deal:
-        stretches = [*cursor.earlier, (world_size, 0)]
-        batches = self._epoch(seed, cursor.epoch, stretches[0][0])
-        for index, (size, done) in enumerate(stretches):
-            steps = self._steps(len(batches), size) if index else self.steps(size)
-            if len(batches) > steps * size:
-                by_budget = self._iterator.batch_size_fn is not None
-                batches = (
-                    plan.keep_fullest(batches, steps * size, self._corpus.lengths)
-                    if by_budget
-                    else batches[: steps * size]
-                )
-            rng = plan.generator(seed, cursor.epoch, _TRIES + 1, index) if self._shuffles else None
-            deal = plan.deal(batches, size, steps, self._corpus.lengths, rng)
-            batches = deal.rest(done)
-        return deal
+    def batches(self, seed: int, cursor: Cursor, ranks: Ranks, device: Callable[[], Any]) -> Iterator[Any]:
+        for rows in self.open(seed, cursor, ranks)[cursor.step :]:
+            yield self._corpus.batch(self.in_batch_order(rows), device())
 
-    def steps_left(self, seed: int, cursor: Cursor, world_size: int) -> int:
-        return len(self._deal(seed, cursor, world_size).steps)
-
-    def batches(self, seed: int, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        deal = self._deal(seed, cursor, ranks.world_size)
-        if deal.repeats:
-            warn(
-                f"there are too few examples to give each of {ranks.world_size} ranks {len(deal.steps)} batch(es), "
-                f"even at one example a batch, so {deal.repeats} example(s) are repeated in this epoch. Use fewer "
-                "ranks, a larger batch size, or drop_last=True."
-            )
-        cursor.steps = len(deal.steps)
-        self._mine = [step[ranks.rank] for step in deal.steps]
-        for rows in self._mine[cursor.step :]:
-            yield self._corpus.batch(self._ordered(rows), self._iterator.device)
-
-    def _ordered(self, rows: Rows) -> Rows:
+    def in_batch_order(self, rows: Rows) -> Rows:
         if not self._iterator.sort_within_batch or len(rows) == 1:
             return rows
         return rows[::-1] if self._iterator.sort else rows[(-self._keys[rows]).argsort(kind="stable")]
-
-    def origin(self, step: int) -> str:
-        return f"dataset {list_rows(self._ordered(self._mine[step]).tolist())}"
 
 
 class StreamEpochs:
@@ -181,7 +154,6 @@ class StreamEpochs:
         self._iterator, self._corpus, self._drop_last = iterator, corpus, drop_last
         self._text = corpus.examples[0].text
         self._length = math.ceil(len(self._text) / iterator.batch_size)
-        self._mine = range(0)
 
     @functools.cached_property
     def _streams(self) -> Any:
@@ -193,30 +165,36 @@ class StreamEpochs:
         windows: float = max(0, self._length - 1) / self._iterator.bptt_len
         return math.floor(windows) if self._drop_last else math.ceil(windows)
 
-    def steps_left(self, seed: int, cursor: Cursor, world_size: int) -> int:
-        return self.steps(world_size) - sum(steps for _, steps in cursor.earlier)
+    def steps_in_stretch(self, seed: int, cursor: Cursor) -> int:
+        return self.steps(cursor.world_size) - self._first_window(cursor)
 
-    def batches(self, seed: int, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+    @staticmethod
+    def _first_window(cursor: Cursor) -> int:
+        return sum(steps for _, steps in cursor.earlier)
+
+    def _streams_of(self, rank: int, world_size: int) -> range:
+        count = self._iterator.batch_size
+        if count < world_size:
+            return range(rank % count, rank % count + 1)
+        return range(rank * count // world_size, (rank + 1) * count // world_size)
+
+    def batches(self, seed: int, cursor: Cursor, ranks: Ranks, device: Callable[[], Any]) -> Iterator[Any]:
         count, window = self._iterator.batch_size, self._iterator.bptt_len
         if count < ranks.world_size:
             warn(
                 f"the BPTTIterator has {count} stream(s) for {ranks.world_size} ranks, so some ranks repeat "
                 f"another's stream. Give it a batch_size of at least {ranks.world_size}."
             )
-            self._mine = range(ranks.rank % count, ranks.rank % count + 1)
-        else:
-            self._mine = range(ranks.rank * count // ranks.world_size, (ranks.rank + 1) * count // ranks.world_size)
-        mine, field = self._mine, self._corpus.fields["text"]
+        mine, field = self._streams_of(ranks.rank, ranks.world_size), self._corpus.fields["text"]
         view = DatasetView(self._corpus.dataset, {"text": field, "target": field})
-        cursor.steps = self.steps_left(seed, cursor, ranks.world_size)
-        self._first = self.steps(ranks.world_size) - cursor.steps
+        cursor.steps, first = self.steps_in_stretch(seed, cursor), self._first_window(cursor)
 
         def window_at(start: int, stop: int) -> Any:
             tokens = self._streams[mine.start : mine.stop, start:stop]
             tokens = tokens if field.batch_first else tokens.t()
-            return tokens.new_empty(tokens.shape, device=self._iterator.device).copy_(tokens)
+            return tokens.new_empty(tokens.shape, device=device()).copy_(tokens)
 
-        for step in range(self._first + cursor.step, self._first + cursor.steps):
+        for step in range(first + cursor.step, first + cursor.steps):
             start, stop = step * window, min((step + 1) * window, self._length - 1)
             state = {"batch_size": len(mine), "dataset": view, "fields": ["text", "target"]}
             yield object_state.assign(
@@ -224,6 +202,7 @@ class StreamEpochs:
                 state | {"text": window_at(start, stop), "target": window_at(start + 1, stop + 1)},
             )
 
-    def origin(self, step: int) -> str:
-        start = (self._first + step) * self._iterator.bptt_len
-        return f"streams {self._mine.start} to {self._mine.stop - 1}, from token {start} of each"
+    def describe(self, seed: int, cursor: Cursor, rank: int) -> str:
+        mine = self._streams_of(rank, cursor.world_size)
+        start = (self._first_window(cursor) + cursor.step - 1) * self._iterator.bptt_len
+        return f"streams {mine.start} to {mine.stop - 1}, from token {start} of each"

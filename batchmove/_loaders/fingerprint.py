@@ -1,4 +1,4 @@
-"""Digests of a dataset's fields that are the same in every process."""
+"""Digests of data that are the same in every process."""
 
 import hashlib
 import json

@@ -1,0 +1,271 @@
+"""`LoaderEngine`: what is behind each of our loaders, and the interface that the rest of the package uses."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+
+from batchmove._core.errors import BatchMoveError, require_int
+from batchmove._loaders.positions import Cursor, Next, Position
+from batchmove._loaders.ranks import Placement, Ranks, connected
+from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Trainer
+
+END: Any = object()
+"""The default for `next(batches, END)`, since a batch may be `None`."""
+_FORMATS = ("DatasetLoader", "IterableLoader", "TorchtextLoader")
+
+
+class Mark(NamedTuple):
+    """A place in one pass, for `LoaderEngine.state`."""
+
+    cursor: Cursor
+    step: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class LoaderEngine(abc.ABC):
+    """The fields of an engine are what its loader pickles. Whatever can be made again is set in `__post_init__`."""
+
+    FORMAT: ClassVar[str]
+    STATE_VERSION: ClassVar[int] = 1
+
+    source: Any
+    placement: Placement
+
+    def __post_init__(self) -> None:
+        self.epochs: AnnouncedEpochs | FollowedEpochs = AnnouncedEpochs(Position())
+        self.builds_on_host = False
+        self._trainers_ranks: Ranks | None = None
+        self._is_aside = False
+
+    # What each kind of loader supplies.
+
+    @abc.abstractmethod
+    def length(self) -> int | None:
+        """The steps in a whole epoch on this rank, if that is known."""
+
+    @abc.abstractmethod
+    def meet(self) -> Ranks:
+        """The ranks to share an iteration with. All of them call this, so it may compare notes with them."""
+
+    @abc.abstractmethod
+    def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+        """This rank's batches from `cursor.step` on."""
+
+    @abc.abstractmethod
+    def steps_left(self, cursor: Cursor) -> int | None:
+        """The steps from `cursor` to the end of its epoch at the present world size, if that is known."""
+
+    @abc.abstractmethod
+    def identity(self, cursor: Cursor) -> dict[str, Any]:
+        """What a state holds besides the position."""
+
+    @abc.abstractmethod
+    def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
+        """Take over what `identity` saved. Refuse a state that is not for this loader, and change nothing then."""
+
+    @abc.abstractmethod
+    def describe(self, cursor: Cursor) -> str:
+        """Where the last batch before `cursor` came from."""
+
+    @property
+    def equal_steps(self) -> bool:
+        """Whether every rank takes the same number of steps."""
+        return True
+
+    @property
+    def makes_new_batches(self) -> bool:
+        """Whether it is certain that no batch shares memory with a later one."""
+        return False
+
+    @property
+    def goes_on_after_an_error(self) -> bool:
+        """Whether the batch after one that raised can still be made."""
+        return False
+
+    # Ranks.
+
+    def find_ranks(self, quiet: bool = True) -> Ranks:
+        if self._trainers_ranks is not None and self.placement.is_default:
+            return self._trainers_ranks
+        return self.placement.find(quiet)
+
+    @contextlib.contextmanager
+    def placed(
+        self, rank: int, world_size: int, group: Any = None, device: torch.device | None = None
+    ) -> Iterator[None]:
+        """Use a trainer's data rank, unless the user gave the loader one. `device` is for collectives."""
+        before = self._trainers_ranks
+        self._trainers_ranks = Ranks(rank, world_size, connected(rank, world_size, group), group, device)
+        try:
+            yield
+        finally:
+            self._trainers_ranks = before
+
+    # Iterations and epochs.
+
+    def begin(self, world_size: int) -> tuple[Cursor, bool]:
+        """The cursor of a new iteration, and whether the next epoch follows if it gives no batch."""
+        if self._is_aside:
+            return Cursor(self.epochs.position.cursor.epoch).begun(world_size), False
+        return self.epochs.begin(world_size)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Iterations that begin inside read the current epoch from its start, and leave the position alone."""
+        before, self._is_aside = self._is_aside, True
+        try:
+            yield
+        finally:
+            self._is_aside = before
+
+    def follow(self, trainer: Trainer, repeats_first_epoch: bool) -> FollowedEpochs:
+        self.epochs = FollowedEpochs(self.release(), trainer, repeats_first_epoch)
+        return self.epochs
+
+    def release(self) -> AnnouncedEpochs:
+        """Stop following a trainer."""
+        if isinstance(self.epochs, FollowedEpochs):
+            self.epochs = self.epochs.released()
+        return self.epochs
+
+    def origin(self, batch_idx: int | None = None, ahead: int = 0) -> str:
+        """Where the batch in hand came from. If the trainer's number for it is not known, say how many are `ahead`."""
+        return self.describe(self.epochs.in_hand(batch_idx, ahead))
+
+    # State.
+
+    def mark(self) -> Mark:
+        """The place after the last batch that was drawn, for a consumer that reads ahead."""
+        cursor = self.epochs.position.cursor
+        return Mark(cursor, cursor.step)
+
+    def state(self, mark: Mark | None = None) -> dict[str, Any]:
+        """The state at `mark`, unless the loader has since been moved to another pass."""
+        is_current = isinstance(mark, Mark) and mark.cursor is self.epochs.position.cursor
+        cursor = self.epochs.used(mark.step if mark and is_current else None)
+        header = {"format": self.FORMAT, "version": self.STATE_VERSION, "position": self._position_state(cursor)}
+        return header | self.identity(cursor)
+
+    def _position_state(self, cursor: Cursor) -> dict[str, Any]:
+        return cursor.state() | {"label": self.epochs.label, "lag": self.epochs.lag}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._check_format(state)
+        try:
+            cursor, label, lag = _read_position(state["position"])
+            self.adopt(state, cursor)
+        except (KeyError, TypeError, ValueError) as error:
+            what = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise BatchMoveError(
+                f"cannot load this state: it is damaged ({what:.300}). Load an earlier one, or only the weights."
+            ) from error
+        self.epochs.load(cursor, label, lag)
+
+    def _check_format(self, state: object) -> None:
+        found = state.get("format") if isinstance(state, Mapping) else None
+        if not isinstance(state, Mapping) or found != self.FORMAT:
+            what = f"is from a {found!r}" if found else "was not saved by batchmove"
+            raise BatchMoveError(
+                f"cannot load this state into a {self.FORMAT}: it {what}. Pass what state_dict() of the same "
+                "kind of loader returned."
+            )
+        if state.get("version") != self.STATE_VERSION:
+            raise BatchMoveError(
+                f"cannot load this state: its format version is {state.get('version')!r}, and this batchmove "
+                f"reads {self.STATE_VERSION}. Upgrade batchmove."
+            )
+
+    def saved_progress(self) -> dict[str, Any]:
+        """For a pickle. Unlike a state, it also says whether the next iteration goes on with this epoch."""
+        return self._position_state(self.epochs.used()) | {"next": self.epochs.position.next.value}
+
+    def restore_progress(self, saved: Mapping[str, Any]) -> None:
+        self.epochs.load(*_read_position(saved))
+        self.epochs.position.next = Next(saved["next"])
+
+
+def saved_position(state: object) -> Mapping[str, Any] | None:
+    """The position in a state, if one of our loaders saved it and it is sound."""
+    if not isinstance(state, Mapping) or state.get("format") not in _FORMATS:
+        return None
+    try:
+        _read_position(position := state["position"])
+    except (KeyError, TypeError, ValueError):
+        return None  # loading the state says what is wrong with it
+    return dict(position)
+
+
+def _read_position(saved: Mapping[str, Any]) -> tuple[Cursor, int, int]:
+    label, lag = (require_int(name, saved[name], -(2**63)) for name in ("label", "lag"))
+    return Cursor.from_state(saved), label, lag
+
+
+class Iteration:
+    """Begins at the first batch and not before, since Lightning calls `iter()` just to see that it can."""
+
+    def __init__(self, engine: LoaderEngine, loader: object) -> None:
+        self._engine, self._loader = engine, loader
+        self._cursor: Cursor | None = None
+        self._batches: Iterator[Any] = iter(())
+        self._has_failed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            if self._cursor is None:
+                batch = self._begin()
+            else:
+                batch = self._go_on(self._cursor) if self._has_failed else next(self._batches, END)
+        except BaseException:
+            self._has_failed = self._cursor is not None
+            raise
+        cursor = self._cursor
+        assert cursor is not None
+        if batch is END:
+            cursor.exhausted, cursor.running = cursor.exhausted or cursor.running, False
+            raise StopIteration
+        cursor.step += 1
+        cursor.drawn += 1
+        return batch
+
+    def _begin(self) -> Any:
+        engine = self._engine
+        self._ranks = engine.meet()
+        cursor, may_roll_over = engine.begin(self._ranks.world_size)
+        batch = self._open(cursor)
+        if batch is END and may_roll_over:
+            batch = self._open(engine.release().roll_over(self._ranks.world_size))
+        return batch
+
+    def _open(self, cursor: Cursor) -> Any:
+        self._cursor = cursor
+        self._batches = iter(()) if cursor.finished else self._engine.batches(cursor, self._ranks)
+        return next(self._batches, END)
+
+    def _go_on(self, cursor: Cursor) -> Any:
+        """The caller caught an error and asks for more, to skip a bad batch as one can with a DataLoader."""
+        self._has_failed = False
+        if not (self._engine.goes_on_after_an_error and cursor.running and cursor.steps is not None):
+            self.close()
+            return END
+        cursor.step += 1
+        cursor.drawn += 1
+        return self._open(cursor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._cursor is not None and self._cursor.running:
+            raise TypeError("cannot pickle an iteration that has begun. Pickle the loader, or its state_dict()")
+        return iter, (self._loader if self._cursor is None else (),)
+
+    def close(self) -> None:
+        if self._cursor is not None:
+            self._cursor.running = False
+        self._batches = iter(())
+
+    __del__ = close

@@ -1,0 +1,96 @@
+"""Which epoch a loader is in, and how far. It knows nothing of trainers: see `trainer_epochs.py` for those."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from batchmove._core.errors import require_int
+
+
+@dataclasses.dataclass(eq=False)
+class Cursor:
+    """One pass over one epoch."""
+
+    epoch: int
+    step: int = 0
+    """The batches that this rank has been given at the current world size."""
+    world_size: int = 1
+    earlier: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """The world size and the steps of each earlier stretch of this epoch."""
+    steps: int | None = None
+    """The last step, where that is known beforehand."""
+    exhausted: bool = False
+    drawn: int = 0
+    """The batches that this pass has given. After a resume, that is fewer than `step`."""
+    running: bool = False
+    notes: Any = None
+    """What the loader keeps about this pass."""
+
+    @property
+    def finished(self) -> bool:
+        return self.exhausted or self.step == self.steps
+
+    def at(self, step: int) -> "Cursor":
+        """As it was after an earlier step."""
+        return dataclasses.replace(self, step=step, exhausted=self.exhausted and step == self.step, running=False)
+
+    def begun(self, world_size: int) -> "Cursor":
+        """A new pass that goes on from here."""
+        step, earlier = self.step, list(self.earlier)
+        if step and world_size != self.world_size:
+            step, earlier = 0, [*earlier, (self.world_size, step)]
+        return Cursor(self.epoch, step, world_size, earlier, exhausted=self.finished, running=True, notes=self.notes)
+
+    def state(self) -> dict[str, Any]:
+        where = {"epoch": self.epoch, "step": self.step, "finished": self.finished, "world_size": self.world_size}
+        return where | {"earlier": [list(stretch) for stretch in self.earlier]}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Cursor":
+        if not isinstance(state["finished"], bool):
+            raise ValueError(f"finished must be True or False, not {state['finished']!r}.")
+        return cls(
+            epoch=require_int("epoch", state["epoch"], 0),
+            step=require_int("step", state["step"], 0),
+            world_size=require_int("world_size", state["world_size"], 1),
+            earlier=[(require_int("world_size", n, 1), require_int("step", done, 1)) for n, done in state["earlier"]],
+            exhausted=state["finished"],
+        )
+
+
+class Next(enum.Enum):
+    """What the next iteration reads."""
+
+    THIS_EPOCH = "this epoch"
+    THE_REST = "the rest"
+    THE_REST_OR_NEXT_EPOCH = "the rest, or the next epoch if there is none"
+    NEXT_EPOCH = "next epoch"
+
+
+class Position:
+    """Hands a cursor to each iteration."""
+
+    def __init__(self) -> None:
+        self.cursor, self.next = Cursor(0), Next.THIS_EPOCH
+
+    @property
+    def is_waiting_to_resume(self) -> bool:
+        return self.next in (Next.THE_REST, Next.THE_REST_OR_NEXT_EPOCH)
+
+    def load(self, cursor: Cursor) -> None:
+        self.cursor, self.next = cursor, Next.THE_REST_OR_NEXT_EPOCH
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.is_waiting_to_resume and epoch == self.cursor.epoch:
+            self.next = Next.THE_REST
+        else:
+            self.start(epoch)
+
+    def start(self, epoch: int) -> None:
+        self.cursor, self.next = Cursor(epoch), Next.THIS_EPOCH
+
+    def begin(self, world_size: int) -> Cursor:
+        start = Cursor(self.cursor.epoch + 1) if self.next is Next.NEXT_EPOCH else self.cursor
+        self.cursor, self.next = start.begun(world_size), Next.NEXT_EPOCH
+        return self.cursor

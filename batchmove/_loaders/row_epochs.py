@@ -1,0 +1,90 @@
+"""`RowEpochs`: deal each epoch's batches of dataset rows out to the ranks, also after the world size has changed."""
+
+import abc
+import math
+from typing import Any
+
+from batchmove._core.errors import warn
+from batchmove._loaders import plan
+from batchmove._loaders.plan import Rows
+from batchmove._loaders.positions import Cursor
+from batchmove._loaders.ranks import Ranks
+
+DEALING = 17
+"""The random stream for dealing. A subclass may use those below it. It is part of the stored state's format."""
+
+
+def list_rows(rows: Any, most: int = 256) -> str:
+    rows = list(rows)
+    more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
+    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:most]))}{more}"
+
+
+class RowEpochs(abc.ABC):
+    def __init__(self, *, shuffles: bool, drop_last: bool, has_budget: bool) -> None:
+        self._shuffles, self._drop_last, self._has_budget = shuffles, drop_last, has_budget
+        self._last_share: tuple[Any, list[Rows], int] = (None, [], 0)
+
+    @abc.abstractmethod
+    def steps(self, world_size: int) -> int:
+        """The steps in a whole epoch."""
+
+    @abc.abstractmethod
+    def _epoch(self, seed: int, epoch: int, world_size: int) -> list[Rows]:
+        """All ranks' batches. Unless some may be dropped, there are at most `steps * world_size`."""
+
+    @property
+    @abc.abstractmethod
+    def _lengths(self) -> Rows | None:
+        """The length of each row."""
+
+    def _steps(self, batches: int, world_size: int) -> int:
+        return batches // world_size if self._drop_last else math.ceil(batches / world_size)
+
+    def _deal(self, seed: int, cursor: Cursor, world_size: int) -> plan.Deal:
+        """Replay each earlier stretch of the epoch, and deal out what they left."""
+        stretches, lengths = [*cursor.earlier, (world_size, 0)], self._lengths
+        batches = self._epoch(seed, cursor.epoch, stretches[0][0])
+        for index, (size, done) in enumerate(stretches):
+            steps = self._steps(len(batches), size) if index else self.steps(size)
+            if done > steps:
+                raise ValueError(f"it is {done} steps into a stretch of {steps}")
+            if len(batches) > steps * size and self._has_budget and lengths is not None:
+                batches = plan.keep_fullest(batches, steps * size, lengths)
+            rng = plan.generator(seed, cursor.epoch, DEALING, index) if self._shuffles else None
+            deal = plan.deal(batches[: steps * size], size, steps, lengths, rng)
+            if done:
+                batches = deal.rest(done)
+        return deal
+
+    def steps_in_stretch(self, seed: int, cursor: Cursor) -> int:
+        """The steps that the epoch has at the cursor's world size, after its earlier stretches."""
+        return (
+            len(self._deal(seed, cursor, cursor.world_size).steps) if cursor.earlier else self.steps(cursor.world_size)
+        )
+
+    def share(self, seed: int, cursor: Cursor, rank: int) -> list[Rows]:
+        """The rows of each of this rank's steps."""
+        key = seed, cursor.epoch, tuple(cursor.earlier), cursor.world_size, rank
+        if key != self._last_share[0]:
+            deal = self._deal(seed, cursor, cursor.world_size)
+            self._last_share = key, [step[rank] for step in deal.steps], deal.repeats
+        return self._last_share[1]
+
+    def open(self, seed: int, cursor: Cursor, ranks: Ranks) -> list[Rows]:
+        """As `share`, for a pass that is about to read them."""
+        share, repeats = self.share(seed, cursor, ranks.rank), self._last_share[2]
+        if repeats:
+            warn(
+                f"there are too few examples to give each of {ranks.world_size} ranks {len(share)} batch(es), "
+                f"even at one example a batch, so {repeats} example(s) are repeated in this epoch. Use fewer "
+                "ranks, a larger batch size, or drop_last=True."
+            )
+        cursor.steps = len(share)
+        return share
+
+    def in_batch_order(self, rows: Rows) -> Rows:
+        return rows
+
+    def describe(self, seed: int, cursor: Cursor, rank: int) -> str:
+        return f"dataset {list_rows(self.in_batch_order(self.share(seed, cursor, rank)[cursor.step - 1]).tolist())}"
