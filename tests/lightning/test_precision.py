@@ -75,7 +75,8 @@ PLUGINS = {
 @pytest.mark.parametrize("name", PLUGINS)
 def test_every_type_is_cast_as_the_plugin_casts_a_dict_unless_a_rule_says_otherwise(pl, name):
     def validate(batch, **options):
-        used = trainer(pl, plugins=[PLUGINS[name](pl.plugins)])
+        used = trainer(pl)
+        used.strategy.precision_plugin = PLUGINS[name](pl.plugins)  # as an argument, some would need a card
         return run_stage(used, "validate", recorder(pl, **options), loader(batch))[0]
 
     stock = validate({"x": t(2), "wide": t(2).double()}, mixin=False)
