@@ -8,8 +8,11 @@ from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes, Routes
 from batchmove._core.unmatched import warn_unmatched
 from batchmove._move import devices
+from batchmove._move.cast import Cast
 from batchmove._move.devices import DeviceLike
-from batchmove._move.move import Cast, Move, Pin, refuse_float64
+from batchmove._move.move import Move
+from batchmove._move.mps import refuse_float64
+from batchmove._move.pin import Pin
 from batchmove._move.upload import Upload
 from batchmove._move.warnings import RepeatedWaste
 from batchmove._torch_compat import is_transformed

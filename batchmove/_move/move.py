@@ -1,4 +1,4 @@
-"""The walks that move, cast and pin."""
+"""The walk that moves a batch to a device."""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -6,55 +6,18 @@ from typing import Any
 import torch
 
 from batchmove._core import walk
-from batchmove._core.errors import BatchMoveError, Refusal
+from batchmove._core.errors import Refusal
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Path, as_pattern, show, type_name
+from batchmove._core.paths import Path, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._move import packing
+from batchmove._move.cast import Cast
 from batchmove._move.devices import Target
 from batchmove._move.own_to import Shield
 from batchmove._move.upload import Upload
 
 LARGE = 1 << 20
 """Bytes in a tensor, from which uploading it needlessly on every step is worth a warning."""
-
-
-def _cast(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return tensor if dtype is None else tensor.to(dtype)
-
-
-def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    if not tensor.is_cpu:
-        return _cast(tensor, dtype)
-    if tensor.is_quantized or tensor.is_mkldnn:
-        return tensor  # torch cannot pin these
-    if not packing.is_packable(tensor):
-        is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
-        return _cast(tensor.contiguous() if is_expanded else tensor, dtype).pin_memory()
-    if dtype is None and (not tensor.numel() or tensor.is_pinned()):
-        return tensor
-    return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded
-
-
-class Cast(walk.Walk):
-    verb = "cast"
-
-    def __init__(self, routes: Routes, prefix: Path = ()) -> None:
-        super().__init__(routes.opening, _cast, prefix)
-
-
-class Pin(walk.Walk):
-    verb = "pin"
-
-    def __init__(self, routes: Routes) -> None:
-        super().__init__(routes.opening, _pin)
-
-    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
-        raise Refusal(
-            f"nothing can open a {type_name(obj)}. Register a Handler for it, "
-            f"or skip it with keep=[{as_pattern(self.path)}]."
-        )
 
 
 class Move(walk.Walk):
@@ -123,16 +86,3 @@ class Move(walk.Walk):
 def _is_own_rule(found: Rule, given: Rule) -> bool:
     """Whether a `keep` match comes from a handler inside the object, and not from the caller."""
     return {pattern for pattern, _ in given.cursors}.isdisjoint(p for p in found.matched if p.option == "keep")
-
-
-def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Exception) -> None:
-    """Explain a failed move to MPS, if a float64 tensor is the reason."""
-    for place in places_in(batch, routes, rule, enter=lambda place: not place.kept):
-        if isinstance(place.obj, torch.Tensor) and not place.kept:
-            cast = place.rule.dtype if place.rule and place.obj.is_floating_point() else None
-            if (cast or place.obj.dtype) is torch.float64:
-                pattern = as_pattern(place.path)
-                raise BatchMoveError(
-                    f"cannot move {show(place.path)} to MPS, which has no float64.\n"
-                    f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
-                ) from cause
