@@ -1,5 +1,6 @@
 """Every private name of torch's that we rely on. tests/test_torch_compat.py checks each of them."""
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -43,3 +44,30 @@ def calling_fetcher() -> Any:
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a sparse tensor, which need not be coalesced."""
     return tensor._indices(), tensor._values()
+
+
+BATCH_SHAPE = "_batch_shape"
+"""The attribute in which a distribution stores its `batch_shape`."""
+
+
+def event_axes_of_parameter(distribution: torch.distributions.Distribution, attribute: str) -> int | None:
+    """How many axes at the end of a parameter belong to one draw: 2 for a covariance. `None` if it is not known."""
+    if attribute in ("_capacitance_tril", "scale_tril", "covariance_matrix", "precision_matrix"):
+        return 2
+    try:
+        constraint = distribution.arg_constraints.get(attribute.removeprefix("_unbroadcasted_"))
+        return None if constraint is None else int(constraint.event_dim)
+    except NotImplementedError:
+        return None
+
+
+def without_cache(transform: torch.distributions.Transform) -> torch.distributions.Transform:
+    """A copy that has forgotten its last input and output, and the inverse that points back at the original."""
+    new = copy.copy(transform)
+    if not isinstance(transform, torch.distributions.transforms._InverseTransform):
+        new._inv = None
+    else:
+        new._inv = transform._inv
+    if new._cache_size:
+        new._cached_x_y = None, None
+    return new
