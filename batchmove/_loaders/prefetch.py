@@ -17,9 +17,8 @@ from batchmove._core.errors import UsageError, require_int, warn
 from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
 from batchmove._loaders import ranks
-from batchmove._loaders.base import END, Loader
-from batchmove._loaders.iterable import forward_epoch, is_iterable
-from batchmove._loaders.torchtext import TorchtextLoader
+from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.sources import forward_epoch, is_iterable, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.read_ahead import CopyQueue
@@ -32,10 +31,11 @@ _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "dr
 
 class _Iteration:
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
-        loader = owner.loader
+        loader, engine = owner.loader, loader_engine(owner.loader)
         # A list holds all its batches at once, and these loaders make each batch anew.
         may_refill = not (
-            isinstance(loader, list | tuple | TorchtextLoader)
+            isinstance(loader, list | tuple)
+            or (engine is not None and engine.makes_new_batches)
             or (isinstance(loader, DataLoader) and loader.num_workers > 0)
         )
         self._queue = CopyQueue(engine_of(owner._mover).moving, target, owner._side_stream(target.device), may_refill)
@@ -75,7 +75,8 @@ class _Iteration:
         assert self._source is not None
         self._queue.release_source()
         try:
-            batch = next(self._source, END)
+            with on_host(self._owner.loader):
+                batch = next(self._source, END)
             if batch is END:
                 self._source = None
             else:
@@ -134,7 +135,7 @@ class Prefetcher(Portable, SharedState):
             return iter(self.loader)
         target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         if not target.streams:
-            return (self._mover.move(batch, target.device) for batch in self.loader)
+            return (self._mover.move(batch, target.device) for batch in _built_on_host(self.loader, iter(self.loader)))
         if target.device.index is None:
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
         self._iterations.add(iteration := _Iteration(self, target))
@@ -190,15 +191,30 @@ class ResumablePrefetcher(Prefetcher):
     loader: Any
 
     def _snapshot(self) -> Any:
-        state = self.loader.state_dict()
-        return state if isinstance(self.loader, Loader) else copy.deepcopy(state)
+        engine = loader_engine(self.loader)
+        return copy.deepcopy(self.loader.state_dict()) if engine is None else engine.mark()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A mark points into one running pass of our loader, which a copy does not have.
+        return super().__getstate__() | ({"_consumed": None} if loader_engine(self.loader) else {})
 
     def state_dict(self) -> Any:
+        if (engine := loader_engine(self.loader)) is not None:
+            return engine.state(self._consumed)
         return self._snapshot() if self._consumed is None else copy.deepcopy(self._consumed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
         self._consumed = None
+
+
+def _built_on_host(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with on_host(loader):
+            held = [next(batches, END)]
+        if held[0] is END:
+            return
+        yield held.pop()
 
 
 def innermost(loader: Any) -> Any:

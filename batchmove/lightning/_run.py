@@ -59,7 +59,11 @@ class Run:
 
     def _report(self, needs: _compat.Needs, missing: list[str]) -> None:
         version = _compat.version_of(self.trainer)
-        lost = [other.feature for other in _compat.all_needs() if set(other.names) & set(missing)]
+        lost = [
+            other.feature
+            for other in _compat.all_needs()
+            if set(missing) & set(_compat.missing_names(self.trainer, other))
+        ]
         cause = f"Lightning {version} has no {missing[0]}, so BatchMoveMixin cannot"
         cure = "Upgrade batchmove, or install an earlier Lightning."
         if needs.essential:
