@@ -7,6 +7,7 @@ precision plugin or module may override. tests/lightning/test_compat.py renames 
 import collections
 import importlib
 import itertools
+import math
 import operator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -181,6 +182,15 @@ def ends_with_shortest(combined: Any) -> bool:
 def is_sequential(combined: Any) -> bool:
     """Whether a batch comes from one of the loaders, and not from all of them."""
     return bool(combined._mode == "sequential")
+
+
+def limit_of(trainer: Any, loader: Any) -> float:
+    """How many batches the running loop will take from one pass over `loader`, at most."""
+    combined = combined_loader(trainer)
+    if combined is None or combined.limits is None:
+        return math.inf
+    limits = zip(combined.flattened, combined.limits, strict=True)
+    return float(min((n for other, n in limits if other is loader or combined._mode == "min_size"), default=math.inf))
 
 
 def batch_parts(trainer: Any) -> list[tuple[Path, Any]]:

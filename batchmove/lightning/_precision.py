@@ -18,7 +18,7 @@ _LONG = 1024  # a kept part with more items than this, such as a vocabulary, was
 
 def attach(run: Run) -> None:
     plugin = run.trainer.precision_plugin
-    if _compat.is_lightnings(object_state.definer(type(plugin), "convert_input")):
+    if not has_own_cast(plugin):
         run.dtype = _cast_of(plugin)
         if run.dtype is not None:
             run.wrap(plugin, "convert_input", lambda original, batch: batch)
@@ -30,6 +30,10 @@ def attach(run: Run) -> None:
 
     if run.has_own_transfer():
         run.wrap(run.trainer.strategy, "batch_to_device", cast_first)
+
+
+def has_own_cast(plugin: Any) -> bool:
+    return not _compat.is_lightnings(object_state.definer(type(plugin), "convert_input"))
 
 
 def _cast_of(plugin: Any) -> torch.dtype | None:

@@ -1,12 +1,12 @@
 """`prefetch_depth`: put a prefetcher around each loader."""
 
 import collections
-import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from batchmove._core.errors import require_int, warn
 from batchmove._core.paths import Path
@@ -15,30 +15,66 @@ from batchmove._move import devices
 from batchmove._mover import Mover, engine_of
 from batchmove._pickles import lasting
 from batchmove.lightning import _compat
+from batchmove.lightning._precision import has_own_cast
 from batchmove.lightning._run import Run
 
 
 class Ahead(Prefetcher):
-    """The mixin's prefetcher. Lightning has added the DistributedSampler by the time it wraps a loader."""
+    """The mixin's prefetcher, which stands in for its loader in all but timing.
 
-    trainer: Any
+    Lightning goes on working on a loader after we have wrapped it. It sets `worker_init_fn` to seed the workers, asks
+    whether it is a DataLoader, and ends its persistent workers. So every attribute is the loader's.
+    """
 
-    def _check_sharding(self) -> None:
-        pass
-
-    def _prefix(self) -> Path:
-        return next((path for path, loader in _compat.batch_parts(self.trainer) if loader is self), ())
-
-    def _handing_over(self, returned: list[Any]) -> None:
-        self.handed.append(returned)
-
-    @functools.cached_property
-    def handed(self) -> collections.deque[Any]:
+    def __init__(self, loader: Any, run: Run, depth: int) -> None:
+        super().__init__(loader, run.trainer.strategy.root_device, depth=depth, mover=run.mover())
+        self.handed: collections.deque[Any] = collections.deque(maxlen=2)
         """What users' code made for the batches yet to reach the hook: this one, and one Lightning may read ahead."""
-        return collections.deque(maxlen=2)
+        self._run: Run | None = run  # the last attribute of our own: see `__setattr__`
+
+    def retire(self) -> None:
+        """The run is over. The Trainer keeps us, since a checkpoint must still count only the used batches."""
+        stop(self)
+        self.handed.clear()
+        self._run = None
+
+    def __iter__(self) -> Iterator[Any]:
+        is_lightnings = self._run is not None and self._run.step is None  # and not a look from within a step
+        return super().__iter__() if is_lightnings else iter(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or "_run" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.loader, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` then takes us for the DataLoader too. A later run must not, since it may rebuild one."""
+        return self.loader.__class__ if self._run is not None and isinstance(self.loader, DataLoader) else type(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _itself, (self.loader,)  # a later run wraps it again
+
+    def _check_sharding(self) -> None:
+        """Lightning has added its DistributedSampler by now, or been told not to."""
+
+    def _batches_wanted(self) -> float:
+        """Reading past `limit_train_batches` would cost a stream some batches, and a dataset some random numbers."""
+        assert self._run is not None
+        return _compat.limit_of(self._run.trainer, self)
+
+    def _prefix(self) -> Path:
+        assert self._run is not None
+        return next((path for path, loader in _compat.batch_parts(self._run.trainer) if loader is self), ())
+
+    def _handing_over(self, returned: list[Any]) -> None:
+        self.handed.append(returned)
 
 
 class ResumableAhead(Ahead, ResumablePrefetcher):
@@ -57,9 +93,7 @@ def attach(run: Run) -> None:
         loader = original(loader.loader if isinstance(loader, Ahead) else loader)
         if not (depth := _depth_for(run, loader)):
             return loader
-        cls = ResumableAhead if is_resumable(loader) else Ahead
-        ahead = cls(loader, run.trainer.strategy.root_device, depth=depth, mover=run.mover())
-        ahead.trainer = run.trainer
+        ahead = (ResumableAhead if is_resumable(loader) else Ahead)(loader, run, depth)
         if not wrapped:
             run.wrap(run, "move", lambda original, *arguments: _move_the_rest(run.trainer, *arguments))
         wrapped.append(weakref.ref(ahead))
@@ -67,8 +101,7 @@ def attach(run: Run) -> None:
 
     def release() -> None:
         for ahead in filter(None, [ref() for ref in wrapped]):
-            stop(ahead)
-            ahead.handed.clear()
+            ahead.retire()
 
     run.wrap(run.trainer.strategy, "process_dataloader", process)
     run.on_end(release)
@@ -80,9 +113,11 @@ def _depth_for(run: Run, loader: Any) -> int:
         return 0
     if not devices.target(run.trainer.strategy.root_device).streams:
         return 0
-    if run.overriding("on_before_batch_transfer"):
+    has_hook = bool(run.overriding("on_before_batch_transfer"))
+    if has_hook or has_own_cast(run.trainer.precision_plugin):
+        hook = "on_before_batch_transfer" if has_hook else "the precision plugin's own convert_input"
         warn(
-            "prefetch_depth is ignored, because on_before_batch_transfer must see each batch before it is "
+            f"prefetch_depth is ignored, because {hook} must see each batch before it is "
             "copied. Move that work to the collate_fn, or to on_after_batch_transfer."
         )
         return 0
