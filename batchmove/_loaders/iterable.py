@@ -189,6 +189,13 @@ class IterableEngine(LoaderEngine):
                     f"cannot load this state: it is from a source with {name} {state[name]}, and this one has "
                     f"{ours[name]}. Build the loader as it was, or load only the model's weights."
                 )
+        if not cursor.finished and ours["length"] is not None:
+            stride = cursor.world_size if self.shard else 1
+            if (
+                self.shard * sum(size * steps for size, steps in cursor.earlier) + (cursor.step - 1) * stride
+                >= ours["length"]
+            ):
+                raise ValueError(f"it is past the end of a source of {ours['length']} batches")
         self.seed = require_int("seed", state["seed"], 0)
 
     def describe(self, cursor: Cursor) -> str:
