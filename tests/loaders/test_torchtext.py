@@ -266,6 +266,9 @@ def test_it_can_be_copied_at_any_moment(duplicate):
     [
         (lambda d: bm.TorchtextLoader(d), "wraps a torchtext Iterator"),
         (lambda d: bm.TorchtextLoader(type("Mine", (data.Iterator,), {"__iter__": None})(d, 2)), "overrides __iter__"),
+        (lambda d: bm.TorchtextLoader(data.Iterator.splits((d, d), batch_size=2)), "splits.*Wrap each"),
+        (lambda d: bm.TorchtextLoader(bucket(d.examples)), "over a list.*DatasetLoader"),
+        (lambda d: bm.TorchtextLoader(bucket(d), transform="row"), "transform"),
         (lambda d: bm.TorchtextLoader(bucket(d), on_empty="drop"), "on_empty"),
         (lambda d: bm.TorchtextLoader(bucket(d), rank=2, world_size=2), "less than"),
         (lambda d: len(bm.TorchtextLoader(bucket(d), world_size=2)), "both rank and world_size"),
@@ -295,3 +298,29 @@ def test_sort_key_is_not_called_on_skipped_examples_and_its_error_names_the_row(
     assert rows(bm.TorchtextLoader(iterator, on_empty="skip")) == [[2, 0]]
     with pytest.warns(bm.BatchMoveWarning), pytest.raises(IndexError, match="row 1"):
         rows(bm.TorchtextLoader(iterator))
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+def test_rows_are_those_of_the_batches(kind):
+    loader = bm.TorchtextLoader(ITERATORS[kind](text_dataset()), rank=1, world_size=2)
+    assert loader.rows() == rows(loader) and rows(loader) == loader.rows()
+
+
+def test_a_bptt_loader_has_no_rows():
+    with pytest.raises(bm.BatchMoveError, match="no dataset rows"):
+        bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 4, 5)).rows()
+
+
+def test_a_transform_keeps_the_length_and_the_state():
+    plain = bm.TorchtextLoader(bucket(text_dataset()))
+    loader = pickle.loads(pickle.dumps(bm.TorchtextLoader(plain.iterator, transform=lambda batch: batch.row.tolist())))
+    assert len(loader) == len(plain) and next(iter(loader)) == next(iter(plain)).row.tolist()
+    assert loader.state_dict() == plain.state_dict() and list(loader) == rows(plain)
+
+
+@pytest.mark.parametrize("wrap", [bm.TorchtextLoader, bm.IterableLoader, lambda iterator: iterator])
+def test_under_a_prefetcher_keep_holds_though_the_iterator_has_a_device(wrap):
+    iterator = bucket(text_dataset(), device=torch.device("meta"))
+    for batch in bm.Prefetcher(wrap(iterator), "meta", mover=bm.Mover(keep=["text.1"])):
+        assert batch.text[0].is_meta and batch.text[1].is_cpu
+    assert iterator.device.type == "meta"

@@ -1,7 +1,7 @@
 """`TorchtextLoader`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ from batchmove._loaders.ranks import Placement, Ranks
 from batchmove._loaders.row_epochs import list_rows
 from batchmove._loaders.torchtext.corpus import Corpus, stamp
 from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
+from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
 from batchmove._pickles import public
 
 
@@ -26,6 +27,7 @@ class _TorchtextEngine(PlannedEngine):
 
     on_empty: str
     cache: bool
+    transform: Callable[[Any], Any] | None = None
     reported: str | None = None
     """The last warning about empty examples, which is not given twice."""
 
@@ -36,7 +38,7 @@ class _TorchtextEngine(PlannedEngine):
 
     @property
     def makes_new_batches(self) -> bool:
-        return True
+        return self.transform is None
 
     def _prepare(self, refresh: bool = False) -> tuple[Corpus, ExampleEpochs | StreamEpochs]:
         if self._prepared is not None and self._prepared[0].stamp != stamp(self.source):
@@ -90,7 +92,9 @@ class _TorchtextEngine(PlannedEngine):
         return None if self.builds_on_host else self.source.device
 
     def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        return self.plan().batches(self.chosen_seed, cursor, ranks, self._device)
+        batches = self.plan().batches(self.chosen_seed, cursor, ranks, self._device)
+        # Not `map`, which would take a StopIteration from the transform for the epoch's end.
+        return batches if self.transform is None else (self.transform(batch) for batch in batches)
 
 
 @public
@@ -107,6 +111,7 @@ class TorchtextLoader(Loader):
         drop_last: Give full batches only.
         on_empty: What to do about examples with an empty sequential field.
         cache: Encode the examples once. Pass `False` if you change them between epochs.
+        transform: A function that is applied to each batch.
     """
 
     _engine: _TorchtextEngine
@@ -124,17 +129,11 @@ class TorchtextLoader(Loader):
         drop_last: bool = False,
         on_empty: Literal["warn", "skip", "raise"] = "warn",
         cache: bool = True,
+        transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        if stock_class(iterator, "Iterator") is None:
-            raise UsageError(
-                f"TorchtextLoader wraps a torchtext Iterator, such as BucketIterator(dataset, 64), not a "
-                f"{type_name(iterator)}. For any other source of batches, use IterableLoader."
-            )
-        if not is_stock(iterator, "__iter__"):
-            raise UsageError(
-                f"{type_name(iterator)} overrides __iter__, which TorchtextLoader would not run. Move that work "
-                "to create_batches or on_before_batch_transfer, or use IterableLoader(iterator, shard=True)."
-            )
+        _check_iterator(iterator)
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of a batch, not {transform!r:.80}.")
         require_int("the iterator's batch_size", iterator.batch_size, 1)
         require_choice("on_empty", on_empty, ("warn", "skip", "raise"))
         self._engine = _TorchtextEngine(
@@ -145,6 +144,7 @@ class TorchtextLoader(Loader):
             drop_last=drop_last,
             on_empty=on_empty,
             cache=cache,
+            transform=transform,
         )
         self.iterator = iterator
 
@@ -155,3 +155,30 @@ class TorchtextLoader(Loader):
     def __len__(self) -> int:
         """The number of batches that this rank gets, which is the same in every epoch."""
         return self._engine.length()
+
+    def rows(self) -> list[list[int]]:
+        """For each of this rank's steps in the current epoch, its dataset rows."""
+        return self._engine.rows()
+
+
+def _check_iterator(iterator: Any) -> None:
+    if isinstance(iterator, tuple | list) and iterator and all(map(is_torchtext_iterator, iterator)):
+        raise UsageError(
+            "TorchtextLoader wraps one iterator, but .splits() returns one for each dataset. Wrap each: "
+            "train, valid = map(TorchtextLoader, BucketIterator.splits(...))."
+        )
+    if not is_torchtext_iterator(iterator):
+        raise UsageError(
+            f"TorchtextLoader wraps a torchtext Iterator, such as BucketIterator(dataset, 64), not a "
+            f"{type_name(iterator)}. For any other source of batches, use IterableLoader."
+        )
+    if not is_stock(iterator, "__iter__"):
+        raise UsageError(
+            f"{type_name(iterator)} overrides __iter__, which TorchtextLoader would not run. Move that work "
+            "to create_batches or on_before_batch_transfer, or use IterableLoader(iterator, shard=True)."
+        )
+    if not isinstance(getattr(iterator.dataset, "fields", None), Mapping):
+        raise UsageError(
+            f"this {type_name(iterator)} is over a {type_name(iterator.dataset)}, which has no Fields to build batches "
+            "with. Use DatasetLoader(samples, batch_size, lengths=..., collate_fn=...), which also buckets by length."
+        )
