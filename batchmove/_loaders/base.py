@@ -27,7 +27,7 @@ class Loader(Portable, SharedState):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == self._SOURCE and "_engine" in vars(self):
-            self._engine.source = value
+            self._engine.replace_source(value)
 
     @property
     def sampler(self) -> "_EpochListener":

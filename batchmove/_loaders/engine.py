@@ -86,6 +86,9 @@ class LoaderEngine(abc.ABC):
         """Whether the batch after one that raised can still be made."""
         return False
 
+    def replace_source(self, source: Any) -> None:
+        self.source = source
+
     # Ranks.
 
     def find_ranks(self, quiet: bool = True) -> Ranks:

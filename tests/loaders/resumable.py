@@ -28,6 +28,10 @@ LOADERS = {
     "bucket": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset()), **ranks),
     "token budget": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset(), 25, batch_size_fn=budget), **ranks),
     "bptt": lambda **ranks: bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 4, 5), **ranks),
+    "dataset": lambda **ranks: bm.DatasetLoader(range(23), 4, shuffle=True, **ranks),
+    "dataset with a budget": lambda **ranks: bm.DatasetLoader(
+        range(23), max_tokens=30, lengths=lambda row: 1 + row * 7 % 9, shuffle=True, **ranks
+    ),
     "stream": lambda **ranks: bm.IterableLoader(Counting(), shard=True, **ranks),
     "shuffled DataLoader": lambda **ranks: bm.IterableLoader(DataLoader(range(12), 2, True), shard=True, **ranks),
 }

@@ -27,7 +27,7 @@ def test_resume_after_a_whole_epoch_and_before_any(kind):
 @pytest.mark.parametrize("sizes", [(2, 1), (1, 3), (2, 3, 1)])
 @pytest.mark.filterwarnings("ignore:.*are dropped")
 def test_on_another_world_size_nothing_is_lost_or_repeated(kind, sizes):
-    options = {} if kind in ("bucket", "token budget", "bptt") else {"uneven": "allow"}
+    options = {"uneven": "allow"} if isinstance(LOADERS[kind](), bm.IterableLoader) else {}
     state, seen = None, []
     for stretch, size in enumerate(sizes, 1):
         ranks = [LOADERS[kind](rank=rank, world_size=size, **options) for rank in range(size)]
@@ -84,7 +84,40 @@ def test_the_saved_seed_is_the_one_that_goes_on():
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_version_1_states_still_resume(kind):
-    saved = json.loads((ROOT / "tests/fixtures/loader-states-v1.json").read_text())[kind]
+    name = "dataset-loader-states-v1.json" if kind.startswith("dataset") else "loader-states-v1.json"
+    saved = json.loads((ROOT / "tests/fixtures" / name).read_text())[kind]
     loader = LOADERS[kind]()
     loader.load_state_dict(saved["state"])
     assert list(map(identify, loader)) == saved["rest"]
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"earlier": [[0, 1]]},
+        {"earlier": [[2, -1]]},
+        {"earlier": [[2]]},
+        {"lag": float("inf")},
+        {"label": "1"},
+        {"step": -1},
+        {"epoch": 0.5},
+        {"world_size": 0},
+        {"finished": "no"},
+    ],
+    ids=str,
+)
+def test_an_impossible_position_is_refused_when_it_is_loaded(kind, change):
+    state = LOADERS[kind]().state_dict()
+    state["position"] |= change
+    with pytest.raises(bm.BatchMoveError, match="damaged"):
+        LOADERS[kind]().load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in LOADERS if kind != "stream"])
+@pytest.mark.parametrize("change", [{"step": 99}, {"earlier": [[2, 99]]}], ids=str)
+def test_a_position_past_the_end_of_the_epoch_is_refused(kind, change):
+    state = LOADERS[kind]().state_dict()
+    state["position"] |= change
+    with pytest.raises(bm.BatchMoveError, match="damaged"):
+        LOADERS[kind]().load_state_dict(state)
