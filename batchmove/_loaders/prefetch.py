@@ -6,9 +6,10 @@ own kernels are queued; then it makes the caller's stream wait for the oldest co
 
 import collections
 import copy
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -16,10 +17,9 @@ from torch.utils.data import DataLoader
 from batchmove._core.errors import UsageError, require_int, warn
 from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
-from batchmove._loaders import ranks
-from batchmove._loaders.base import END, Loader
-from batchmove._loaders.iterable import forward_epoch, is_iterable
-from batchmove._loaders.torchtext import TorchtextLoader
+from batchmove._loaders import accelerate_loaders, ranks
+from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.sources import forward_epoch, is_iterable, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.read_ahead import CopyQueue
@@ -30,17 +30,29 @@ from batchmove._spawn import Portable
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
 
+class _Drawn(NamedTuple):
+    """The loader as it was just after giving a batch."""
+
+    state: Any
+    accelerate_status: dict[str, Any]
+    error: Exception | None = None
+    """Why the batch could not be copied. It is raised in the batch's turn."""
+
+
+def _may_refill(loader: object) -> bool:
+    """Whether the loader may overwrite a batch when it makes the next. A list or a worker process cannot."""
+    if (engine := loader_engine(loader)) is not None:
+        return not engine.makes_new_batches
+    return not (isinstance(loader, list | tuple) or (isinstance(loader, DataLoader) and loader.num_workers > 0))
+
+
 class _Iteration:
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
-        loader = owner.loader
-        # A list holds all its batches at once, and these loaders make each batch anew.
-        may_refill = not (
-            isinstance(loader, list | tuple | TorchtextLoader)
-            or (isinstance(loader, DataLoader) and loader.num_workers > 0)
-        )
-        self._queue = CopyQueue(engine_of(owner._mover).moving, target, owner._side_stream(target.device), may_refill)
-        self._states: collections.deque[Any] = collections.deque()
-        self._owner = owner
+        loader, side = owner.loader, owner._side_stream(target.device)
+        self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
+        self._drawn: collections.deque[_Drawn] = collections.deque()
+        self._owner, self._is_prepared = owner, accelerate_loaders.is_prepared(loader)
+        self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
         self._source: Iterator[Any] | None = iter(loader)
         self._error: Exception | None = None
 
@@ -50,43 +62,64 @@ class _Iteration:
     def __next__(self) -> Any:
         owner = self._owner
         try:
-            if not self._queue and self._source is not None:
-                owner._consumed = owner._snapshot()
-            while self._source is not None and len(self._queue) <= owner._depth:
-                self._draw()
+            self._fill()
         except BaseException:
             self.close()
             raise
-        if not self._queue:
-            owner._unconsumed = 0
-            if self._error is None:
-                owner._consumed = None
-                raise StopIteration
-            try:
-                raise self._error
-            finally:
-                self._error = None
-        batch, returned = self._queue.get()
-        owner._consumed, owner._unconsumed = self._states.popleft(), len(self._queue)
+        if not self._drawn or self._drawn[0].error is not None:
+            self._finish()
+        drawn, (batch, returned) = self._drawn.popleft(), self._queue.get()
+        is_ahead = bool(self._drawn) or self._source is None
+        owner._consumed, owner._unconsumed = drawn.state if is_ahead else None, len(self._drawn)
+        if drawn.accelerate_status:
+            vars(owner.loader).update(drawn.accelerate_status)
         owner._handing_over(returned)
         return batch
 
+    def _fill(self) -> None:
+        if not self._drawn and self._source is not None:
+            self._owner._consumed = self._owner._snapshot()
+            self._draw()
+        while self._source is not None and self._wanted > 0 and len(self._drawn) <= self._owner._depth:
+            self._draw()
+
     def _draw(self) -> None:
         assert self._source is not None
+        owner = self._owner
         self._queue.release_source()
         try:
-            batch = next(self._source, END)
+            with on_host(owner.loader):
+                batch = next(self._source, END)
             if batch is END:
                 self._source = None
-            else:
-                state = self._owner._snapshot()
-                self._queue.put(batch, self._owner._prefix())
-                self._states.append(state)
+                return
+            drawn = _Drawn(owner._snapshot(), accelerate_loaders.status_of(owner.loader) if self._is_prepared else {})
         except Exception as error:
             self._source, self._error = None, error  # raised in its turn, after the batches before it
+            return
+        self._wanted = 0 if accelerate_loaders.is_last(drawn.accelerate_status) else self._wanted - 1
+        try:
+            self._queue.put(batch, owner._prefix())
+        except Exception as error:
+            # Drawing goes on: a loader may talk to the other ranks for each batch, and they would wait for us.
+            drawn = drawn._replace(error=error)
+        self._drawn.append(drawn)
+
+    def _finish(self) -> NoReturn:
+        error = self._drawn[0].error if self._drawn else self._error
+        self.close()
+        self._owner._unconsumed = 0
+        if error is None:
+            self._owner._consumed = None
+            raise StopIteration
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
 
     def close(self) -> None:
         self._queue.close()
+        self._drawn.clear()
         self._source = self._error = None
 
     __del__ = close
@@ -134,7 +167,7 @@ class Prefetcher(Portable, SharedState):
             return iter(self.loader)
         target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         if not target.streams:
-            return (self._mover.move(batch, target.device) for batch in self.loader)
+            return (self._mover.move(batch, target.device) for batch in _built_on_host(self.loader, iter(self.loader)))
         if target.device.index is None:
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
         self._iterations.add(iteration := _Iteration(self, target))
@@ -177,6 +210,10 @@ class Prefetcher(Portable, SharedState):
     def _snapshot(self) -> Any:
         return None
 
+    def _batches_wanted(self) -> float:
+        """After how many batches the consumer will stop, if that is known. No more than that are read ahead."""
+        return math.inf
+
     def _prefix(self) -> Path:
         """Where this loader's batches lie in the batch that the patterns start at."""
         return ()
@@ -190,15 +227,30 @@ class ResumablePrefetcher(Prefetcher):
     loader: Any
 
     def _snapshot(self) -> Any:
-        state = self.loader.state_dict()
-        return state if isinstance(self.loader, Loader) else copy.deepcopy(state)
+        engine = loader_engine(self.loader)
+        return copy.deepcopy(self.loader.state_dict()) if engine is None else engine.mark()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A mark points into one running pass of our loader, which a copy does not have.
+        return super().__getstate__() | ({"_consumed": None} if loader_engine(self.loader) else {})
 
     def state_dict(self) -> Any:
+        if (engine := loader_engine(self.loader)) is not None:
+            return engine.state(self._consumed)
         return self._snapshot() if self._consumed is None else copy.deepcopy(self._consumed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
         self._consumed = None
+
+
+def _built_on_host(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with on_host(loader):
+            held = [next(batches, END)]
+        if held[0] is END:
+            return
+        yield held.pop()
 
 
 def innermost(loader: Any) -> Any:
@@ -225,8 +277,11 @@ def stop(prefetcher: Prefetcher) -> None:
 
 
 def is_resumable(loader: object) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods and not accelerate_loaders.only_seems_resumable(loader)
 
 
 def gives_all_to_all(loader: object) -> bool:
+    if accelerate_loaders.is_prepared(loader):  # it shares out the batches, though not always by a sampler
+        return False
     return ranks.gives_everyone_everything(loader) and ranks.world().world_size > 1

@@ -152,3 +152,20 @@ def test_a_source_that_refills_a_buffer_on_the_device_or_in_a_kept_dict():
 
     results = list(bm.Prefetcher(refill(), mover=bm.Mover(keep=["meta"])))
     assert [(b["there"].item(), b["meta"]["n"].item()) for b in results] == [(n, n) for n in range(5)]
+
+
+def test_a_failed_copy_is_raised_in_its_turn_and_the_source_is_drawn_from_as_on_the_other_ranks():
+    class Unmovable(Plain):
+        def to(self, device):
+            raise ValueError("cannot be moved")
+
+    def source():
+        for number in range(9):
+            drawn.append(number)
+            yield Unmovable(x=t(1)) if number == 2 else t(1)
+
+    drawn, counts = [], []
+    with pytest.raises(Exception, match="cannot be moved"):
+        for _ in bm.Prefetcher(source(), DEVICE, depth=2):
+            counts.append(len(drawn))
+    assert counts == [3, 4]

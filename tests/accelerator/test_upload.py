@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
-from batchmove._loaders.collate import _Parcel
+from batchmove._loaders.parcel import Parcel
 from batchmove._move import upload
 from tests import simdev
 from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
@@ -170,7 +170,7 @@ def test_forward_mode_tangents_and_vmap_go_through():
 
 def test_another_default_device_changes_nothing():
     batch = many(8)
-    parcel = pickle.dumps(_Parcel(batch, pin=True))
+    parcel = pickle.dumps(Parcel(batch, pin=True))
     with torch.device(DEVICE):
         moved, arrived = bm.move(batch, DEVICE), pickle.loads(parcel)
     assert_same([moved, arrived], [batch, batch])

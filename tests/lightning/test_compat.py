@@ -79,7 +79,7 @@ def test_without_a_name_there_is_an_error_or_one_warning_and_no_wrong_value(rena
     assert all(re.search(message, text) for text in ours)
 
 
-@pytest.mark.parametrize("name", ["_run", "_results", "_extract_batch_size", "advance", "_evaluation_loop"])
+@pytest.mark.parametrize("name", ["_run", "_results", "_extract_batch_size", "_evaluation_loop"])
 def test_other_private_names_do_not_matter(renamed, name):
     fit_and_check_the_values(renamed(name))
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import batchmove as bm
-from batchmove._loaders.collate import _Parcel
+from batchmove._loaders.parcel import Parcel
 from tests.helpers import Frozen, assert_same, graph, t, tensors
 from tests.strategies import batches
 
@@ -23,7 +23,7 @@ def loader(dataset, collate_fn, batch_size=2, **options):
 
 @given(batches)
 def test_law_a_batch_arrives_as_it_left(batch):
-    arrived = pickle.loads(pickle.dumps(_Parcel(batch, pin=False)))
+    arrived = pickle.loads(pickle.dumps(Parcel(batch, pin=False)))
     assert_same(arrived, batch)
     assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors(arrived))
 
@@ -103,3 +103,11 @@ def test_a_loader_inside_a_worker_gets_ordinary_batches():
             return (batch + 1 for batch in DataLoader(range(2), 2, collate_fn=bm.PackedCollate()))
 
     assert [batch.tolist() for batch in loader(Outer(), None, None, multiprocessing_context="fork")] == [[1, 2]]
+
+
+def test_pickles_name_no_private_file():
+    class Local(Frozen):
+        pass
+
+    parcel = Parcel(Local(t(2), t(2).to(torch.uint16)), pin=False)
+    assert b"_loaders" not in pickle.dumps([bm.PackedCollate(), parcel])
