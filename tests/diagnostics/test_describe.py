@@ -1,8 +1,13 @@
+import collections.abc
+import weakref
+
 import numpy as np
+import pytest
 import torch
 
 import batchmove as bm
 from tests.helpers import Plain, t, text_batch
+from tests.ops.test_own_to import sentences
 
 
 def line(text, path):
@@ -61,3 +66,65 @@ def test_describing_does_not_move_a_module_that_a_to_would():
 
     batch = Holder(model=torch.nn.Linear(1, 1))
     assert "shared state" in bm.describe(batch) and batch.model.weight.is_cpu
+
+
+class Sulky:
+    """Raises whatever it is asked."""
+
+    fields = ("broken",)
+
+    def __init__(self):
+        object.__setattr__(self, "x", t(2))
+
+    def refuse(self, *arguments, **keywords):
+        raise RuntimeError("go away")
+
+    broken = __class__ = property(refuse)
+    __len__ = __iter__ = __getitem__ = __getattr__ = __repr__ = __bool__ = __eq__ = refuse
+    __hash__ = object.__hash__
+
+
+class SulkyList(Sulky, list):
+    pass
+
+
+class SulkyMapping(Sulky, collections.abc.Mapping):
+    pass
+
+
+class SulkyMover(Sulky):
+    to = Sulky.refuse
+
+
+@pytest.mark.parametrize("cls", [Sulky, SulkyList, SulkyMapping, SulkyMover])
+@pytest.mark.parametrize("options", [{}, {"keep": ["part"]}, {"dtype": torch.float16}])
+def test_an_object_that_raises_at_everything_is_shown_as_it_is_stored(cls, options):
+    text = bm.describe({"part": cls(), "list": [cls(), 1]}, **options)
+    assert cls.__name__ in line(text, "part") and "[2] float32" in line(text, "part.x")
+    assert "[2] float32" in line(text, "list.0.x")
+
+
+def test_a_handler_that_raises_is_named(registry):
+    registry.register(Plain, bm.Fields("absent"))
+    text = bm.describe({"part": Plain(x=t(2))}, registry=registry)
+    assert "opening it raises" in line(text, "part") and "'absent'" in text and "[2]" in line(text, "part.x")
+
+
+def test_tensors_keys_and_proxies_that_cannot_be_read():
+    batch = {"lazy": torch.nn.UninitializedParameter(), "dead": weakref.proxy(Plain()), Sulky(): t(1), "x": t(2)}
+    text = bm.describe(batch)
+    assert "raises" in line(text, "lazy") and "[2]" in line(text, "x") and text.splitlines()[-1].startswith("3 tensors")
+
+
+def test_links_to_other_samples_are_not_followed():
+    text = bm.describe(sentences(2000)[1000:1002])
+    assert "not opened" in line(text, "0.next") and "stays" not in text and "1.tokens.1.vectors.word" in text
+    assert text.splitlines()[-1].startswith("4 tensors")
+
+
+def test_a_type_that_makes_new_parts_for_ever_ends():
+    class Endless:
+        fields = ("more",)
+        more = property(lambda self: Endless())
+
+    assert bm.describe({"x": t(2), "endless": Endless()}).splitlines()[-1].startswith("at least 1 tensor")

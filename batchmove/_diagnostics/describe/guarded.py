@@ -1,0 +1,80 @@
+"""Open any object without raising. People reach for `describe` when a batch is broken."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.handler import Children, ExtendedHandler
+from batchmove._core.inspect import Place, places_in
+from batchmove._core.paths import MAX_DEPTH, escape, type_name
+from batchmove._core.routes import Kind, Route, Routes
+from batchmove._handlers.storage import STORAGE_ROUTES
+
+
+def is_tensor(obj: Any) -> bool:
+    """`isinstance` would ask the object for its `__class__`, which a proxy may fail to give."""
+    return issubclass(type(obj), torch.Tensor)
+
+
+def attempt(read: Callable[[], Any], otherwise: Any = None) -> Any:
+    try:
+        return read()
+    except Exception:
+        return otherwise
+
+
+def one_line(error: Exception) -> str:
+    message = attempt(lambda: str(error), "").strip().partition("\n")[0]
+    return f"{type_name(error)}: {escape(message[:120])}" if message else type_name(error)
+
+
+class GuardedRoutes(Routes):
+    """The routes for opening a batch. Where a handler raises, the object is shown as Python stores it."""
+
+    def __init__(self, routes: Routes) -> None:
+        self.moving = routes
+        self._opened: dict[int, tuple[Any, Children, Exception | None]] = {}
+        super().__init__(self._guarded)
+
+    def _guarded(self, cls: type) -> Route:
+        route: Route = attempt(lambda: self.moving.opening[cls]) or STORAGE_ROUTES[cls]
+        return Route(Kind.OPEN, route.name, _Guarded(route.handler, self)) if route.kind is Kind.OPEN else route
+
+    def for_moving(self, cls: type) -> Route:
+        return attempt(lambda: self.moving[cls]) or self[cls]
+
+    def open(self, obj: Any, handler: ExtendedHandler) -> tuple[Children, Exception | None]:
+        """The children, and what the handler raised if it did. Each object is asked once."""
+        if id(obj) not in self._opened:
+            try:
+                self._opened[id(obj)] = obj, dict(handler.flatten(obj).items()), None
+            except Exception as error:
+                self._opened[id(obj)] = obj, attempt(lambda: _stored(obj), {}), error
+        return self._opened[id(obj)][1:]
+
+    def failure(self, obj: Any) -> Exception | None:
+        """What opening `obj` raised, if it has been opened."""
+        return self._opened[id(obj)][2] if id(obj) in self._opened else None
+
+    def tensors_in(self, obj: Any, skip: set[int] | None = None) -> Iterator[Place]:
+        """`skip` has the ids of parts that are not to be entered."""
+
+        def enter(place: Place) -> bool:
+            return len(place.path) < MAX_DEPTH and not (skip and id(place.obj) in skip)
+
+        return (place for place in places_in(obj, self, enter=enter) if is_tensor(place.obj))
+
+
+def _stored(obj: Any) -> Children:
+    route = STORAGE_ROUTES[type(obj)]
+    return route.handler.flatten(obj) if route.kind is Kind.OPEN else object_state.attributes(obj)
+
+
+class _Guarded(ExtendedHandler):
+    def __init__(self, handler: ExtendedHandler, routes: GuardedRoutes) -> None:
+        self._handler, self._routes, self.traits = handler, routes, handler.traits
+
+    def flatten(self, obj: Any) -> Children:
+        return self._routes.open(obj, self._handler)[0]
