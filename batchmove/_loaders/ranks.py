@@ -46,13 +46,18 @@ class Ranks(NamedTuple):
         try:
             result = work()
         except Exception as error:
-            self.exchange((None, f"{type_name(error)}: {error}"))
-            raise
-        results, errors = zip(*self.exchange((result, None)), strict=True)
-        for rank, message in enumerate(errors):
+            self.share_failure(error)
+        self.share_failure(None)
+        return self.exchange(result)
+
+    def share_failure(self, error: Exception | None) -> None:
+        """If any rank has an error, raise it there, and name it on the others."""
+        messages = self.exchange(None if error is None else f"{type_name(error)}: {error}")
+        if error is not None:
+            raise error
+        for rank, message in enumerate(messages):
             if message is not None:
                 raise BatchMoveError(f"the loader of rank {rank} failed: {message}")
-        return list(results)
 
     def tally(self, *flags: bool) -> list[int]:
         """For each flag, on how many ranks it is set."""

@@ -20,6 +20,27 @@ class Counting:
         return (torch.tensor([100 * self.epoch + step]) for step in range(6))
 
 
+class Seekable(Counting):
+    """It can go on from a state of its own, and counts the batches that it makes."""
+
+    first = next = made = 0
+
+    def __iter__(self):
+        self.next, self.first = self.first, 0
+        return self._batches()
+
+    def _batches(self):
+        while self.next < 6:
+            self.next, self.made = self.next + 1, self.made + 1
+            yield torch.tensor([100 * self.epoch + self.next - 1])
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.first = int(state["next"])
+
+
 def budget(example, count, so_far):
     return so_far + len(example.text)
 

@@ -3,10 +3,11 @@
 import collections
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import batchmove as bm
 from tests.helpers import Frozen, bucket, text_dataset
@@ -24,6 +25,10 @@ def everyones(value):
 
 def rows(loader):
     return [row for batch in loader for row in batch.row.tolist()]
+
+
+def all_rows(loader):
+    return sorted(torch.cat(everyones(torch.cat(list(loader)))).tolist())
 
 
 with pytest.MonkeyPatch.context() as patch:
@@ -52,6 +57,35 @@ with pytest.raises(bm.BatchMoveError, match="nothing to repeat"):
     list(bm.IterableLoader(range(rank), uneven="pad"))
 with pytest.raises(bm.BatchMoveError, match="same source"):
     list(bm.IterableLoader(range(2 + rank), shard=True))
+with pytest.raises(bm.BatchMoveError, match="first batch differs"):
+    list(bm.IterableLoader(lambda: torch.arange(rank, 16, 2).split(2), shard=True))
+with pytest.warns(bm.BatchMoveWarning, match="parts of the source's first batch differ"):
+    list(bm.IterableLoader([(torch.arange(2) + rank, torch.arange(2))] * 2, shard=True))
+augmented = [(torch.from_numpy(np.random.default_rng().random(2)), torch.arange(2) + n) for n in range(4)]
+assert [labels[0] for _, labels in bm.IterableLoader(augmented, shard=True)] == [rank, rank + 2]
+own_generator = DataLoader(range(20), 2, shuffle=True, generator=torch.Generator().manual_seed(rank))
+assert all_rows(bm.IterableLoader(own_generator, shard=True)) == list(range(20))
+for shard in (False, True):
+    sharded = bm.IterableLoader(DataLoader(range(16), 2, sampler=DistributedSampler(range(16))), shard=shard)
+    assert len(sharded) == 4 and all_rows(sharded) == list(range(16))
+
+
+def damaged():
+    for row in range(5):
+        if (row, rank) == (3, 1):
+            raise ValueError("row three is damaged")
+        yield row
+
+
+seen = []
+with pytest.raises(ValueError if rank else bm.BatchMoveError, match="row three is damaged"):
+    seen.extend(bm.IterableLoader(damaged))
+assert seen == [0, 1, 2]
+
+with pytest.raises(bm.BatchMoveError, match="number of samples"):
+    list(bm.DatasetLoader(range(9 + rank), 2))
+with pytest.raises(bm.BatchMoveError, match="row 0"):
+    list(bm.DatasetLoader(range(9), 2, lengths=lambda row: -rank))
 for wrap in (bm.IterableLoader, bm.Prefetcher):
     with pytest.warns(bm.BatchMoveWarning, match="all the data"):
         list(wrap(DataLoader(range(4))))
