@@ -5,10 +5,12 @@ from typing import Any, TypeVar, Unpack
 
 from batchmove._move.devices import DeviceLike
 from batchmove._mover import PLAIN, Options, mover_for
+from batchmove._pickles import public
 
 T = TypeVar("T")
 
 
+@public
 def move(batch: T, device: DeviceLike, **options: Unpack[Options]) -> T:
     """The batch on `device`, with the same types. The original is not changed.
 
@@ -19,16 +21,19 @@ def move(batch: T, device: DeviceLike, **options: Unpack[Options]) -> T:
     return (mover_for(options) if options else PLAIN).move(batch, device)
 
 
+@public
 def pin(batch: T, **options: Unpack[Options]) -> T:
     """The batch in pinned memory. Where there is no accelerator, nothing is pinned."""
     return (mover_for(options) if options else PLAIN).pin(batch)
 
 
+@public
 def batch_size(batch: Any, **options: Unpack[Options]) -> int:
     """The number of samples."""
     return (mover_for(options) if options else PLAIN).batch_size(batch)
 
 
+@public
 def split(batch: T, parts: int, **options: Unpack[Options]) -> list[T]:
     """At most `parts` non-empty shards, cut by sample, whose sizes differ by at most one.
 
@@ -39,16 +44,19 @@ def split(batch: T, parts: int, **options: Unpack[Options]) -> list[T]:
     return (mover_for(options) if options else PLAIN).split(batch, parts)
 
 
+@public
 def concat(shards: Sequence[T], **options: Unpack[Options]) -> T:
     """Undo `split`. Scalars and shared parts come from the first shard."""
     return (mover_for(options) if options else PLAIN).concat(shards)
 
 
+@public
 def scatter(batch: T, devices: Sequence[DeviceLike], **options: Unpack[Options]) -> list[T]:
     """Split, and move each shard to its device. With fewer samples than devices, the last get none."""
     return (mover_for(options) if options else PLAIN).scatter(batch, devices)
 
 
+@public
 def gather(shards: Sequence[Any], device: DeviceLike, **options: Unpack[Options]) -> Any:
     """Move outputs to `device` and merge them. Numbers and 0-d tensors are stacked, one per shard."""
     return (mover_for(options) if options else PLAIN).gather(shards, device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from batchmove._core import object_state
 from batchmove._core.handler import ExtendedHandler
+from batchmove._core.pickling_help import PicklingHelp
 
 ClassTest = str | Callable[[type], bool]
 """Picks out one class: by its full name, so that its library is never imported, or by a function."""
@@ -23,6 +24,8 @@ class Integration:
     """Types that a batch may point at, but that are no part of it, such as a vocabulary."""
     pytree: Callable[[type], ExtendedHandler | None] | None = None
     """Looks a class up among the registrations that users made with another library."""
+    pickling: PicklingHelp | None = None
+    """For a library whose objects the standard pickler fails on."""
 
 
 def passes(cls: type, test: ClassTest) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 from batchmove._core import object_state
 from batchmove._core.pickling_help import PicklingHelp, Resumption
-from batchmove._integrations.torchtext.pickling import PICKLING
+from batchmove._integrations import INTEGRATIONS
 
-_HELP = [PICKLING]
+_HELP = [integration.pickling for integration in INTEGRATIONS if integration.pickling]
 
 
 @object_state.per_class

@@ -3,6 +3,7 @@
 from batchmove._core.integration import Integration
 from batchmove._integrations.torchtext.batch import Batch
 from batchmove._integrations.torchtext.classes import torchtext_kind
+from batchmove._integrations.torchtext.pickling import PICKLING
 
 INTEGRATION = Integration(
     handlers={
@@ -10,4 +11,5 @@ INTEGRATION = Integration(
         "torchtext.legacy.data.batch.Batch": lambda cls: Batch(),
     },
     shared=[lambda cls: bool(torchtext_kind(cls) & {"RawField", "Vocab", "Vectors", "Iterator"})],
+    pickling=PICKLING,
 )
