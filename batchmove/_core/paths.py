@@ -1,5 +1,7 @@
 """Paths into a batch, and how they are printed."""
 
+import enum
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -7,6 +9,8 @@ from typing import NoReturn
 from batchmove._core.errors import BatchMoveError, Refusal
 
 Path = tuple[Hashable, ...]
+
+_LONGEST_KEY = 200
 
 MAX_DEPTH = 256
 """Levels of nesting. Low enough for every traversal to fit in Python's default stack."""
@@ -27,9 +31,18 @@ def escape(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_KEY else f"{text[:60]}...({len(text):,} characters)"
+
+
 def dotted(path: Iterable[Hashable]) -> str:
-    steps = [escape(step if isinstance(step, str) else repr(step)) for step in path]
+    steps = [escape(shorten(step if isinstance(step, str) else repr(step))) for step in map(_by_name, path)]
     return ".".join(steps if len(steps) <= 16 else [*steps[:8], "..", *steps[-4:]])
+
+
+def _by_name(step: Hashable) -> Hashable:
+    """A key that is a member of an enum goes by its name."""
+    return step.name if isinstance(step, enum.Enum) else step
 
 
 def _inside_argument(path: Path) -> Path:
@@ -45,11 +58,24 @@ def show(path: Path) -> str:
 
 
 def as_pattern(path: Path) -> str:
-    """Python source for the pattern that matches `path`, to be pasted into a rule."""
-    path = _inside_argument(path)
-    if all(type(step) is int or (isinstance(step, str) and _is_simple(step)) for step in path):
-        return '"' + ".".join(map(str, path)) + '"'
-    return escape(repr(path))
+    """Python source for the pattern that matches `path`. A key that cannot be written down becomes `*`."""
+    steps = tuple(step if _is_literal(step) else "*" for step in map(_by_name, _inside_argument(path)))
+    if all(type(step) is int or (isinstance(step, str) and _is_simple(step)) for step in steps):
+        return '"' + ".".join(map(str, steps)) + '"'
+    return escape(repr(steps))
+
+
+def has_pattern(path: Path) -> bool:
+    """Whether `as_pattern` matches this path and no other."""
+    steps = list(map(_by_name, _inside_argument(path)))
+    return all(_is_literal(step) and step not in ("*", "**") for step in steps) and (bool(steps) or not path)
+
+
+def _is_literal(step: Hashable) -> bool:
+    if type(step) is tuple:
+        return all(map(_is_literal, step))
+    is_plain = type(step) in (str, bytes, int, bool, type(None)) or (type(step) is float and math.isfinite(step))
+    return is_plain and len(repr(step)) <= _LONGEST_KEY
 
 
 def _is_simple(step: str) -> bool:
