@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from batchmove._core.errors import BatchMoveError as BatchMoveError
     from batchmove._core.errors import BatchMoveWarning as BatchMoveWarning
     from batchmove._core.handler import Handler as Handler
+    from batchmove._core.ragged import Ragged as Ragged
     from batchmove._diagnostics.audit import audit as audit
     from batchmove._diagnostics.describe import describe as describe
     from batchmove._diagnostics.explain import explain as explain
@@ -46,6 +47,7 @@ else:
         "Mover": "_mover",
         "PackedCollate": "_loaders.collate",
         "Prefetcher": "_loaders.prefetch",
+        "Ragged": "_core.ragged",
         "Registry": "_registry",
         "TorchtextLoader": "_loaders.torchtext",
         "audit": "_diagnostics.audit",

@@ -26,6 +26,11 @@ class UsageError(BatchMoveError, TypeError, ValueError):
     """A bad argument. Also the built-in errors that Python callers expect for one."""
 
 
+@lasting("ShardError")
+class ShardError(BatchMoveError, ValueError):
+    """Shards that do not match. Also the `ValueError` that torch's `gather` raises for them."""
+
+
 @lasting("Refusal")
 class Refusal(BatchMoveError):
     """A reason from code that does not know the path. The traversal that called it adds the path."""

@@ -86,6 +86,7 @@ class Along:
 
     axis: int = 0
     rule: Rule | None = None
+    joining: bool = False
     memo: dict[Any, Any] = field(default_factory=dict)
     """Lasts for one operation, so that objects that share a part can go on sharing it."""
 

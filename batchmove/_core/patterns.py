@@ -1,6 +1,8 @@
 """Path patterns, compiled into a state machine that a traversal steps once per key."""
 
+import enum
 import functools
+import numbers
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ import torch
 
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import Argument, Path
+from batchmove._core.ragged import Ragged, argument_of
 from batchmove._pickles import lasting
 
 PatternLike = str | tuple[Hashable, ...]
@@ -77,11 +80,26 @@ def parse_dtype(dtype: object) -> tuple[Pattern, ...]:
 
 
 def parse_dims(dims: object) -> tuple[Pattern, ...]:
+    """The user's patterns, followed by one for the part that each `Ragged` names."""
     if dims is None:
         return ()
-    if not isinstance(dims, Mapping) or any(v is not None and type(v) is not int for v in dims.values()):
-        raise UsageError(f'dims must map patterns to an axis or None, such as {{"text": 1}}, not {dims!r}.')
-    return tuple(parse("dims", pattern, axis) for pattern, axis in dims.items())
+    if not isinstance(dims, Mapping) or any(type(v) not in (int, type(None), Ragged) for v in dims.values()):
+        raise UsageError(f'dims must map patterns to an axis, None or a Ragged, such as {{"text": 1}}, not {dims!r}.')
+    raggeds = dict.fromkeys(value for value in dims.values() if isinstance(value, Ragged))
+    keys = [parse("Ragged", path, ragged) for ragged in raggeds if not callable(path := argument_of(ragged)[1])]
+    for key in keys:
+        if {"*", "**"} & set(key.steps):
+            raise UsageError(f"{key.value!r} must name one part, so its path cannot hold a wildcard.")
+    return (*(parse("dims", pattern, axis) for pattern, axis in dims.items()), *keys)
+
+
+def parse_pad(pad: object) -> tuple[Pattern, ...]:
+    if pad is None:
+        return ()
+    rules = pad if isinstance(pad, Mapping) else {"**": pad}
+    if not all(value is None or isinstance(value, numbers.Number) for value in rules.values()):
+        raise UsageError(f'pad must be a number, or map patterns to one, such as {{"labels": -100}}, not {pad!r}.')
+    return tuple(parse("pad", pattern, value) for pattern, value in rules.items())
 
 
 class Rule:
@@ -95,7 +113,7 @@ class Rule:
         first = {pattern.option: pattern for pattern in reversed(self.matched)}
         self.keep = "keep" in first
         self.dtype: torch.dtype | None = first["dtype"].value if "dtype" in first else None
-        self.axis: int | None = first["dims"].value if "dims" in first else UNSET
+        self.axis: int | Ragged | None = first["dims"].value if "dims" in first else UNSET
         # {"images": 0} names the list at `images`, and so makes it per sample. {"**": 0} names nothing.
         self.is_named = "dims" in first and first["dims"].steps[-1:] != ("**",)
         self._keys = {key for p, used in cursors if used < len(p.steps) for key in _spellings(p.steps[used])}
@@ -104,12 +122,20 @@ class Rule:
     @property
     def points_inside(self) -> bool:
         """Whether a pattern names something below this place, as "graph.x" does at `graph`."""
-        return any(used < len(pattern.steps) and pattern.steps[used] != "**" for pattern, used in self.cursors)
+        steps = (pattern.steps[: used + 1] for pattern, used in self.cursors if used < len(pattern.steps))
+        return any("**" not in start for start in steps)
+
+    @property
+    def may_point_inside(self) -> bool:
+        """As `points_inside`, but "**.x" counts too."""
+        return any(set(pattern.steps[used:]) - {"**"} for pattern, used in self.cursors)
 
     def step(self, key: Hashable) -> "Rule | None":
         if key not in self._keys:
             if type(key) is Argument:
                 return self
+            if isinstance(key, enum.Enum):
+                return self.step(key.name)
             key = UNSET  # all unnamed keys lead to one state, so the cache stays small
         try:
             return self._next[key]
@@ -120,7 +146,7 @@ class Rule:
     def _advance(self, key: Hashable) -> Iterable[_Cursor]:
         for pattern, used in self.cursors:
             if used == len(pattern.steps):
-                if pattern.option == "dtype":  # it holds for everything below its match
+                if pattern.option in ("dtype", "pad"):  # it holds for everything below its match
                     yield pattern, used
             elif pattern.steps[used] == "**":
                 yield pattern, used

@@ -8,6 +8,7 @@ from batchmove._core.errors import Refusal, UsageError
 from batchmove._core.handler import Handler, Traits
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike, Rule, compile_rule, parse_dims, parse_keep
+from batchmove._core.ragged import Ragged
 from batchmove._handlers.properties import rebuild_through_properties
 from batchmove._handlers.user import UserHandler
 from batchmove._pickles import public
@@ -21,7 +22,7 @@ class Fields(Handler[Any]):
     """
 
     def __init__(
-        self, *names: str, keep: Iterable[PatternLike] = (), dims: Mapping[Any, int | None] | None = None
+        self, *names: str, keep: Iterable[PatternLike] = (), dims: Mapping[Any, int | Ragged | None] | None = None
     ) -> None:
         if not names or not all(isinstance(name, str) for name in names):
             raise UsageError(f'Fields takes attribute names, as in Fields("audio", "lengths"), not {names!r}.')
