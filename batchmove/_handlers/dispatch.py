@@ -1,6 +1,6 @@
 """Choose the route for a type, in the six steps that docs/custom-types.md lists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from batchmove._core.registrations import Registrations
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Route, Routes, opened_by
 from batchmove._handlers import containers, custom_collections, plain_objects, records, user
 from batchmove._handlers.fields import Fields, FieldsHandler
+from batchmove._handlers.sliceable import Sliceable
+from batchmove._handlers.splitter import Closed
+from batchmove._handlers.tensors import TENSOR_ROWS
 from batchmove._handlers.values import SHARED_TYPES, TEXT_AND_NUMBERS, VALUE_TYPES
 
 
@@ -29,7 +32,7 @@ class _Dispatch:
         self._registrations, self._integrations, self._moving = registrations, integrations, moving
 
     def route(self, cls: type) -> Route:
-        return (
+        route = (
             self._registration(cls)
             or self._shared_state(cls)
             or self._own_to(cls)
@@ -37,6 +40,24 @@ class _Dispatch:
             or _shape(cls)
             or self._any_object(cls)
         )
+        return route if self._moving else self._with_splitter(cls, route)
+
+    def _with_splitter(self, cls: type, route: Route) -> Route:
+        """Add a way of cutting, for a type whose samples are not simply the rows of its children."""
+        if route is SHARED or isinstance(route.handler, user.UserHandler):
+            return route
+        splitters = [pair for integration in self._integrations for pair in integration.splitters.items()]
+        wrap = next((wrap for base in cls.__mro__ for test, wrap in splitters if passes(base, test)), None)
+        if wrap is None:
+            return opened_by(Sliceable(route.handler)) if self._may_slice(cls, route) else route
+        if route is TENSOR:
+            return Route(Kind.TENSOR, route.name, wrap(TENSOR_ROWS))
+        return opened_by(wrap(route.handler if route.kind is Kind.OPEN else Closed()))
+
+    def _may_slice(self, cls: type, route: Route) -> bool:
+        if route.kind is not Kind.OPEN or self._registration(cls) or issubclass(cls, Mapping | Sequence | Set):
+            return False
+        return object_state.definer(cls, "__getitem__") is not None
 
     def _registration(self, cls: type) -> Route | None:
         """The user's or a built-in one, for the nearest class in the MRO."""

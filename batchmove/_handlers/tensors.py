@@ -1,4 +1,4 @@
-"""Rows of tensors and arrays of every layout."""
+"""Cut and join the rows of tensors and arrays, in every layout."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,63 @@ import numpy as np
 import torch
 
 from batchmove._core.errors import Refusal
-from batchmove._core.handler import Bounds
+from batchmove._core.handler import FIRST_AXIS, Along, Bounds, ExtendedHandler, Samples
+from batchmove._handlers import nested_tensors, tensor_subclasses
+
+
+class TensorRows(ExtendedHandler):
+    """Shards are views where the layout has them, and copies otherwise."""
+
+    name = "tensor"
+
+    def samples(self, obj: Any, along: Along) -> Samples:
+        return Samples.OWN if obj.ndim else Samples.NOWHERE
+
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
+        return int(obj.shape[along.axis] if isinstance(obj, np.ndarray) else obj.size(along.axis))
+
+    def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        spans, axis = list(itertools.pairwise(bounds)), along.axis
+        if isinstance(obj, np.ndarray):
+            return [obj[(slice(None),) * (axis % obj.ndim) + (slice(a, b),)] for a, b in spans]
+        if obj.is_nested:
+            return nested_tensors.take_each(obj, bounds, along)
+        if obj.layout is not torch.strided:
+            coo = obj.to_sparse_coo()
+            return [relayout(coo.index_select(axis, torch.arange(a, b, device=obj.device)), obj) for a, b in spans]
+        if tensor_subclasses.has_state(obj):
+            return [tensor_subclasses.take(obj, a, b, axis) for a, b in spans]
+        return [obj.narrow(axis, a, b - a) for a, b in spans]
+
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
+        first = shards[0]
+        if isinstance(first, torch.Tensor) and first.is_nested:
+            return nested_tensors.concat(shards, along)
+        axis = _checked_axis(shards, along.axis)
+        if isinstance(first, np.ndarray):
+            return (np.ma if isinstance(first, np.ma.MaskedArray) else np).concatenate(shards, axis)
+        if first.layout is not torch.strided:
+            return relayout(torch.cat([shard.to_sparse_coo() for shard in shards], axis), first)
+        if tensor_subclasses.has_state(first):
+            return tensor_subclasses.concat(shards, axis)
+        return torch.cat(list(shards), axis)
+
+
+TENSOR_ROWS = TensorRows()
+
+
+def _checked_axis(shards: Sequence[Any], axis: int) -> int:
+    shapes = [tuple(shard.shape) for shard in shards]
+    if not -len(shapes[0]) <= axis < len(shapes[0]):
+        raise Refusal(f"it has no axis {axis}: its shape is {shapes[0]}. Correct its dims rule.")
+    axis %= len(shapes[0])
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise Refusal(
+            f"the shards have the shapes {', '.join(map(str, shapes[:8]))}, which do not join along axis {axis}. "
+            "To pad them to one shape, pass the value to pad with, as in pad=0. If the samples are on another "
+            "axis, name it in dims (output_dims in DataParallel)."
+        )
+    return axis
 
 
 def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -19,44 +75,3 @@ def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if blocks is not None and any(size % block for size, block in zip(coo.shape, blocks, strict=False)):
         raise Refusal(f"that would cut through its blocks of {tuple(blocks)}. Use the COO or CSR layout.")
     return coo.to_sparse(layout=like.layout, blocksize=blocks)
-
-
-def cut_rows(value: Any, bounds: Bounds, axis: int) -> Sequence[Any]:
-    """Views where the layout has them, copies otherwise."""
-    spans = list(itertools.pairwise(bounds))
-    if isinstance(value, np.ndarray):
-        return np.split(value, bounds[1:-1], axis)
-    if value.is_nested:
-        rows = _nested_rows(value, axis)
-        return [torch.nested.as_nested_tensor(rows[a:b], layout=value.layout) for a, b in spans]
-    if value.layout is torch.strided:
-        return [value.narrow(axis, a, b - a) for a, b in spans]
-    coo = value.to_sparse_coo()
-    return [relayout(coo.index_select(axis, torch.arange(a, b, device=value.device)), value) for a, b in spans]
-
-
-def join_rows(values: Sequence[Any], axis: int) -> Any:
-    first = values[0]
-    if isinstance(first, torch.Tensor) and first.is_nested:
-        rows = [row for value in values for row in _nested_rows(value, axis)]
-        return torch.nested.as_nested_tensor(rows, layout=first.layout)
-    shapes = [tuple(value.shape) for value in values]
-    if not -first.ndim <= axis < first.ndim:
-        raise Refusal(f"it has no axis {axis}: its shape is {shapes[0]}. Correct its dims rule.")
-    axis %= first.ndim
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-        raise Refusal(
-            f"the shards have the shapes {', '.join(map(str, shapes[:8]))}, which do not join along axis "
-            f"{axis}. Pad them to one shape, or name the batch axis in dims (output_dims in DataParallel)."
-        )
-    if isinstance(first, np.ndarray):
-        return (np.ma if isinstance(first, np.ma.MaskedArray) else np).concatenate(values, axis)
-    if first.layout is torch.strided:
-        return torch.cat(list(values), axis)
-    return relayout(torch.cat([value.to_sparse_coo() for value in values], axis), first)
-
-
-def _nested_rows(value: torch.Tensor, axis: int) -> list[torch.Tensor]:
-    if axis != 0:
-        raise Refusal(f"a nested tensor has its samples on axis 0, not {axis}. Correct its dims rule.")
-    return list(value.unbind())

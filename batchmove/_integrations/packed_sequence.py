@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils import rnn
 
+from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
 
@@ -30,6 +31,8 @@ class PackedSequence(ExtendedHandler):
         return int(obj.batch_sizes[0])
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        if len(set(bounds)) < len(bounds):
+            raise Refusal("a PackedSequence cannot be empty. Give no shard the size 0.")
         sequences = _unpack(obj)
         return [_pack(obj, sequences[a:b], obj.sorted_indices is None) for a, b in itertools.pairwise(bounds)]
 

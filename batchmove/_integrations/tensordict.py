@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
 from batchmove._core.integration import Integration, library_of
+from batchmove._handlers.splitter import refuse_rules_inside
 
 
 class _Collection(ExtendedHandler):
@@ -25,10 +25,7 @@ class _Collection(ExtendedHandler):
         return int(obj.batch_size[along.axis])
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
-        if along.rule is not None and along.rule.points_inside:
-            raise Refusal(
-                "a dims pattern points inside it, but its entries are cut together. Take that entry out of it."
-            )
+        refuse_rules_inside(obj, along)
         before = (slice(None),) * (along.axis % len(obj.batch_size))
         return [obj[(*before, slice(a, b))] for a, b in itertools.pairwise(bounds)]
 

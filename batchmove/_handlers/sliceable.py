@@ -1,0 +1,85 @@
+"""Objects that have a length or a shape and can be sliced. Their own slicing knows what is per sample."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchmove._core import object_state
+from batchmove._core.errors import Refusal
+from batchmove._core.handler import FIRST_AXIS, Along, Samples
+from batchmove._core.inspect import places_in
+from batchmove._core.paths import type_name
+from batchmove._core.routes import Kind
+from batchmove._handlers.splitter import Splitter
+from batchmove._handlers.storage import STORAGE_ROUTES
+
+Join = Callable[[list[Any]], Any]
+
+
+def own_size(obj: Any) -> int | None:
+    """What the object itself says: its `len`, or else the first number of its `shape`."""
+    try:
+        return len(obj) if object_state.definer(type(obj), "__len__") else int(obj.shape[0])
+    except Exception:
+        return None
+
+
+class Sliceable(Splitter):
+    """An object that turns out not to be sliceable, or that has no way to be joined, is opened instead."""
+
+    _can_slice: bool | None = None
+
+    def samples(self, obj: Any, along: Along) -> Samples:
+        has_other_rules = along.axis != 0 or (along.rule is not None and along.rule.may_point_inside)
+        if has_other_rules or not self._slices(obj) or (along.joining and self.joiner(obj) is None):
+            return Samples.IN_CHILDREN
+        near = places_in(obj, STORAGE_ROUTES, enter=lambda place: len(place.path) < 3)
+        holds_rows = any(place.route.kind in (Kind.TENSOR, Kind.ARRAY) for place in near)
+        return Samples.OWN if holds_rows else Samples.OWN_OR_SHARED
+
+    def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
+        return own_size(obj) or 0
+
+    def take(self, obj: Any, start: int, stop: int, along: Along = FIRST_AXIS) -> Any:
+        return _checked(obj[start:stop], obj, stop - start, "slicing")
+
+    def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
+        join = self.joiner(shards[0])
+        assert join is not None
+        return _checked(join(list(shards)), shards[0], sum(map(self.size, shards)), "concatenation")
+
+    def joiner(self, obj: Any) -> Join | None:
+        return _own_concatenation(type(obj))
+
+    def _slices(self, obj: Any) -> bool:
+        """Tried once for the class, on the first object that has a sample."""
+        if self._can_slice is None and own_size(obj):
+            try:
+                self._can_slice = type(first := obj[0:1]) is type(obj) and own_size(first) == 1
+            except Exception:  # it takes only an index, or a key
+                self._can_slice = False
+        return bool(self._can_slice) and own_size(obj) is not None
+
+
+def _checked(result: Any, like: Any, size: int, how: str) -> Any:
+    if type(result) is not type(like) or own_size(result) != size:
+        raise Refusal(
+            f"its own {how} gave a {type_name(result)} of length {own_size(result)}, where a {type_name(like)} of "
+            f"{size} was due. Register a Handler with size, take and concat for it."
+        )
+    return result
+
+
+@object_state.per_class
+def _own_concatenation(cls: type) -> Join | None:
+    """A static or class method such as `Boxes.cat([a, b])` or `Boxes.cat(a, b)`."""
+    for name in ("cat", "concat", "concatenate"):
+        if isinstance(inspect.getattr_static(cls, name, None), staticmethod | classmethod):
+            method: Callable[..., Any] = getattr(cls, name)
+            needed = [p for p in inspect.signature(method).parameters.values() if p.default is p.empty]
+            kinds = [p.kind for p in needed if p.kind is not p.VAR_KEYWORD]
+            if kinds == [inspect.Parameter.VAR_POSITIONAL]:
+                return lambda shards: method(*shards)
+            if len(kinds) == 1:
+                return method
+    return None

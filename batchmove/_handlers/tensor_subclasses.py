@@ -1,0 +1,84 @@
+"""Cut and join subclasses of `Tensor`, so that they keep their type and their attributes.
+
+The subclass's own slicing and `torch.cat` go first. What those drop is put back: torchvision's `BoundingBoxes`,
+for one, come back as a plain tensor with no `canvas_size`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchmove._core import object_state
+from batchmove._core.equality import all_equal
+from batchmove._core.errors import warn
+from batchmove._core.paths import Path, dotted, type_name
+
+
+def has_state(tensor: torch.Tensor) -> bool:
+    return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+
+
+def take(tensor: Any, start: int, stop: int, axis: int) -> Any:
+    axis %= tensor.ndim
+    piece = tensor[(slice(None),) * axis + (slice(start, stop),)] if axis else tensor[start:stop]
+    if _wraps_other_tensors(tensor):
+        return piece
+    piece = _as_type_of(tensor, piece)
+    for name, value in vars(tensor).items():
+        if vars(piece).get(name, value) is value:  # its own slicing dropped it, or only passed it on
+            vars(piece)[name] = _take_attribute(value, tensor.size(axis), start, stop)
+    return piece
+
+
+def concat(shards: Sequence[Any], axis: int) -> Any:
+    first, joined = shards[0], torch.cat(list(shards), axis)
+    if _wraps_other_tensors(first) or any(vars(shard).keys() != vars(first).keys() for shard in shards):
+        return joined
+    joined = _as_type_of(first, joined)
+    sizes = [shard.size(axis) for shard in shards]
+    for name, value in vars(first).items():
+        if all_equal([vars(joined).get(name, value), value]):  # its own `cat` did not join it
+            values = [vars(shard)[name] for shard in shards]
+            vars(joined)[name] = _join_attribute(values, sizes, (type_name(first), name))
+    return joined
+
+
+def _wraps_other_tensors(tensor: Any) -> bool:
+    """Such a subclass, as `DTensor` is, sees every operator and so looks after its own state."""
+    return object_state.definer(type(tensor), "__torch_dispatch__") not in torch.Tensor.__mro__
+
+
+def _as_type_of(original: Any, result: Any) -> Any:
+    return result.as_subclass(type(original)) if type(result) is torch.Tensor else result
+
+
+def _is_per_sample(value: Any, size: int) -> bool:
+    """Tuples do not count: they hold such things as a height and a width."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0 and len(value) == size
+    return isinstance(value, list) and len(value) == size
+
+
+def _take_attribute(value: Any, size: int, start: int, stop: int) -> Any:
+    if type(value) is dict:
+        return {key: _take_attribute(item, size, start, stop) for key, item in value.items()}
+    return value[start:stop] if _is_per_sample(value, size) else value
+
+
+def _join_attribute(values: list[Any], sizes: list[int], path: Path) -> Any:
+    first = values[0]
+    if type(first) is dict and all(isinstance(value, Mapping) and value.keys() == first.keys() for value in values):
+        return {key: _join_attribute([value[key] for value in values], sizes, (*path, key)) for key in first}
+    is_one_object = all(value is first for value in values)
+    if not is_one_object and all(map(_is_per_sample, values, sizes)):
+        if isinstance(first, list):
+            return [item for value in values for item in value]
+        return torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values)
+    if not all_equal(values):
+        warn(
+            f"the shards differ in {dotted(path)}, and only the first one's is kept. "
+            f"Register a Handler with size, take and concat for {path[0]}."
+        )
+    return first
