@@ -1,0 +1,174 @@
+"""What can be seen of a list, for the rules that decide whether it is per sample."""
+
+import collections
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from batchmove._split.tree import MIXED, Container, List, Part, Rows, Table, descend
+
+FEW = 6
+"""People tell this many unnamed fields apart, as in `obs, action, reward, next_obs, done = batch`, and seldom more."""
+
+
+class Facts:
+    """`siblings` are the lists that stand beside this one, and `is_top` says that it is the batch itself."""
+
+    def __init__(self, part: List, siblings: "Siblings", is_top: bool) -> None:
+        self.part, self.siblings, self.is_top = part, siblings, is_top
+        self.length, self.rows = len(part.items), part.rows
+        self.is_tuple = isinstance(part.obj, tuple)
+        self.has_tensors = part.rows is not None
+        self.is_few = self.length <= FEW
+        self.rows_fit = True
+        """Whether its items' rows could be the batch's samples, as far as the other parts go."""
+
+    @cached_property
+    def shapes(self) -> set[tuple[int, ...]]:
+        """Those of its items, if they are tensors or arrays."""
+        return {part.shape for part in self.part.parts.values() if part.shape is not None}
+
+    @cached_property
+    def columns(self) -> int | None:
+        """The length of its items, if each could be a column: a tuple of names, say, or a list of ragged tensors."""
+        lengths = {_column_length(part) for part in self.part.parts.values()}
+        return lengths.pop() if len(lengths) == 1 and len(self.part.parts) == self.length else None
+
+    @property
+    def holds_tuples(self) -> bool:
+        return not self.is_tuple and all(isinstance(item, tuple) for item in self.part.items)
+
+    @property
+    def holds_two_texts(self) -> bool:
+        """`[sources, targets]`, or else two sentences with the same number of words."""
+        items = self.part.parts.values()
+        return (
+            self.length == 2 and self.columns is not None and all(isinstance(p, List) and is_strings(p) for p in items)
+        )
+
+    @property
+    def holds_graphs(self) -> bool:
+        parts = self.part.parts.values()
+        return len(parts) == self.length > 0 and all(part.handler.is_one_sample(part.obj) for part in parts)
+
+    @cached_property
+    def holds_plain_values(self) -> bool:
+        """Whether its items hold a bare id or label, which collating would have made a tensor or a list."""
+        values = [dict(_plain_values(part)) for part in self.part.parts.values()]
+        if not all(values) or not values:
+            return False
+        if not self.is_few or self.length == 1 or any(found != values[0] for found in values):
+            return True
+        # The same in every item, so it may be a setting, such as `pad_id` or `"modality": "text"`.
+        return isinstance(self.part.items[0], dict | tuple) and any(type(v) is not str for v in values[0].values())
+
+
+class Siblings:
+    """The lists that are directly in one list, or in no list at all, counted by their length."""
+
+    def __init__(self, lists: Iterable[List], beside_a_tensor: bool) -> None:
+        self.beside_a_tensor = beside_a_tensor
+        """Whether the batch has a tensor that is in no list."""
+        self.with_other_rows: set[int] = set()
+        """The lengths of the lists of tensors that must be per sample, if that length is the batch's size."""
+        self.values: set[int] = set()
+        """The batch sizes at which one of the lists of plain values would be per sample."""
+        self.strings: set[int] = set()
+        self.tensors: collections.Counter[int] = collections.Counter()
+        self.records: collections.Counter[int] = collections.Counter()
+        for part in lists:
+            if part.rows is not None:
+                (self.records if holds_records(part) else self.tensors)[len(part.items)] += 1
+                self.with_other_rows |= {len(part.items)} - {part.rows}
+            elif not part.is_private and not may_be_a_setting(part):
+                collated = collated_size(part)
+                self.values |= {len(part.items)} | ({collated} if collated else set())
+                self.strings |= {collated or len(part.items)} if collated or is_strings(part) else set()
+
+    def with_tensors(self, length: int) -> int:
+        return self.tensors[length] + self.records[length]
+
+
+def is_strings(part: List) -> bool:
+    return bool(part.items) and all(isinstance(item, str | bytes) for item in part.items)
+
+
+def holds_records(part: List) -> bool:
+    items = part.parts.values()
+    return bool(items) and all(isinstance(item, Container) and not isinstance(item, List) for item in items)
+
+
+def may_be_a_setting(part: List) -> bool:
+    """Whether it looks like `"size": (224, 224)`: a short tuple of numbers that has a name."""
+    is_named = bool(part.path) and isinstance(part.path[-1], str)
+    is_short_tuple = isinstance(part.obj, tuple) and 2 <= len(part.items) <= 4
+    return is_named and is_short_tuple and all(isinstance(item, numbers.Real) for item in part.items)
+
+
+def collated_size(part: List) -> int | None:
+    """The batch size, if `default_collate` could have made this of each sample's list of strings.
+
+    From two samples with three tags each it makes `[(a1, b1), (a2, b2), (a3, b3)]`.
+    """
+    sizes = {_collated_column(item) for item in part.items} if isinstance(part.obj, list) else set()
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _collated_column(item: Any, depth: int = 0) -> int | None:
+    if type(item) is (list if depth else tuple) and item and all(type(text) is str for text in item):
+        return len(item)
+    if isinstance(item, Mapping) and depth < 4:
+        sizes = {_collated_column(value, depth + 1) for value in item.values()}
+        return sizes.pop() if len(sizes) == 1 else None
+    return None
+
+
+def is_alike(part: List) -> bool:
+    """Whether the items could be samples of one dataset, however much their sizes differ."""
+    if part.rows is None:
+        columns = [inner for inner in part.parts.values() if _column_length(inner)]
+        return len(columns) < len(part.items) or len({_column_kind(column) for column in columns}) <= 1
+    others = (item for key, item in part.children.items() if key not in part.parts)
+    filled = [inner for inner in part.parts.values() if inner.rows != 0]
+    keys = [set(inner.children) for inner in filled if isinstance(inner, Container) and not isinstance(inner, List)]
+    share_most_keys = not keys or 2 * len(set.intersection(*keys)) >= len(set.union(*keys)) + any(keys)
+    return len(set(map(_kind, filled))) <= 1 and share_most_keys and all(item is None for item in others)
+
+
+def _kind(part: Part, depth: int = 3) -> object:
+    if isinstance(part, Rows) and hasattr(part.obj, "dtype"):
+        return part.obj.ndim, part.obj.dtype
+    if isinstance(part, List) and depth:
+        return type(part.obj), next((_kind(inner, depth - 1) for inner in part.parts.values() if inner.rows != 0), None)
+    return type(part.obj)
+
+
+def _column_length(part: Part) -> int | None:
+    if isinstance(part, Table):
+        return part.length
+    if not isinstance(part, List):
+        return None
+    is_column = part.rows == MIXED or (part.rows is None and len(set(map(_value_kind, part.items))) <= 1)
+    return len(part.items) if is_column else None
+
+
+def _column_kind(column: Part) -> object:
+    return _value_kind(column.items[0]) if isinstance(column, List) else type(column.obj)
+
+
+def _value_kind(value: Any) -> type:
+    return float if isinstance(value, numbers.Real) else type(value)
+
+
+def _plain_values(item: Part) -> Iterator[tuple[Any, Any]]:
+    """The numbers and strings in a record, or in a record in it."""
+    for part in descend(item, lambda inner: len(inner.path) <= len(item.path)):
+        if isinstance(part, Container) and (part is item or not isinstance(part, List)):
+            for key, value in part.children.items():
+                if isinstance(value, torch.Tensor) and not value.ndim:
+                    yield (part.path[len(item.path) :], key), id(value)
+                elif isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+                    yield (part.path[len(item.path) :], key), value

@@ -1,0 +1,194 @@
+"""`read_lists`: find the number of samples, and which lists are per sample. A pure function of the tree."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batchmove._split import list_rules
+from batchmove._split.list_facts import Facts, Siblings, collated_size, is_alike
+from batchmove._split.tree import MIXED, Container, Flat, Key, List, Part, Table, Tree, descend, outermost_lists
+
+Sizes = frozenset[int] | None
+"""The numbers of samples that a part could hold. `None` is any number."""
+
+KNOWN, ONLY_ONE_FITS, IN_DOUBT = "known", "only one fits", "in doubt"
+
+
+class Verdict(NamedTuple):
+    per_sample: bool
+    reason: str
+    """The name of a rule, or one of the three above."""
+    sizes: frozenset[int] = frozenset()
+    """The batch sizes that were still possible when it was given."""
+
+
+@dataclass
+class Reading:
+    sizes: frozenset[int]
+    """Empty if nothing has samples. There are two only with offsets that may or may not end with the total."""
+    is_confirmed: bool = False
+    """Whether no other size would have fitted."""
+    verdicts: dict[List, Verdict] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int | None:
+        return min(self.sizes, default=None)
+
+    def is_per_sample(self, part: Part) -> bool:
+        return isinstance(part, List) and part in self.verdicts and self.verdicts[part].per_sample
+
+    def reached(self, tree: Tree) -> list[Part]:
+        """The parts that are not inside a sample."""
+        return list(descend(tree.root, lambda part: not self.is_per_sample(part)))
+
+
+def read_lists(tree: Tree, known: Mapping[List, bool], size: int | None = None) -> Reading | None:
+    """`None` if no reading makes the sizes agree. `known` says of some lists whether they are per sample."""
+    if tree.root is None:
+        return Reading(frozenset([] if size is None else [size]))
+    given = None if size is None else frozenset([size])
+    fit = _Fit(tree, known)
+    if fit.sizes[tree.root] is None and size is None:
+        fit = _Fit(tree, known, counts_values=True)
+    elif _both(fit.sizes[tree.root], given) == frozenset() and (size is not None or _has_a_tensor_outside_lists(tree)):
+        fit = _Fit(tree, known, allows_unlike_items=True)
+    sizes = _both(fit.sizes[tree.root], given)
+    if sizes is None:
+        return Reading(frozenset())
+    return _Reader(tree, fit, sizes).run() if sizes else None
+
+
+def _both(a: Sizes, b: Sizes) -> Sizes:
+    return b if a is None else a if b is None else a & b
+
+
+def _has_a_tensor_outside_lists(tree: Tree) -> bool:
+    parts = descend(tree.root, lambda part: part is tree.top or not isinstance(part, List))
+    return any(part.rows is not None and not isinstance(part, Container) for part in parts)
+
+
+class _Fit:
+    """Works out, from the leaves up, which sizes each part could have.
+
+    Lists of plain values fit any size, since they can be shared, unless the batch has no tensors: `counts_values`.
+    """
+
+    def __init__(
+        self, tree: Tree, known: Mapping[List, bool], counts_values: bool = False, allows_unlike_items: bool = False
+    ) -> None:
+        self._top, self._known = tree.top, known
+        self._counts_values, self._allows_unlike_items = counts_values, allows_unlike_items
+        self.sizes: dict[Part, Sizes] = {}
+        self.as_structure: dict[List, Sizes] = {}
+        self.as_samples: dict[List, frozenset[int]] = {}
+        for part in tree.parts:
+            self.sizes[part] = self._of_list(part) if isinstance(part, List) else self._of(part)
+
+    def known(self, part: List) -> bool | None:
+        return self._known.get(part) if part.by_rule is None else part.by_rule
+
+    def _of(self, part: Part) -> Sizes:
+        if isinstance(part, Container):
+            sizes = None
+            for inner in part.parts.values():
+                sizes = _both(sizes, self.sizes.get(inner))
+            return sizes
+        if isinstance(part, Key) and part.group.rule.offsets is not None:
+            return frozenset([max(0, len(part.obj) - 1), len(part.obj)])
+        if isinstance(part, Flat) and part.group.lengths is not None:
+            return frozenset([len(part.group.lengths)])
+        rows = part.length if isinstance(part, Table) and self._counts_values else part.rows
+        return None if rows is None else frozenset([rows])
+
+    def _of_list(self, part: List) -> Sizes:
+        known, none = self.known(part), frozenset[int]()
+        structure, samples = self._of(part), frozenset([len(part.items)])
+        if known is not None:
+            structure, samples = (none, samples) if known else (structure, none)
+        elif self._counts_values and not part.is_private:
+            structure = structure if structure is not None and (part is self._top or collated_size(part)) else none
+            samples = none if structure and part is self._top and not is_alike(part) else samples
+        elif structure is not None and not (self._allows_unlike_items and part is not self._top) and not is_alike(part):
+            samples = none
+        if self._counts_values and part is self._top and _is_a_tuple_of_columns(part) and known is None:
+            samples = none
+        self.as_structure[part], self.as_samples[part] = structure, samples
+        return None if structure is None else structure | samples
+
+
+def _is_a_tuple_of_columns(part: List) -> bool:
+    """`(texts, labels)` is never two samples, so columns of different lengths are an error."""
+    return (
+        isinstance(part.obj, tuple)
+        and bool(part.items)
+        and all(isinstance(p, List) for p in part.parts.values())
+        and len(part.parts) == len(part.items)
+    )
+
+
+class _Reader:
+    """Decides the lists from the outside in. Each verdict narrows the sizes that are left for the others."""
+
+    def __init__(self, tree: Tree, fit: _Fit, sizes: frozenset[int]) -> None:
+        self._tree, self._fit = tree, fit
+        self._has_a_bare_tensor = _has_a_tensor_outside_lists(tree)
+        self._reading = Reading(sizes, is_confirmed=len(sizes) == 1)
+
+    def run(self) -> Reading:
+        root = self._tree.root
+        level = self._facts(
+            [root] if isinstance(root, List) else outermost_lists(root) if isinstance(root, Container) else []
+        )
+        of_values: list[Facts] = []
+        while level:
+            # A list that fits any size waits until the others have settled the size.
+            of_values += [facts for facts in level if self._fit.sizes[facts.part] is None]
+            level = self._decide([facts for facts in level if self._fit.sizes[facts.part] is not None])
+        while of_values:
+            of_values = self._decide(of_values)
+        return self._reading
+
+    def _facts(self, lists: list[List]) -> list[Facts]:
+        siblings = Siblings(lists, self._has_a_bare_tensor)
+        return [Facts(part, siblings, part is self._tree.top) for part in lists]
+
+    def _decide(self, level: list[Facts]) -> list[Facts]:
+        """Give a verdict on each list, the surest first, and return the lists that are inside the structure."""
+        reading, inside = self._reading, []
+        if len(reading.sizes) > 1:
+            level = sorted(level, key=lambda facts: _ORDER.index(self._judge(facts).reason))
+        for facts in level:
+            if facts.part not in reading.verdicts:
+                verdict = reading.verdicts[facts.part] = self._judge(facts)
+                fits = self._fit.as_samples if verdict.per_sample else self._fit.as_structure
+                reading.sizes = _both(reading.sizes, fits[facts.part]) or reading.sizes
+                inside += [] if verdict.per_sample else self._facts(outermost_lists(facts.part))
+        return inside
+
+    def _judge(self, facts: Facts) -> Verdict:
+        part, sizes = facts.part, self._reading.sizes
+        if (known := self._fit.known(part)) is not None:
+            return Verdict(known, KNOWN, sizes)
+        fits_as_samples = bool(sizes & self._fit.as_samples[part])
+        if not fits_as_samples or not _both(sizes, self._fit.as_structure[part]):
+            is_doubtful = _may_be_time_major(facts) if fits_as_samples else _is_overruled(facts)
+            return Verdict(fits_as_samples, IN_DOUBT if is_doubtful else ONLY_ONE_FITS, sizes)
+        facts.rows_fit = facts.rows in sizes
+        for rule in list_rules.RULES:
+            if (answer := rule(facts)) is not None:
+                return Verdict(answer, rule.__name__, sizes)
+        return Verdict(list_rules.when_in_doubt(facts), IN_DOUBT, sizes)
+
+
+_ORDER = [KNOWN, ONLY_ONE_FITS, *(rule.__name__ for rule in list_rules.RULES), IN_DOUBT]
+
+
+def _may_be_time_major(facts: Facts) -> bool:
+    """`(source, target)` of the shapes `(7, 32)` and `(9, 32)` fits only as two samples, but is surely 32."""
+    is_short_tuple = facts.is_top and facts.is_tuple and facts.is_few and facts.rows == MIXED
+    return is_short_tuple and len({shape[1:2] for shape in facts.shapes}) == 1 and min(map(len, facts.shapes)) > 1
+
+
+def _is_overruled(facts: Facts) -> bool:
+    """Sixteen images beside sixteen prompts fit only as three samples, if a `mean` of three numbers is there too."""
+    return facts.has_tensors and not facts.is_few and bool(facts.shapes) and list_rules.beside_values(facts) is True
