@@ -11,8 +11,9 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
 from batchmove._move.engine import MoveEngine
 from batchmove._registry import Registry, current_routes
+from batchmove._split import receipts
 from batchmove._split.engine import SplitEngine
-from batchmove._split.tree import SAMPLES
+from batchmove._split.gather import Scattered
 
 
 class Engine:
@@ -37,17 +38,18 @@ class Engine:
     def routes(self) -> Routes:
         return self._current.routes
 
-    def new_splitting(self) -> SplitEngine:
-        """One with the same rules, for a wrapper or a module that sees batches of its own."""
-        return SplitEngine(self._current, patterns.parse_dims(self.options["dims"]))
+    def new_splitting(self, remembers: bool = True) -> SplitEngine:
+        """One with the same rules and an empty memory, for a wrapper or a module that sees batches of its own."""
+        dims, pad = patterns.parse_dims(self.options["dims"]), patterns.parse_pad(self.options["pad"])
+        return SplitEngine(self._current, dims, pad, remembers)
 
     def move_shard(self, shard: Any, device: DeviceLike) -> Any:
         """Move a shard so that `concat` can still tell how it was cut."""
         converted: dict[Any, Any] = {}
         moved = self.moving.move(shard, device, converted)
-        SAMPLES.carry(converted)
+        receipts.carry(converted)
         return moved
 
-    def gather(self, shards: Sequence[Any], device: DeviceLike, axis: int = 0, sizes: list[int] | None = None) -> Any:
+    def gather(self, shards: Sequence[Any], device: DeviceLike, axis: int = 0, inputs: Scattered | None = None) -> Any:
         moved = [self.move_shard(shard, device) for shard in shards]
-        return self.splitting.gather(moved, devices.target(device).device, axis, sizes)
+        return self.splitting.gather(moved, devices.target(device).device, axis, inputs)

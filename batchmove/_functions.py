@@ -34,8 +34,10 @@ def batch_size(batch: Any, **options: Unpack[Options]) -> int:
 
 
 @public
-def split(batch: T, parts: int, **options: Unpack[Options]) -> list[T]:
+def split(batch: T, parts: int | Sequence[int], **options: Unpack[Options]) -> list[T]:
     """At most `parts` non-empty shards, cut by sample, whose sizes differ by at most one.
+
+    `parts` may instead be a list of sizes, as in `torch.split`.
 
     >>> import torch
     >>> split({"x": torch.arange(3), "id": ["a", "b", "c"]}, 2)
@@ -46,7 +48,7 @@ def split(batch: T, parts: int, **options: Unpack[Options]) -> list[T]:
 
 @public
 def concat(shards: Sequence[T], **options: Unpack[Options]) -> T:
-    """Undo `split`. Scalars and shared parts come from the first shard."""
+    """Undo `split`. Scalars and shared parts come from the first shard, with a warning if the shards differ there."""
     return (mover_for(options) if options else PLAIN).concat(shards)
 
 

@@ -9,6 +9,7 @@ import torch
 from batchmove._core.errors import UsageError, require_int
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike
+from batchmove._core.ragged import Ragged
 from batchmove._core.routes import SharedState
 from batchmove._engine import Engine
 from batchmove._move import devices
@@ -16,15 +17,19 @@ from batchmove._move.devices import DeviceLike
 from batchmove._move.engine import MoveEngine
 from batchmove._pickles import lasting, public
 from batchmove._registry import Registry
+from batchmove._spawn import Sealed
 
 T = TypeVar("T")
 DtypeRules = torch.dtype | Mapping[Any, torch.dtype | None] | None
+DimsRules = Mapping[Any, int | Ragged | None] | None
+PadRules = float | Mapping[Any, float | None] | None
 
 
 class Options(TypedDict, total=False):
     keep: Iterable[PatternLike]
     dtype: DtypeRules
-    dims: Mapping[Any, int | None] | None
+    dims: DimsRules
+    pad: PadRules
     non_blocking: bool
     pack: bool | None
     registry: Registry | None
@@ -34,10 +39,14 @@ class Options(TypedDict, total=False):
 class Mover(SharedState):
     """Options that are checked and compiled once. Immutable and picklable.
 
+    Unlike the plain functions, it remembers how it read the lists of earlier batches, and reads a short last
+    batch in the same way.
+
     Args:
         keep: Patterns for parts that stay where they are. They are still split by sample.
         dtype: A dtype for all floating tensors, or `{pattern: dtype or None}`. The first match wins.
-        dims: `{pattern: axis or None}`. The batch axis is 0 unless said; `None` shares a part whole.
+        dims: `{pattern: axis, None or Ragged}`. The batch axis is 0 unless said; `None` shares a part whole.
+        pad: A value, or `{pattern: value}`, with which `concat` and `gather` pad tensors to one shape.
         non_blocking: Copy asynchronously where that is safe, which is never to the CPU or MPS.
         pack: Whether small host tensors go in one copy. `None` does so where it pays.
         registry: Another registry than the default one.
@@ -56,12 +65,13 @@ class Mover(SharedState):
         *,
         keep: Iterable[PatternLike] = (),
         dtype: DtypeRules = None,
-        dims: Mapping[Any, int | None] | None = None,
+        dims: DimsRules = None,
+        pad: PadRules = None,
         non_blocking: bool = True,
         pack: bool | None = None,
         registry: Registry | None = None,
     ) -> None:
-        rules = {"keep": keep, "dtype": dtype, "dims": dims}
+        rules = {"keep": keep, "dtype": dtype, "dims": dims, "pad": pad}
         engine = Engine(rules | {"non_blocking": non_blocking, "pack": pack, "registry": registry})
         vars(self).update(_engine=engine, _moving=engine.moving)
 
@@ -79,10 +89,9 @@ class Mover(SharedState):
         """The number of samples."""
         return self._engine.splitting.batch_size(batch)
 
-    def split(self, batch: T, parts: int) -> list[T]:
-        """At most `parts` non-empty shards, cut by sample, whose sizes differ by at most one."""
-        parts = parts if type(parts) is int and parts > 0 else require_int("parts", parts, 1)
-        return self._engine.splitting.split(batch, parts)
+    def split(self, batch: T, parts: int | Sequence[int]) -> list[T]:
+        """At most `parts` non-empty shards, whose sizes differ by at most one; or shards of the sizes in `parts`."""
+        return self._engine.splitting.split(batch, parts if type(parts) is int and parts > 0 else _checked_parts(parts))
 
     def concat(self, shards: Sequence[T]) -> T:
         """Undo `split`. Scalars and shared parts come from the first shard."""
@@ -107,10 +116,15 @@ class Mover(SharedState):
         raise AttributeError("a Mover is immutable: make a new one")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), self._engine.options)
+        options = self._engine.options
+        if any(isinstance(rule, Ragged) and callable(rule.lengths) for rule in (options["dims"] or {}).values()):
+            options = options | {"dims": Sealed(options["dims"], "this Mover")}  # the function may be a lambda
+        return _rebuilt, (type(self), options)
 
     def __repr__(self) -> str:
-        given = {name: value for name, value in self._engine.options.items() if value not in (None, [], {})}
+        given = {
+            name: value for name, value in self._engine.options.items() if value is not None and value not in ([], {})
+        }
         if given["non_blocking"]:
             del given["non_blocking"]
         return f"Mover({', '.join(f'{name}={value!r}' for name, value in given.items())})"
@@ -129,6 +143,12 @@ def _listed(name: str, values: Any) -> list[Any]:
     if not (listed := list(values)):
         raise UsageError(f"{name} is empty. Give at least one.")
     return listed
+
+
+def _checked_parts(parts: Any) -> int | list[int]:
+    if isinstance(parts, list | tuple):
+        return [require_int("each size in parts", size, 0) for size in _listed("parts", parts)]
+    return require_int("parts", parts, 1)
 
 
 def _checked_devices(given: Any) -> list[torch.device]:
@@ -159,7 +179,7 @@ def mover_for(options: Mapping[str, Any]) -> Mover:
     except UsageError:
         raise
     except TypeError:  # an unhashable option, which Mover will name
-        return Mover(**options)
+        return _without_memory(Mover(**options))
 
 
 def _frozen(value: Any) -> tuple[type, Any]:
@@ -173,7 +193,13 @@ def _frozen(value: Any) -> tuple[type, Any]:
 @functools.lru_cache(maxsize=256)
 def _cached(options: tuple[tuple[str, tuple[type, Any]], ...]) -> Mover:
     thawed: dict[str, Any] = {name: kind(value) if kind in (dict, list) else value for name, (kind, value) in options}
-    return Mover(**thawed)
+    return _without_memory(Mover(**thawed))
 
 
-PLAIN = Mover()
+def _without_memory(mover: Mover) -> Mover:
+    """The plain functions serve unrelated batches, so what they learnt from one must not affect another."""
+    mover._engine.splitting = mover._engine.new_splitting(remembers=False)
+    return mover
+
+
+PLAIN = _without_memory(Mover())

@@ -15,14 +15,17 @@ from batchmove._handlers.fields import Fields
 from batchmove._handlers.user import UserHandler
 from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._mover import Mover, Options, engine_of, with_options
+from batchmove._pickles import lasting, public_in
 
 __all__ = ["check_handler"]
 
 
+@lasting("BrokenLaw")
 class _Broken(BatchMoveError, AssertionError):
     """A law does not hold."""
 
 
+@public_in("testing")
 def check_handler(example: Any, **options: Unpack[Options]) -> None:
     """Raise an `AssertionError` that names the law and the path, unless the handlers get `example` right.
 

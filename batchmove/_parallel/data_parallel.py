@@ -1,19 +1,24 @@
 """`DataParallel`, with scatter and gather done by the handlers."""
 
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._mover import DimsRules, Mover, checked_mover, engine_of
 from batchmove._parallel.arguments import as_batch, as_call
 from batchmove._pickles import public
+from batchmove._split.engine import SplitEngine
 
 M = TypeVar("M", bound=nn.Module)
 
-_shard_sizes = threading.local()  # from scatter to gather, within one forward
+_scattered = threading.local()  # from scatter to gather, within one forward
+
+# Each wrapper's own memory of how lists were read. It is kept here so that it is never pickled or saved.
+_SPLITTING: weakref.WeakKeyDictionary[nn.Module, tuple[Mover, SplitEngine]] = weakref.WeakKeyDictionary()
 
 
 @public
@@ -22,6 +27,7 @@ class DataParallel(nn.DataParallel[M]):
 
     Args:
         mover: The rules for the inputs. Patterns start at each argument; a keyword argument is under its name.
+            Its `pad` option is for the outputs.
         output_dims: `dims` for the outputs.
     """
 
@@ -33,11 +39,12 @@ class DataParallel(nn.DataParallel[M]):
         dim: int = 0,
         *,
         mover: Mover | None = None,
-        output_dims: Mapping[Any, int | None] | None = None,
+        output_dims: DimsRules = None,
     ) -> None:
         super().__init__(module, device_ids, output_device, dim)
         self.mover = checked_mover("mover", mover)
-        self._output_mover = Mover(dims=output_dims, registry=engine_of(self.mover).options["registry"])
+        options = engine_of(self.mover).options
+        self._output_mover = Mover(dims=output_dims, pad=options["pad"], registry=options["registry"])
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self.device_ids:  # no accelerator, but dtype rules still hold
@@ -49,15 +56,18 @@ class DataParallel(nn.DataParallel[M]):
             return index
         return torch.device("cpu") if index < 0 else torch.device(self.src_device_obj.type, index)
 
+    def _splitting(self) -> SplitEngine:
+        if self not in _SPLITTING or _SPLITTING[self][0] is not self.mover:
+            _SPLITTING[self] = self.mover, engine_of(self.mover).new_splitting()
+        return _SPLITTING[self][1]
+
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[int | torch.device]
     ) -> Any:
         batch = as_batch(inputs, kwargs)
-        shards, _shard_sizes.last = [batch], None
-        if len(device_ids) > 1:
-            shards, _shard_sizes.last = engine_of(self.mover).splitting.split_arguments(
-                batch, len(device_ids), self.dim
-            )
+        shards, _scattered.last = [batch] if batch else [], None  # with no arguments, torch runs the module once
+        if batch and len(device_ids) > 1:
+            shards, _scattered.last = self._splitting().split_arguments(batch, len(device_ids), self.dim)
         calls = [
             as_call(engine_of(self.mover).move_shard(shard, self._device(i)))
             for shard, i in zip(shards, device_ids, strict=False)
@@ -65,6 +75,6 @@ class DataParallel(nn.DataParallel[M]):
         return tuple(args for args, _ in calls), tuple(kwargs for _, kwargs in calls)
 
     def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
-        sizes = vars(_shard_sizes).pop("last", None)
-        sizes = sizes if sizes and len(sizes) == len(outputs) else None
-        return engine_of(self._output_mover).gather(list(outputs), self._device(output_device), self.dim, sizes)
+        inputs = vars(_scattered).pop("last", None)
+        inputs = inputs if inputs and len(inputs.sizes) == len(outputs) else None
+        return engine_of(self._output_mover).gather(list(outputs), self._device(output_device), self.dim, inputs)

@@ -1,66 +1,114 @@
 """`SplitEngine`: counting, cutting and joining under one set of rules."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from batchmove._core.errors import BatchMoveError
+from batchmove._core.handler import Along
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes
-from batchmove._core.unmatched import warn_unmatched
-from batchmove._split import list_rules
-from batchmove._split.concat import Concat, Gather
+from batchmove._split import advice, checks, plain_dict
+from batchmove._split.concat import Concat
+from batchmove._split.gather import Gather, Scattered
+from batchmove._split.lists import Reading
+from batchmove._split.memory import ListMemory
+from batchmove._split.reorder import Reorder, runs
+from batchmove._split.samples import SampleFinder
 from batchmove._split.split import Cut, shard_sizes
-from batchmove._split.tree import Part, Scan
+from batchmove._split.tree import List, Tree
 
 
 class SplitEngine:
-    def __init__(self, current: CurrentRoutes, patterns: Sequence[Pattern]) -> None:
-        self._current, self._rule = current, compile_rule(patterns)
-        self._unchecked = patterns  # they are held against the first batch
+    def __init__(
+        self, current: CurrentRoutes, dims: Sequence[Pattern], pad: Sequence[Pattern], remembers: bool
+    ) -> None:
+        self._current, self._pad = current, compile_rule(pad)
+        self._finder = SampleFinder(current, dims, ListMemory() if remembers else None)
 
     def batch_size(self, batch: Any) -> int:
-        return self._size(batch, "count")[1]
+        size = self._plain_size(batch)
+        return _checked_size(batch, self._read(batch, "count")[1], "count") if size is None else size
 
-    def split(self, batch: Any, parts: int) -> list[Any]:
-        return self._cut(*self._size(batch, "split"), parts)[0]
+    def split(self, batch: Any, parts: int | Sequence[int]) -> list[Any]:
+        if (size := self._plain_size(batch)) is not None:
+            sizes = shard_sizes(size, parts)
+            return [batch] if len(sizes) == 1 else plain_dict.split(batch, sizes)
+        tree, reading = self._read(batch, "split")
+        return self._cut(tree, reading, shard_sizes(_checked_size(batch, reading, "split"), parts))[0]
 
-    def split_arguments(self, batch: Any, parts: int, axis: int) -> tuple[list[Any], list[int] | None]:
-        root, size = self._read(batch, "scatter", axis)
-        return ([batch] * parts, None) if size is None else self._cut(root, size, parts)
+    def split_arguments(self, arguments: Any, parts: int, axis: int) -> tuple[list[Any], Scattered | None]:
+        """For a wrapper. If nothing in the arguments has samples, every shard gets all of them, as in torch."""
+        tree, reading = self._read(arguments, "scatter", axis)
+        if reading.size is None:
+            return [arguments] * parts, None
+        return self._cut(tree, reading, shard_sizes(reading.size, parts))
 
     def concat(self, shards: Sequence[Any]) -> Any:
-        self._check_patterns(shards[0])
-        return shards[0] if len(shards) == 1 else Concat(self._current.routes, self._rule).run(shards)
+        return shards[0] if len(shards) == 1 else Concat(self._finder, self._pad).run(shards)
 
-    def gather(self, shards: Sequence[Any], device: torch.device, axis: int, sizes: list[int] | None) -> Any:
-        self._check_patterns(shards[0])
-        return Gather(self._current.routes, self._rule, device, axis).run(shards, sizes)
+    def gather(self, shards: Sequence[Any], device: torch.device, axis: int, inputs: Scattered | None) -> Any:
+        return Gather(self._finder, self._pad, device, axis, inputs).run(shards)
 
-    def _check_patterns(self, batch: Any) -> None:
-        patterns, self._unchecked = self._unchecked, ()
-        if patterns:
-            warn_unmatched(batch, self._current.routes, patterns)
+    def reorder(self, shards: Sequence[Any], sizes: Sequence[int], order: Sequence[int]) -> Any:
+        """Join shards of known `sizes`, and take the samples at the positions in `order`, which is not empty."""
+        concat = Concat(self._finder, self._pad, sizes)
+        batch, total = concat.run(shards), sum(sizes)
+        tree = self._finder.scan(batch, Along(), "reorder")
+        reading = self._finder.read(tree, concat.per_sample, total)
+        if reading is None:
+            raise advice.size_error(tree, "reorder", total)
+        if tree.root is None:
+            return batch
+        if not tree.groups:
+            return Reorder(tree, reading, order).run()[0]
+        # Flat rows are renumbered only by cutting and joining.
+        bounds, chosen = runs(order, total)
+        lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
+        pieces = Cut(tree, reading, lengths).run()
+        return Concat(self._finder, self._pad, [lengths[n] for n in chosen]).run([pieces[n] for n in chosen])
 
-    def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Part, int | None]:
-        self._check_patterns(batch)
-        scan = Scan(self._current.routes, verb)
-        root = scan.run(batch, self._rule, axis)
-        return root, list_rules.read(root, scan.has_lists, verb)
+    def _plain_size(self, batch: Any) -> int | None:
+        routes = self._current.routes.opening
+        is_plain = self._finder.rule is None and routes[dict].inline is dict
+        return plain_dict.size_of(batch, routes.plain_tensor) if is_plain else None
 
-    def _size(self, batch: Any, verb: str) -> tuple[Part, int]:
-        root, size = self._read(batch, verb)
-        if size is None:
-            raise BatchMoveError(
-                f"cannot {verb} this {type_name(batch)}: it holds no tensor, array or list with one row per "
-                "sample.\nIf its samples are stored in another way, register a Handler with size, take and concat."
-            )
-        return root, size
+    def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Tree, Reading]:
+        finder = self._finder
+        tree = finder.scan(batch, Along(axis), verb)
+        reading = finder.read(tree, {})
+        if reading is None:
+            raise advice.size_error(tree, verb)
+        reached = reading.reached(tree)
+        checks.refuse_closed_objects(reached, finder.routes, verb)
+        finder.learn(tree, reading)
+        finder.warn(checks.doubts(reading, only_of_size=verb == "count"))
+        if reading.size is not None:
+            finder.warn(checks.flat_rows(tree, reached, reading.size, only_of_size=verb == "count"))
+        return tree, reading
 
-    def _cut(self, root: Part, size: int, parts: int) -> tuple[list[Any], list[int]]:
-        if not size:
-            raise BatchMoveError("cannot split this batch: it has no samples. Skip empty batches.")
-        sizes = shard_sizes(size, parts)
-        return [root.obj] if len(sizes) == 1 else Cut(sizes).run(root), sizes
+    def _cut(self, tree: Tree, reading: Reading, sizes: list[int]) -> tuple[list[Any], Scattered]:
+        if len(sizes) == 1:
+            return [tree.batch], Scattered(sizes, {})
+        checks.refuse_private_lists(reading)
+        cut = Cut(tree, reading, sizes)
+        shards, reached, pieces = cut.run(), reading.reached(tree), cut.pieces
+        checks.refuse_idle_rules(reached, pieces, self._finder.patterns)
+        self._finder.warn(checks.shared_by_mistake(reached, pieces, sum(sizes)))
+        self._finder.warn(checks.stale_sizes(reached, sum(sizes)))
+        cut.leave_receipts()
+        lists = [part for part in pieces if isinstance(part, List)]
+        by_id = {id(piece): (piece, reading.is_per_sample(part)) for part in lists for piece in pieces[part]}
+        return shards, Scattered(sizes, by_id)
+
+
+def _checked_size(batch: Any, reading: Reading, verb: str) -> int:
+    if reading.size is None:
+        raise BatchMoveError(
+            f"cannot {verb} this {type_name(batch)}: it holds no tensor, array or list with one row per "
+            "sample.\nIf its samples are stored in another way, register a Handler with size, take and concat."
+        )
+    return reading.size

@@ -1,0 +1,63 @@
+"""What `DataParallel` knows of its inputs: their lists, their flat rows, and what earlier batches looked like."""
+
+import pickle
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+import batchmove as bm
+from tests.accelerator.device import DEVICE, costs, several_devices
+from tests.helpers import assert_same, t
+
+pytestmark = several_devices
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def parallel(function, **options):
+    return bm.DataParallel(Calling(function), [0, 1], **options)
+
+
+def test_a_call_with_no_arguments_runs_once():
+    assert parallel(lambda: torch.ones(2, 3, device=DEVICE))().shape == (2, 3)
+
+
+def test_each_samples_answers_stay_together():
+    out = parallel(lambda x, asked: {"loss": x.sum(), "answers": [(q + "1", q + "2") for q in asked]})(t(4), [*"abcd"])
+    assert out["answers"] == [(q + "1", q + "2") for q in "abcd"]
+
+
+def test_a_list_that_is_passed_on_is_joined_as_it_was_cut():
+    batch = default_collate([{"x": t(3), "tags": [f"a{n}", f"b{n}"]} for n in range(4)])
+    assert_same(parallel(lambda batch: batch)(batch), batch)
+
+
+def test_each_wrapper_has_a_memory_of_its_own():
+    mover = bm.Mover()
+    one, other = parallel(len, mover=mover), parallel(len, mover=mover)
+    assert one([t(5), t(7), t(9), t(6)]).tolist() == [2, 2] and one([t(9), t(9)]).tolist() == [1, 1]
+    assert other([t(9), t(9)]).tolist() == pickle.loads(pickle.dumps(one))([t(9), t(9)]).tolist() == [2, 2]
+
+
+def test_flat_rows_go_to_their_samples_device_and_come_back():
+    batch, dims = {"y": t(4), "boxes": t(5, 4), "at": torch.tensor([0, 0, 2, 2, 2])}, {"boxes": bm.Ragged(index="at")}
+    assert_same(parallel(lambda batch: batch, mover=bm.Mover(dims=dims), output_dims=dims)(batch), batch)
+
+
+def test_outputs_are_padded():
+    out = parallel(lambda x: x.new_ones(len(x), int(x[0]) + 1), mover=bm.Mover(pad=-1))(t(2))
+    assert out.tolist() == [[1, -1], [1, 1]]
+
+
+def test_looking_for_an_index_never_waits_for_the_device():
+    batch = bm.move({"x": t(1, 4), "position_ids": torch.arange(4)[None], "offsets": torch.zeros(1).long()}, DEVICE)
+    with costs(host_syncs=0, d2h=0):
+        assert bm.batch_size(batch) == 1
