@@ -1,14 +1,15 @@
 """PyG's data and batch classes. Nothing here imports PyG."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
-from batchmove._integrations.pyg import cutting, joining, shares
+from batchmove._integrations.pyg import cutting, events, joining, kinds, stores
 
-_BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *shares.RECORDS})
+_BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *stores.RECORDS})
 _MAIN_STORES = ("_store", "_global_store")
 _TYPED_STORES = ("_node_store_dict", "_edge_store_dict")
 
@@ -64,19 +65,21 @@ class Data(ExtendedHandler):
             store._parent = empty
 
     def samples(self, obj: Any, along: Along) -> Samples:
-        return Samples.IN_CHILDREN if shares.is_plain_rows(obj) else Samples.OWN
+        return Samples.IN_CHILDREN if kinds.is_dense(obj) else Samples.OWN
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
-        return shares.count(obj)
+        return events.count(obj) if kinds.is_events(obj) else kinds.sample_count(obj)
 
     def is_one_sample(self, obj: Any) -> bool:
-        return not shares.is_batch(obj)
+        return kinds.is_one_sample(obj)
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
+        if kinds.is_events(obj):
+            return [events.take(obj, start, stop, along.rule) for start, stop in itertools.pairwise(bounds)]
         return cutting.cut(obj, bounds, along.rule)
 
     def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
-        return joining.join(shards, along.rule)
+        return (events.concat if kinds.is_events(shards[0]) else joining.join)(shards, along.rule)
 
 
 INTEGRATION = Integration(handlers={"torch_geometric.data.data.BaseData": lambda cls: Data()})

@@ -9,17 +9,32 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
+from batchmove._core.errors import Refusal
 from batchmove._core.handler import Bounds
 from batchmove._core.patterns import Rule
 from batchmove._handlers.tensors import relayout
-from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse, items_of, record_of, stores_of
+from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse
+from batchmove._integrations.pyg.stores import items_of, record_of, stores_of
 
 
-def rewrap(plain: Any, like: Any) -> Any:
+def rewrap(plain: Any, like: Any, nodes: Any = None) -> Any:
+    """As an `EdgeIndex` or an `Index`, if `like` is one. `nodes` has the size of what each of its rows points at."""
     if not object_state.definer(type(like), "as_tensor"):
         return plain
     facts = ("sort_order", "is_undirected") if like.ndim == 2 else ("is_sorted",)
-    return type(like)(plain.contiguous(), **{fact: getattr(like, fact) for fact in facts})
+    known = {fact: getattr(like, fact) for fact in facts}
+    if nodes is not None:
+        sizes = nodes.flatten().expand(like.ndim).tolist()
+        known |= {"sparse_size": tuple(sizes)} if like.ndim == 2 else {"dim_size": sizes[0]}
+    return type(like)(plain.contiguous(), **known)
+
+
+def nodes_of(value: Any) -> torch.Tensor | None:
+    """The size of what each row of an `EdgeIndex` or an `Index` points at, if it knows."""
+    if not object_state.definer(type(value), "as_tensor"):
+        return None
+    sizes = value.sparse_size() if value.ndim == 2 else (value.dim_size,)
+    return None if None in sizes else torch.tensor(sizes)
 
 
 def each(function: Any, like: Any, *others: Any) -> Any:
@@ -60,7 +75,11 @@ def _take(value: Any, share: Any, a: int, b: int) -> Any:
         piece = plain.index_select(share.axis, share.order[start:stop].to(plain.device))
     if share.increments is not None and share.increments[a].any():
         piece = piece - share.increments[a].to(piece)
-    return rewrap(piece, value)
+    nodes = None if share.increments is None else nodes_of(value)
+    if nodes is not None:
+        after = share.increments[b].flatten() if b < len(share.increments) else nodes
+        nodes = after - share.increments[a].flatten()
+    return rewrap(piece, value, nodes)
 
 
 def _records_of(value: Any, share: Any, field: str) -> Any:
@@ -118,6 +137,8 @@ def recorded_names(division: Division, key: Any, shares: dict[str, Any]) -> list
 
 def cut(data: Any, bounds: Bounds, rule: Rule | None) -> list[Any]:
     division = Division(data, rule)
+    if len(set(bounds)) < len(bounds):
+        raise Refusal("a batch of graphs cannot be empty. Give no shard the size 0.")
     stores = {}
     for key, store in division.stores.items():
         shares = division.shares(key)

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from batchmove._core.errors import Refusal
+from batchmove._core.equality import all_equal
+from batchmove._core.errors import Refusal, warn
+from batchmove._core.handler import Along
 from batchmove._core.patterns import Rule
-from batchmove._handlers.tensors import join_rows, relayout
-from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, recorded_names, rewrap
-from batchmove._integrations.pyg.shares import Division, Share, dense, items_of, stores_of
+from batchmove._handlers.tensors import TENSOR_ROWS, relayout
+from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, nodes_of, recorded_names, rewrap
+from batchmove._integrations.pyg.shares import Division, Share, dense
+from batchmove._integrations.pyg.stores import items_of, stores_of
 
 
 class _Joint:
@@ -22,10 +25,15 @@ class _Joint:
         # The records say what was added to each graph, but not what the last would add to the next.
         self.last_graphs = [cut(d.data, [d.graphs - 1, d.graphs], rule)[0] for d in self.divisions[:-1]]
 
+    def _has_rule(self, key: Any, name: str) -> bool:
+        return self.divisions[0].axis(key, name) is None
+
     def join(self, key: Any, name: str, values: list[Any], shares: list[Any], lasts: list[Any]) -> tuple[Any, Any]:
         """The joined value and its share. `lasts` holds the value for the last graph of each earlier shard."""
         first, share = values[0], shares[0]
         if share is None or first is None:
+            if name != "num_nodes" and not self._has_rule(key, name) and not all_equal(values):
+                warn(f"the shards differ in {name!r}, which is not per graph, and only the first shard's is kept.")
             return first, None
         if isinstance(share, dict) or (isinstance(share, str) and not isinstance(first, torch.Tensor)):
             pairs = {
@@ -47,7 +55,9 @@ class _Joint:
         if isinstance(first, list | tuple):
             return type(first)(itertools.chain(*values)), joined
         if isinstance(share.axis, tuple):
-            return _block_diagonal(values) if len(share.axis) == 2 else join_rows(values, *share.axis), joined
+            return _block_diagonal(values) if len(share.axis) == 2 else TENSOR_ROWS.concat(
+                values, Along(*share.axis)
+            ), joined
         plain = [dense(value) for value in values]
         if all(part.increments is not None for part in shares):
             offsets = [torch.zeros_like(share.increments[0])]
@@ -57,7 +67,9 @@ class _Joint:
             plain = [v + offset.to(v) if offset.any() else v for v, offset in zip(plain, offsets, strict=True)]
             increments = [part.increments + offset for part, offset in zip(shares, offsets, strict=True)]
             joined = joined._replace(increments=torch.cat(increments))
-        return rewrap(join_rows(plain, share.axis), first), joined
+        sizes = [size for size in map(nodes_of, values) if size is not None]
+        nodes = sum(sizes) if len(sizes) == len(values) and share.increments is not None else None
+        return rewrap(TENSOR_ROWS.concat(plain, Along(share.axis)), first, nodes), joined
 
 
 def _chain(pointers: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -15,8 +15,9 @@ from batchmove._core import object_state
 from batchmove._core.errors import Refusal
 from batchmove._core.paths import as_pattern, dotted, type_name
 from batchmove._core.patterns import UNSET, Rule
-
-RECORDS = ("_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes")
+from batchmove._core.ragged import Ragged
+from batchmove._integrations.pyg.kinds import graph_count, seed_count
+from batchmove._integrations.pyg.stores import RECORDS, items_of, record_of, stores_of
 
 
 class Share(NamedTuple):
@@ -26,56 +27,6 @@ class Share(NamedTuple):
     slices: torch.Tensor
     increments: torch.Tensor | None = None
     order: torch.Tensor | None = None  # sorts the rows by graph, where they are not
-
-
-def items_of(store: Any) -> dict[str, Any]:
-    return store.__dict__["_mapping"]  # type: ignore[no-any-return]
-
-
-def stores_of(data: Any) -> dict[Any, Any]:
-    return {store.__dict__.get("_key"): store for store in data.stores}
-
-
-def record_of(data: Any, name: str, key: Any = None) -> Any:
-    """The collation record `name`: the whole of it, or the part for the store `key`."""
-    record = data.stores[0].__dict__.get(name)
-    return record if key is None or record is None else record.get(key)
-
-
-def _graph_count(data: Any) -> int | None:
-    if (recorded := record_of(data, "_num_graphs")) is not None:
-        return int(recorded)
-    stores = [items_of(store) for store in data.stores]
-    for items in stores:
-        if isinstance(items.get("ptr"), torch.Tensor):
-            return len(items["ptr"]) - 1
-    vectors = [items["batch"] for items in stores if isinstance(items.get("batch"), torch.Tensor)]
-    return max((int(vector.max()) + 1 for vector in vectors if vector.numel()), default=None)
-
-
-def _is_events(data: Any) -> bool:
-    return any(base.__name__ == "TemporalData" for base in type(data).__mro__)
-
-
-def is_batch(data: Any) -> bool:
-    names = (name for store in data.stores for name in items_of(store))
-    return record_of(data, "_num_graphs") is not None or _is_events(data) or not {"ptr", "batch"}.isdisjoint(names)
-
-
-def _seeds(data: Any) -> int | None:
-    """The number of seed nodes of a subgraph from a neighbour sampler."""
-    sizes = (items_of(store).get("batch_size") for store in data.stores)
-    return next((size for size in sizes if type(size) is int), None)
-
-
-def is_plain_rows(data: Any) -> bool:
-    """Whether its samples are events, which are the rows of its tensors."""
-    return _is_events(data) and record_of(data, "_num_graphs") is None
-
-
-def count(data: Any) -> int:
-    graphs = _graph_count(data)
-    return (_seeds(data) or 1) if graphs is None else graphs
 
 
 def _pointers(owners: torch.Tensor, graphs: int) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -97,11 +48,11 @@ class Division:
 
     def __init__(self, data: Any, rule: Rule | None) -> None:
         self.data, self.rule, self.stores = data, rule, stores_of(data)
-        graphs = _graph_count(data)
-        if graphs is None:
+        graphs = graph_count(data)
+        if graphs is None or seed_count(data) is not None:
             raise Refusal(
-                "it is one graph, which cannot be cut or joined. Use a Batch, or a list of graphs; to give "
-                "every shard the whole graph, set its path to None in dims."
+                "it is one graph, or one sampled subgraph, which cannot be cut or joined. Use a Batch or a list of "
+                "graphs, or sample each shard itself. To give every shard all of it, set its path to None in dims."
             )
         self.graphs = graphs
         self._rewired: dict[Any, bool] = {}
@@ -176,11 +127,17 @@ class Division:
         increments = source[:-1] if source is target or key is None else torch.stack([source, target], 1)[:-1, :, None]
         return Share(-1, slices, increments, order)
 
-    def share(self, key: Any, name: str, value: Any) -> Any:
-        """A `Share`, a dict of them for a container, or `None` for what every shard gets whole."""
+    def axis(self, key: Any, name: str) -> Any:
+        """What the `dims` rules say of an attribute."""
         rule = self.rule if key is None else self.rule and self.rule.step(key)
         rule = rule and rule.step(name)
-        axis = UNSET if rule is None else rule.axis
+        return UNSET if rule is None else rule.axis
+
+    def share(self, key: Any, name: str, value: Any) -> Any:
+        """A `Share`, a dict of them for a container, or `None` for what every shard gets whole."""
+        axis = self.axis(key, name)
+        if isinstance(axis, Ragged):
+            raise Refusal(f"its {name!r} has a Ragged rule, but PyG's records divide it. Remove the rule.")
         if axis is None:
             return None
         return self._recorded(key, name) or self._guess(key, (name,), value, axis)
@@ -214,7 +171,8 @@ class Division:
         full = path if key is None else (key, *path)
         raise Refusal(
             f"its '{dotted(full)}' has the shape {tuple(value.shape)}, which is not one row per node, edge or "
-            f"graph.\nIf it is shared by all graphs, pass dims={{{as_pattern(('**', name))}: None}}."
+            f"graph.\nIf it is shared by all graphs, pass dims={{{as_pattern(('**', name))}: None}}. If not, set it "
+            "on each graph before they are collated."
         )
 
     def shares(self, key: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch, Data, TemporalData
+from torch_geometric.loader import DenseDataLoader, TemporalDataLoader
 from torch_geometric.utils import add_self_loops
 
 import batchmove as bm
@@ -163,3 +164,40 @@ def test_a_number_per_graph_is_no_node_index_whatever_its_name(numbers):
         numbers[3:],
         numbers,
     ]
+
+
+def test_an_edge_index_keeps_its_size():
+    shards = bm.split(Batch.from_data_list([with_edge_index(n) for n in SIZES]), 2)
+    assert [batch.edge_index.sparse_size() for batch in (*shards, bm.concat(shards))] == [(8, 8), (7, 7), (15, 15)]
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_dense_batch_is_cut_by_graph(size):
+    graphs = [Data(x=t(5, 3) + n, adj=t(5, 5), y=torch.tensor([n])) for n in range(size)]
+    (batch,) = DenseDataLoader(graphs, batch_size=size)
+    shards = bm.split(batch, size)
+    assert bm.batch_size(batch) == size
+    assert_same([*shards, bm.concat(shards)], [*DenseDataLoader(graphs, batch_size=1), batch])
+
+
+def test_a_temporal_batch_is_cut_by_event_and_lists_its_own_nodes():
+    events = TemporalData(src=torch.arange(4), dst=torch.full((4,), 9), t=torch.arange(4), msg=t(4, 3))
+    (batch,) = TemporalDataLoader(events, batch_size=4, neg_sampling_ratio=2)
+    shards = bm.split(batch, 2)
+    assert bm.batch_size(batch) == 4
+    assert_same([*shards, bm.concat(shards)], [*TemporalDataLoader(events, 2, neg_sampling_ratio=2), batch])
+
+
+@pytest.mark.parametrize("disjoint", [{}, {"batch": torch.arange(9)}])
+def test_a_link_sampled_batch_counts_its_seed_edges_and_is_not_cut(disjoint):
+    batch = graph(9, input_id=torch.arange(4), edge_label_index=torch.zeros(2, 4).long(), **disjoint)
+    assert bm.batch_size(batch) == 4
+    with pytest.raises(bm.BatchMoveError, match="sampled subgraph"):
+        bm.split(batch, 2)
+
+
+def test_a_value_that_is_not_per_graph_is_not_dropped_in_silence():
+    shards = bm.split(Batch.from_data_list([graph(n) for n in SIZES]), 2)
+    shards[0].loss, shards[1].loss = 1.0, 2.0
+    with pytest.warns(bm.BatchMoveWarning, match="'loss'"):
+        bm.concat(shards)
