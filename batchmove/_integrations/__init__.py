@@ -5,15 +5,35 @@ Classes are matched by name, so none of these files imports its library.
 
 from batchmove._core.registrations import Registrations
 from batchmove._handlers.dispatch import make_routes
-from batchmove._integrations import huggingface, lightning, packed_sequence, pyg, pytree, tensordict, torchtext
+from batchmove._integrations import (
+    block_mask,
+    dgl,
+    distributions,
+    dtensor,
+    huggingface,
+    lightning,
+    packed_sequence,
+    pyg,
+    pytree,
+    tables,
+    tensordict,
+    torchrec,
+    torchtext,
+)
 
 INTEGRATIONS = (
+    block_mask.INTEGRATION,
+    dgl.INTEGRATION,
+    distributions.INTEGRATION,
+    dtensor.INTEGRATION,
     huggingface.INTEGRATION,
     lightning.INTEGRATION,
     packed_sequence.INTEGRATION,
     pyg.INTEGRATION,
     pytree.INTEGRATION,
+    tables.INTEGRATION,
     tensordict.INTEGRATION,
+    torchrec.INTEGRATION,
     torchtext.INTEGRATION,
 )
 
