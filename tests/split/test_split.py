@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,10 @@ import batchmove as bm
 from tests.helpers import Frozen, Plain, Rows, assert_same, t
 from tests.strategies import sized_batches
 
+in_doubt = pytest.mark.filterwarnings("ignore:.*can be read in two ways")
 
+
+@in_doubt
 @given(sized_batches(), st.integers(1, 7))
 @example(({"y": t(2), "rest": [[["a", "b"]]]}, 2), 2)
 def test_law_concat_undoes_split_and_no_shard_is_empty(sized, parts):
@@ -39,7 +44,9 @@ SAMPLES = {
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_shard_is_what_default_collate_gives_for_its_samples(sample, size):
     samples = [SAMPLES[sample](i) for i in range(size)]
-    shards = bm.split(default_collate(samples), size)
+    is_square = size == 2 and sample in ("views", "lists of strings", "lists of dicts", "nested")
+    with pytest.warns(bm.BatchMoveWarning, match="two ways") if is_square else contextlib.nullcontext():
+        shards = bm.split(default_collate(samples), size)
     assert_same(shards, [default_collate([one]) for one in samples])
     assert_same(bm.concat(shards), default_collate(samples))
 
@@ -73,7 +80,8 @@ def test_ragged_images_beside_captions():
 
 def test_a_bare_ragged_list_comes_back_as_a_list():
     assert_same(bm.concat(bm.split([t(3), t(5)], 2)), [t(3), t(5)])
-    assert_same(bm.concat([[t(3)], [t(5)]]), [torch.cat([t(3), t(5)])])
+    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
+        assert_same(bm.concat([[t(3)], [t(5)]]), [torch.cat([t(3), t(5)])])
 
 
 def test_dims_override_the_rule():

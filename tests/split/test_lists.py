@@ -1,0 +1,151 @@
+import copy
+import pickle
+import random
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import default_collate
+
+import batchmove as bm
+from batchmove._split import list_rules
+from tests.helpers import ROOT, Plain, assert_same, graph, t
+from tests.split.families import FAMILIES, sample
+
+SIXTEEN = range(16)
+# For each rule, a batch that it alone settles, and the number of samples.
+BY_RULE = {
+    "single_graphs": ([graph(3), graph(3)], 2),
+    "records_with_plain_values": ([(t(3, 8, 8), n) for n in range(4)], 4),
+    "longer_side": ([(f"q{n}", f"a{n}") for n in SIXTEEN], 16),
+    "lists_of_lists": ({"y": t(2), "boxes": [[t(1), t(3)], [t(4), t(5)]]}, 2),
+    "inputs_and_targets": ([t(2, 5), t(2, 5)], 2),
+    "beside_values": ({"images": [t(3, 8, 8)] * 16, "prompts": [f"p{n}" for n in SIXTEEN]}, 16),
+    "images_and_targets": (([t(3, 4, 4), t(3, 5, 5)], [{"boxes": t(3, 4)}, {"boxes": t(3, 4)}]), 2),
+    "varied_shapes": ([t(80, 20 + n) for n in SIXTEEN], 16),
+    "plain_values": ({"x": t(2), "ids": ["a", "b"]}, 2),
+    "few_fields": ({"views": [t(16, 3), t(16, 3), t(16, 3)]}, 16),
+}
+
+
+@pytest.mark.parametrize("rule", list_rules.RULES, ids=lambda rule: rule.__name__)
+def test_each_rule_settles_a_batch_that_the_others_do_not(rule, monkeypatch):
+    batch, size = BY_RULE[rule.__name__]
+    shards = bm.split(batch, 2)
+    assert bm.batch_size(batch) == size
+    monkeypatch.setattr(list_rules, "RULES", [other for other in list_rules.RULES if other is not rule])
+    with pytest.raises((bm.BatchMoveWarning, AssertionError)):
+        assert_same(bm.split(batch, 2), shards)
+
+
+def test_each_rule_has_a_row_in_the_manual():
+    page = (ROOT / "docs/splitting.md").read_text().lower()
+    assert [rule for rule in list_rules.RULES if f"| {rule.__name__.replace('_', ' ')} |" not in page] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=6)
+@given(st.integers(0, 999), st.sampled_from([8, 16]), st.integers(1, 5))
+def test_law_an_epoch_through_one_mover_is_cut_by_sample_with_no_warning(family, seed, full, last):
+    collate, mover, numbers = FAMILIES[family], bm.Mover(), random.Random(seed)
+    for size in (full, last):
+        samples, half = [sample(numbers, n) for n in range(size)], (size + 1) // 2
+        wanted, batch = [collate(part) for part in (samples[:half], samples[half:]) if part], collate(samples)
+        assert mover.batch_size(batch) == size
+        assert_same(mover.split(batch, 2), wanted)
+        assert_same([mover.concat(mover.split(batch, 2)), mover.concat(wanted)], [batch, batch])
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 32])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: [t(n, 5), t(n, 5)],
+        lambda n: (t(n, 7), t(n, 9)),
+        lambda n: [t(n, 3, 4, 4), torch.arange(n), ("name",) * n],
+        lambda n: ({"ids": t(n, 2), "task": "a"}, {"ids": t(n, 3), "task": "b"}),
+        lambda n: [{"ids": t(n, 2), "modality": "text"}, {"ids": t(n, 3), "modality": "text"}],
+        lambda n: {"state": (t(n, 4), t(n, 4)), "y": t(n)},
+        lambda n: {"x": t(n, 2), "idx": torch.arange(n), "sample_index": torch.arange(n), "lengths": torch.ones(n)},
+    ],
+)
+def test_ordinary_batches_never_warn(make, size):
+    assert bm.batch_size(make(size)) == size
+    assert_same(bm.concat(bm.split(make(size), 2)), make(size))
+
+
+CHATS = [{"label": n, "turns": [{"text": f"question {n}"}, {"text": f"answer {n}"}]} for n in range(2)]
+IN_DOUBT = {
+    "stereo or two views": {"waves": [t(2, 30), t(2, 40)], "labels": t(2)},
+    "three images or three views": ([t(3, 4, 4), t(3, 4, 4) + 1, t(3, 4, 4) + 2], t(3)),
+    "many of one shape": [t(3, 4, 4) + n for n in range(8)],
+    "pairs or collated pairs": {"x": t(2), "pairs": [("q0", "a0"), ("q1", "a1")]},
+    "collated chats": default_collate(CHATS),
+    "a size": {"x": t(2), "size": (224, 192)},
+    "time-major": (t(7, 4), t(9, 4)),
+}
+
+
+@pytest.mark.parametrize("name", IN_DOUBT)
+def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
+    batch, mover = IN_DOUBT[name], bm.Mover()
+    with pytest.warns(bm.BatchMoveWarning, match="two ways") as warned:
+        shards, _ = mover.split(batch, 2), mover.split(batch, 2)
+    taken, other = (eval(rule) for rule in re.findall(r"dims=(\{.*?\})", str(warned[0].message)))
+    assert len(warned) == 1
+    assert_same(bm.split(batch, 2, dims=taken), shards)
+    with pytest.raises(AssertionError):
+        assert_same(bm.split(batch, 2, dims=other), shards)
+
+
+def test_counting_warns_only_if_the_size_is_in_doubt():
+    assert bm.batch_size(IN_DOUBT["stereo or two views"]) == 2
+    with pytest.warns(bm.BatchMoveWarning, match="8 sample"):
+        assert bm.batch_size(IN_DOUBT["many of one shape"]) == 3
+
+
+def test_a_stray_tensor_does_not_overrule_images_beside_prompts_in_silence():
+    with pytest.warns(bm.BatchMoveWarning, match="'images'"):
+        bm.batch_size(BY_RULE["beside_values"][0] | {"mean": t(3)})
+
+
+def test_a_mover_remembers_and_the_plain_functions_and_other_movers_do_not():
+    full, last, mover = [t(5), t(7), t(9)], [t(9), t(9)], bm.Mover()
+    assert [mover.batch_size(full), bm.batch_size(full), bm.batch_size(full, keep=[])] == [3, 3, 3]
+    assert mover.batch_size(last) == 2
+    assert [bm.batch_size(last), bm.batch_size(last, keep=[]), bm.Mover().batch_size(last)] == [9, 9, 9]
+    assert pickle.loads(pickle.dumps(mover)).batch_size(last) == 9
+
+
+def test_what_was_learnt_gives_way_to_a_batch_that_it_does_not_fit():
+    mover = bm.Mover()
+    assert mover.batch_size({"parts": [t(5), t(7), t(9)], "y": t(3)}) == 3
+    assert mover.batch_size({"parts": [t(6), t(6)], "y": t(6)}) == 6
+    assert mover.batch_size({"other": [t(4), t(4)]}) == 4
+
+
+@pytest.mark.parametrize("carry", [lambda shard: bm.move(shard, "meta"), copy.deepcopy])
+def test_copies_of_shards_are_not_joined_in_another_way_in_silence(carry):
+    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
+        bm.concat([carry(shard) for shard in bm.split([t(3), t(5)], 2)])
+
+
+def test_a_loaders_batches_of_one_tensor_are_joined():
+    assert_same(bm.concat([[part] for part in t(10).split(4)]), [t(10)])
+
+
+def test_concat_does_not_depend_on_other_splits():
+    batch = {"y": t(2), "rest": [["a", "b"]]}
+    shards = bm.split(batch, 2)
+    for _ in range(300):
+        bm.split({"y": t(2), "rest": [["c", "d"]]}, 2)
+    assert_same(bm.concat(shards), batch)
+
+
+def test_samples_that_lead_through_their_corpus_are_cut():
+    corpus = [Plain(vector=t(3), following=None)]
+    for _ in range(400):
+        corpus.insert(0, Plain(vector=t(3), following=corpus[0]))
+    assert bm.split(corpus[:4], 2) == [corpus[:2], corpus[2:4]]

@@ -1,0 +1,157 @@
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import batchmove as bm
+from batchmove import Ragged
+from tests.helpers import Plain, assert_same, t
+
+
+def rows(samples):
+    return torch.cat([t(count, 4) + 100 * number for number, count in samples])
+
+
+def counts(samples):
+    return torch.tensor([count for _, count in samples], dtype=torch.int32)
+
+
+def index(samples):
+    return torch.arange(len(samples)).repeat_interleave(counts(samples))
+
+
+def offsets(samples):
+    return torch.tensor([0, *itertools.accumulate(count for _, count in samples)], dtype=torch.int32)
+
+
+def words(samples):
+    return [f"{number}-{n}" for number, count in samples for n in range(count)]
+
+
+# For each layout, the flat parts of a batch, and their rules.
+LAYOUTS = {
+    "a float index": (lambda s: {"boxes": rows(s), "at": index(s).float()}, {"boxes": Ragged(index="at")}),
+    "an index in a list": (lambda s: {"words": words(s), "at": index(s).tolist()}, {"words": Ragged(index="at")}),
+    "arrays": (lambda s: {"boxes": rows(s).numpy(), "at": index(s).numpy()}, {"boxes": Ragged(index="at")}),
+    "a whole dict": (
+        lambda s: {"flat": {"boxes": rows(s), "text": words(s), "at": index(s)[:, None]}},
+        {"flat": Ragged(index="flat.at")},
+    ),
+    "lengths": (lambda s: {"boxes": rows(s), "n": counts(s)}, {"boxes": Ragged(lengths="n")}),
+    "lengths in a list": (lambda s: {"boxes": rows(s), "n": counts(s).tolist()}, {"boxes": Ragged(lengths="n")}),
+    "a grid": (
+        lambda s: {"patches": rows(s).repeat_interleave(2, 0), "grid": torch.stack([counts(s), counts(s) * 0 + 2], 1)},
+        {"patches": Ragged(lengths=lambda batch: batch["grid"].prod(-1))},
+    ),
+    "offsets": (lambda s: {"boxes": rows(s), "at": offsets(s)}, {"boxes": Ragged(offsets="at")}),
+    "offsets with no total": (lambda s: {"ids": rows(s)[:, 0], "at": offsets(s)[:-1]}, {"ids": Ragged(offsets="at")}),
+    "packed in one row": (lambda s: {"ids": rows(s)[None, :, 0], "at": offsets(s)}, {"ids": Ragged(offsets="at")}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=6), st.integers(1, 4))
+def test_law_a_shard_is_what_collating_its_samples_gives(layout, lengths, parts):
+    flat, dims = LAYOUTS[layout]
+    assume(layout != "packed in one row" or 1 not in lengths)  # the shape (1, 1) does not say which axis has the rows
+
+    def collate(samples):
+        return {"y": torch.tensor([number for number, _ in samples]), **flat(samples)}
+
+    samples = list(enumerate(lengths))
+    shards = bm.split(collate(samples), parts, dims=dims)
+    wanted = [collate([samples[number] for number in shard["y"]]) for shard in shards]
+    assert bm.batch_size(collate(samples), dims=dims) == len(samples)
+    assert_same(shards, wanted)
+    assert_same([bm.concat(wanted, dims=dims), bm.gather(wanted, "cpu", dims=dims)], [collate(samples)] * 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_flat_rows_alone_say_how_many_samples_there_are(layout):
+    flat, dims = LAYOUTS[layout]
+    samples = list(enumerate([2, 3, 1]))
+    assert bm.batch_size(flat(samples), dims=dims) == 3
+    assert_same(bm.split(flat(samples), [1, 2], dims=dims), [flat(samples[:1]), flat(samples[1:])])
+
+
+def test_an_index_need_not_be_sorted():
+    batch = {"y": t(3), "x": t(4), "names": list("abcd"), "at": torch.tensor([2, 0, 2, 1])}
+    shards = bm.split(batch, 2, dims=dict.fromkeys(["x", "names"], Ragged(index="at")))
+    assert [(s["x"].tolist(), s["names"], s["at"].tolist()) for s in shards] == [
+        ([1, 3], ["b", "d"], [0, 1]),
+        ([0, 2], ["a", "c"], [0, 0]),
+    ]
+
+
+def test_in_fields_the_path_starts_at_each_object(registry):
+    registry.register(Plain, bm.Fields("x", "n", dims={"x": Ragged(lengths="n")}))
+    batch = {"a": Plain(x=t(3), n=[1, 2]), "b": Plain(x=t(5), n=[4, 1])}
+    shards = bm.split(batch, 2, registry=registry)
+    assert_same(shards[1], {"a": Plain(x=t(3)[1:], n=[2]), "b": Plain(x=t(5)[4:], n=[1])})
+    assert_same(bm.concat(shards, registry=registry), batch)
+
+
+def test_counting_reads_no_values_where_another_part_tells():
+    batch = bm.move({"y": t(2), "x": t(5), "at": torch.tensor([0, 2, 5])}, "meta")
+    assert bm.batch_size(batch, dims={"x": Ragged(offsets="at")}) == 2
+
+
+def test_a_mover_with_a_function_pickles_and_gradients_flow():
+    mover = pickle.loads(pickle.dumps(bm.Mover(dims={"x": Ragged(lengths=lambda batch: batch["n"])})))
+    x = t(5).requires_grad_()
+    mover.split({"x": x, "n": np.array([2, 3])}, 2)[1]["x"].sum().backward()
+    assert x.grad.tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "rule", "cause"),
+    [
+        ([0, 1, 5], Ragged(index="key"), "goes up to 5, with 2 samples"),
+        ([0, 1], Ragged(index="key"), r"it has 2 rows, but its shape is \(3,\)"),
+        ([0, 0.5, 1], Ragged(index="key"), "whole numbers"),
+        ([-1, 4], Ragged(lengths="key"), "negative"),
+        ([1, 2, 3], Ragged(offsets="key"), "must start at 0"),
+        ([1, 2], Ragged(lengths="kye"), "no tensor or list at that path"),
+        ([1, 2], Ragged(lengths=lambda batch: 3), "gave a int"),
+    ],
+)
+def test_a_rule_that_does_not_fit_names_the_part(key, rule, cause):
+    with pytest.raises(bm.BatchMoveError, match=f"'x'.*{cause}"):
+        bm.split({"y": t(2), "x": t(3), "key": torch.tensor(key)}, 2, dims={"x": rule})
+
+
+@pytest.mark.parametrize("arguments", [{}, {"index": "a", "lengths": "b"}, {"index": t(2)}, {"offsets": len}])
+def test_it_takes_exactly_one_path(arguments):
+    with pytest.raises(bm.BatchMoveError, match="Ragged"):
+        Ragged(**arguments)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {"inputs": t(4, 9), "supervisions": {"sequence_idx": torch.arange(4)}},
+        {"img": t(4, 9), "boxes": t(4, 4), "batch_idx": torch.tensor([0.0, 0, 1, 3])},
+        {"y": t(4), "text": t(4), "offsets": torch.tensor([0, 2, 2, 3])},
+        {"x": t(4), "batch_idx": torch.arange(4, device="meta")},
+    ],
+)
+def test_an_index_with_no_rule_gets_a_warning_where_the_sizes_agree_by_chance(batch):
+    assert bm.batch_size(batch) == 4
+    with pytest.warns(bm.BatchMoveWarning, match=r"Ragged\((index|offsets)="):
+        bm.split(batch, 2)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {"x": t(4), "batch_idx": torch.tensor([70, 2, 9, 4])},
+        {"x": t(4), "offsets": torch.tensor([0, 1600, 3200, 4800])},
+        {"x": t(1, 4), "position_ids": torch.tensor([[0, 0, 0, 1]])},
+    ],
+)
+def test_a_name_alone_is_no_reason_to_warn(batch):
+    assert_same(bm.concat(bm.split(batch, 2)), batch)
