@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from batchmove._functions import split as split
     from batchmove._handlers.fields import Fields as Fields
     from batchmove._loaders.collate import PackedCollate as PackedCollate
+    from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
     from batchmove._loaders.torchtext import TorchtextLoader as TorchtextLoader
@@ -40,6 +41,7 @@ else:
         "BatchMoveError": "_core.errors",
         "BatchMoveWarning": "_core.errors",
         "DataParallel": "_parallel",
+        "DatasetLoader": "_loaders.dataset",
         "DistributedDataParallel": "_parallel",
         "Fields": "_handlers.fields",
         "Handler": "_core.handler",
