@@ -6,6 +6,7 @@ from typing import Any
 
 from batchmove.lightning import (
     _failure,
+    _host_batches,
     _logging,
     _precision,
     _prefetch,
@@ -27,6 +28,7 @@ FEATURES: list[Callable[[Run], None]] = [
     _logging.attach,
     _resume.attach,
     _sharding.attach,
+    _host_batches.attach,
     _prefetch.attach,
     _failure.attach,
 ]

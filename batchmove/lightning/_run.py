@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, warn
@@ -41,6 +42,7 @@ class Run:
         self.dtype: torch.dtype | None = None
         """What floating tensors are cast to, where no rule says otherwise."""
         self._undo = contextlib.ExitStack()
+        self._scopes = WeakIdKeyDictionary()
         self._casting_movers: dict[tuple[Mover, torch.dtype], Mover] = {}
         self._usable: dict[_compat.Needs, bool] = {}
         self._reported: set[str] = set()
@@ -104,9 +106,15 @@ class Run:
     def on_end(self, action: Callable[[], object]) -> None:
         self._undo.callback(action)
 
+    def stay_in(self, context: contextlib.AbstractContextManager[Any], owner: Any) -> None:
+        """Enter `context` for the rest of the run, or of `owner`'s life: a loader may last only an epoch."""
+        self._scopes.setdefault(owner, contextlib.ExitStack()).enter_context(context)
+
     def end(self) -> None:
         self.step = None
         self._undo.close()
+        while self._scopes:
+            self._scopes.popitem()[1].close()
 
     def setting(self, name: str) -> Any:
         return getattr(self.owners[0], name) or getattr(self.owners[-1], name)

@@ -11,7 +11,7 @@ from examples.graph_classifier import GraphClassifier, make_graphs
 from examples.text_classifier import Classifier
 from tests.accelerator.device import DEVICE, SIMULATED, costs
 from tests.accelerator.lightning_support import trainer
-from tests.helpers import QUIET, Frozen, Plain, assert_same, notes, t
+from tests.helpers import QUIET, Frozen, Plain, assert_same, bucket, notes, t, text_dataset
 from tests.lightning.recorder import STAGES, recorder, run_stage
 from tests.lightning.test_resume import saver, schedule
 from tests.loaders.resumable import LOADERS, identify
@@ -132,3 +132,13 @@ def test_prefetch_when_the_optimizer_asks_for_the_number_of_steps():
     source = Source()
     module = recorder(pl, lambda _, batch: source.drawn, prefetch_depth=2, configure_optimizers=schedule)
     assert run_stage(trainer(pl), "fit", module, source) == [3, 4, 5, 5, 5]
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.parametrize("wrap", [lambda iterator: iterator, bm.TorchtextLoader, bm.IterableLoader])
+def test_a_torchtext_iterators_own_device_does_not_defeat_keep(wrap, depth):
+    iterator = bucket(text_dataset(), device=DEVICE)
+    module = recorder(pl, prefetch_depth=depth, batch_mover=bm.Mover(keep=["text.1"]))
+    seen = run_stage(trainer(pl), "fit", module, loader := wrap(iterator))
+    assert {(batch.text[0].device, batch.text[1].is_cpu) for batch in seen} == {(DEVICE, True)}
+    assert next(iter(loader)).text[1].device == DEVICE
