@@ -5,10 +5,11 @@ own kernels are queued; then it makes the caller's stream wait for the oldest co
 """
 
 import collections
+import contextlib
 import copy
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
@@ -27,6 +28,7 @@ from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Portable
 
+_DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the last one knows best
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
 
@@ -196,7 +198,7 @@ class Prefetcher(Portable, SharedState):
         vars(self).update(state, _streams={}, _iterations=weakref.WeakSet())
 
     def _check_sharding(self) -> None:
-        if gives_all_to_all(self.loader):
+        if gives_all_to_all(self.loader, _DATA_RANKS[-1]()):
             warn(
                 "this Prefetcher wraps a DataLoader with no DistributedSampler, so every rank gets all the data. "
                 "Give it one; or, under Lightning, return the plain DataLoader and set the mixin's prefetch_depth."
@@ -270,6 +272,16 @@ def settings_of(prefetcher: Prefetcher) -> tuple[torch.device | None, Mover]:
     return prefetcher._device, prefetcher._mover
 
 
+@contextlib.contextmanager
+def data_ranks_from(count: Callable[[], int]) -> Iterator[None]:
+    """Let a trainer say how many ranks share the data, for the warning about a missing DistributedSampler."""
+    _DATA_RANKS.append(count)
+    try:
+        yield
+    finally:
+        _DATA_RANKS.remove(count)
+
+
 def stop(prefetcher: Prefetcher) -> None:
     """End its iterations, and free the batches that they have read ahead."""
     for iteration in list(prefetcher._iterations):
@@ -281,7 +293,7 @@ def is_resumable(loader: object) -> bool:
     return has_methods and not accelerate_loaders.only_seems_resumable(loader)
 
 
-def gives_all_to_all(loader: object) -> bool:
+def gives_all_to_all(loader: object, data_ranks: int) -> bool:
     if accelerate_loaders.is_prepared(loader):  # it shares out the batches, though not always by a sampler
         return False
-    return ranks.gives_everyone_everything(loader) and ranks.world().world_size > 1
+    return data_ranks > 1 and ranks.gives_everyone_everything(loader)

@@ -42,3 +42,15 @@ def run_stage(trainer, stage, module, loader=None, **options):
 
 
 STAGES = ["fit", "validate", "test", "predict"]
+
+
+def one_of_two_ranks(pl, rank=0):
+    """A strategy that has a data rank and no process group, as XLA's has."""
+
+    class Strategy(pl.strategies.ParallelStrategy):
+        root_device = torch.device("cpu")
+        distributed_sampler_kwargs = property(lambda self: {"rank": rank, "num_replicas": 2})
+        model_to_device = barrier = lambda *args, **kwargs: None
+        broadcast = reduce = lambda self, value, *args, **kwargs: value
+
+    return Strategy(parallel_devices=[Strategy.root_device])

@@ -12,7 +12,7 @@ import torch
 import batchmove as bm
 from batchmove.lightning import _compat
 from tests.helpers import t
-from tests.lightning.recorder import loader, recorder, trainer
+from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
 PUBLIC = {"trainer", "combined", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
 NAMES = sorted({step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")} - PUBLIC)
@@ -96,3 +96,11 @@ def test_the_installed_lightning_has_every_name(pl):
 
     trainer(pl).fit(module := recorder(pl, look), loader(t(1)))
     assert module.seen == [[]]
+
+
+@pytest.mark.parametrize("name", ["_accelerator_connector", "use_distributed_sampler"])
+def test_without_the_sampler_setting_the_check_for_a_hidden_dataloader_says_that_it_is_off(renamed, name):
+    pl = renamed(name)
+    with pytest.warns(bm.BatchMoveWarning) as caught:
+        trainer(pl, strategy=one_of_two_ranks(pl)).fit(recorder(pl), bm.Prefetcher(loader(t(1))))
+    assert sum(bool(re.search(rf"has no \S*{name}.*cannot check", str(warning.message))) for warning in caught) == 1
