@@ -7,12 +7,20 @@ from typing import Any
 import torch
 
 from batchmove._core.errors import Refusal
-from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Samples
+from batchmove._core.handler import FIRST_AXIS, Along, Bounds, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
+from batchmove._handlers.records import Record
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
 
 
-class Jagged(Splitter):
+class _WithCaches(Splitter):
+    """Opened by attribute, since torchrec's pytree nodes drop the lengths that it caches on the host."""
+
+    def __init__(self, inner: ExtendedHandler) -> None:
+        super().__init__(Record(inner.name, object))
+
+
+class Jagged(_WithCaches):
     """`JaggedTensor`: flat values, and a length for each sample."""
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
@@ -79,7 +87,7 @@ class KeyedJagged(Jagged):
         return new if like.length_per_key_or_none() is None else new.sync()
 
 
-class Keyed(Splitter):
+class Keyed(_WithCaches):
     """`KeyedTensor`: the features side by side in one matrix."""
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
