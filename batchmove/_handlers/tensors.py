@@ -34,6 +34,8 @@ class TensorRows(ExtendedHandler):
             return [relayout(coo.index_select(axis, torch.arange(a, b, device=obj.device)), obj) for a, b in spans]
         if tensor_subclasses.has_state(obj):
             return [tensor_subclasses.take(obj, a, b, axis) for a, b in spans]
+        if bounds[0] == 0 and bounds[-1] == obj.size(axis):
+            return obj.split_with_sizes([b - a for a, b in spans], axis)  # type: ignore[no-any-return]
         return [obj.narrow(axis, a, b - a) for a, b in spans]
 
     def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:

@@ -11,7 +11,7 @@ from batchmove._core.handler import Along
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes
-from batchmove._split import advice, checks, plain_dict
+from batchmove._split import advice, checks, shortcuts
 from batchmove._split.concat import Concat
 from batchmove._split.gather import Gather, Scattered
 from batchmove._split.lists import Reading
@@ -30,13 +30,13 @@ class SplitEngine:
         self._finder = SampleFinder(current, dims, ListMemory() if remembers else None)
 
     def batch_size(self, batch: Any) -> int:
-        size = self._plain_size(batch)
+        size = shortcuts.count(batch, not self._finder.has_seen_a_batch_of_samples) if self._is_plain() else None
         return _checked_size(batch, self._read(batch, "count")[1], "count") if size is None else size
 
     def split(self, batch: Any, parts: int | Sequence[int]) -> list[Any]:
-        if (size := self._plain_size(batch)) is not None:
+        if self._is_plain() and (size := shortcuts.size_to_split(batch)) is not None:
             sizes = shard_sizes(size, parts)
-            return [batch] if len(sizes) == 1 else plain_dict.split(batch, sizes)
+            return [batch] if len(sizes) == 1 else shortcuts.split(batch, sizes)
         tree, reading = self._read(batch, "split")
         return self._cut(tree, reading, shard_sizes(_checked_size(batch, reading, "split"), parts))[0]
 
@@ -71,10 +71,11 @@ class SplitEngine:
         pieces = Cut(tree, reading, lengths).run()
         return Concat(self._finder, self._pad, [lengths[n] for n in chosen]).run([pieces[n] for n in chosen])
 
-    def _plain_size(self, batch: Any) -> int | None:
-        routes = self._current.routes.opening
-        is_plain = self._finder.rule is None and routes[dict].inline is dict
-        return plain_dict.size_of(batch, routes.plain_tensor) if is_plain else None
+    def _is_plain(self) -> bool:
+        """Whether there is no rule, and no registration for a type that the shortcuts take for granted."""
+        routes = self._current.routes
+        are_stock = routes[dict].inline is dict and routes[list].inline is list and routes[tuple].inline is tuple
+        return are_stock and self._finder.rule is None and routes.plain_tensor is not None
 
     def _read(self, batch: Any, verb: str, axis: int = 0) -> tuple[Tree, Reading]:
         finder = self._finder

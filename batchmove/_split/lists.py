@@ -46,6 +46,8 @@ def read_lists(tree: Tree, known: Mapping[List, bool], size: int | None = None) 
     """`None` if no reading makes the sizes agree. `known` says of some lists whether they are per sample."""
     if tree.root is None:
         return Reading(frozenset([] if size is None else [size]))
+    if size is None and not tree.groups and tree.root.rows not in (None, MIXED) and not tree.lists:
+        return Reading(frozenset([tree.root.rows or 0]), is_confirmed=True)
     given = None if size is None else frozenset([size])
     fit = _Fit(tree, known)
     if fit.sizes[tree.root] is None and size is None:

@@ -21,6 +21,7 @@ class ListMemory:
 
     def __init__(self) -> None:
         self._lessons: dict[Hashable, _Lesson] = {}
+        self.knows_a_batch_of_samples = False
 
     def recall(self, tree: Tree) -> dict[List, bool]:
         outline, known = _outline(tree), {}
@@ -43,6 +44,7 @@ class ListMemory:
             if verdict.reason == KNOWN or could_be_either or not part.items:
                 continue
             is_certain = verdict.reason == ONLY_ONE_FITS and reading.is_confirmed and bool(part.parts)
+            self.knows_a_batch_of_samples |= verdict.per_sample and part is tree.top
             length = None if verdict.per_sample or is_certain else len(part.items)
             self._lessons[outline, _signature(part)] = _Lesson(verdict.per_sample, length)
 

@@ -30,6 +30,11 @@ class SampleFinder:
     def routes(self) -> Routes:
         return self._current.routes
 
+    @property
+    def has_seen_a_batch_of_samples(self) -> bool:
+        """Whether an earlier batch was itself a list of samples, so that a pair may be two of them."""
+        return self._memory is not None and self._memory.knows_a_batch_of_samples
+
     def scan(self, batch: Any, along: Along, verb: str) -> Tree:
         if self._unchecked:
             patterns, self._unchecked = self._unchecked, []

@@ -59,14 +59,13 @@ class _Scan:
         self._seen: dict[Any, Part] = {}
         self._ancestors: dict[int, Container] = {}
         self._at: Path = ()
+        self._outermost = _Context(along.axis, {})
 
     def run(self, rule: Rule | None, verb: str) -> Tree:
         tree = self._tree
         try:
             if rule is None or rule.axis is not None:
-                tree.root = self._visit(
-                    tree.batch, (), rule, self._scope(tree.batch, rule, _Context(self._along.axis, {}))
-                )
+                tree.root = self._visit(tree.batch, (), rule, self._scope(tree.batch, rule, self._outermost))
         except _TooDeep:
             raise too_deep(verb, self._at) from None
         except Exception as error:
@@ -78,7 +77,9 @@ class _Scan:
 
     def _scope(self, owner: Any, rule: Rule | None, context: _Context) -> _Context:
         """The context below `owner`, where the paths of the `Ragged` rules in `rule` start."""
-        raggeds = [pattern.value for pattern, _ in rule.cursors if isinstance(pattern.value, Ragged)] if rule else []
+        if rule is None:
+            return context
+        raggeds = [pattern.value for pattern, _ in rule.cursors if isinstance(pattern.value, Ragged)]
         groups = {ragged: RaggedGroup(ragged, owner) for ragged in raggeds}
         self._tree.groups += groups.values()
         return context._replace(groups=context.groups | groups) if groups else context
@@ -88,10 +89,15 @@ class _Scan:
         route = self._routes[type(obj)]
         if route is VALUE or route is SHARED:
             return None
+        if route is TENSOR and rule is None and context is self._outermost:
+            return self._tensor(obj, path)
         keyed = [context.groups[p.value] for p in rule.matched if p.option == "Ragged"] if rule else []
         context = _with_rule(context, rule, bool(keyed))
-        handler = TENSOR_ROWS if route in (TENSOR, ARRAY) else Closed() if route.kind is Kind.OPAQUE else route.handler
-        along = Along(context.axis, rule, self._along.joining, self._along.memo)
+        handler = TENSOR_ROWS if route is TENSOR or route is ARRAY else route.handler
+        handler = Closed() if route.kind is Kind.OPAQUE else handler
+        along = self._along
+        if rule is not None or context.axis != along.axis:
+            along = Along(context.axis, rule, along.joining, along.memo)
         if id(obj) in self._ancestors:
             loop = Loop(obj, path, handler, along)
             loop.target = self._ancestors[id(obj)]
@@ -106,6 +112,17 @@ class _Scan:
             for group in keyed:
                 group.key = part
         return self._seen[key]
+
+    def _tensor(self, tensor: Any, path: Path) -> Part | None:
+        """The quick way for a tensor that no rule touches. A batch may hold thousands."""
+        part = self._seen.get(id(tensor))
+        if part is None and tensor.ndim:
+            part = self._seen[id(tensor)] = Rows(tensor, path, TENSOR_ROWS, self._along)
+            if self._along.axis:
+                _check_axis(part)
+            part.rows = tensor.size(self._along.axis)
+            self._tree.parts.append(part)
+        return part
 
     def _leaf(self, found: Part, context: _Context, keyed: list[RaggedGroup]) -> Part | None:
         """The part for something that is cut without being opened."""

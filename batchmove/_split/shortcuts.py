@@ -1,4 +1,7 @@
-"""The commonest batch, a dict of ordinary tensors with one row per sample, is counted and cut without a tree."""
+"""The commonest batches are counted and cut without a tree, since a training loop does that on every step.
+
+A shortcut answers only where the tree could give no other answer and no warning. Otherwise it returns `None`.
+"""
 
 import functools
 from collections.abc import Hashable
@@ -8,16 +11,50 @@ import torch
 
 from batchmove._split import clues
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
-def size_of(batch: Any, plain_tensor: type[torch.Tensor] | None) -> int | None:
-    """The number of samples, or `None` if the batch is of any other kind."""
+
+def count(batch: Any, pairs_are_structure: bool) -> int | None:
+    """For dicts of tensors, scalars and names, and for a pair such as `[inputs, labels]`."""
+    kind = type(batch)
+    if kind is list or kind is tuple:
+        if len(batch) != 2 or not pairs_are_structure:
+            return None
+        if not all(type(item) is torch.Tensor or (type(item) is dict and _holds_only_tensors(item)) for item in batch):
+            return None
+    elif kind is not dict:
+        return None
+    sizes: set[int] = set()
+    if not _add_sizes(batch.values() if kind is dict else batch, sizes, 0) or len(sizes) != 1 or 1 in sizes:
+        return None  # with one row, it may be several sequences packed together
+    return sizes.pop()
+
+
+def _holds_only_tensors(record: dict[Any, Any]) -> bool:
+    return all(type(value) is torch.Tensor for value in record.values())
+
+
+def _add_sizes(values: Any, sizes: set[int], depth: int) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor and value.ndim:
+            sizes.add(value.size(0))
+        elif kind is list and sizes == {len(value)} and set(map(type, value)) == {str}:
+            continue
+        elif not (kind in _SCALARS or (kind is dict and depth < 4 and _add_sizes(value.values(), sizes, depth + 1))):
+            return False
+    return True
+
+
+def size_to_split(batch: Any) -> int | None:
+    """For a dict of dense tensors, none of which is there twice."""
     if type(batch) is not dict:
         return None
     sizes: set[int] = set()
     for value in batch.values():
-        if type(value) is not plain_tensor or value.layout is not torch.strided or value.is_nested or not value.ndim:
+        if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested or not value.ndim:
             return None
-        sizes.add(value.shape[0])
+        sizes.add(value.size(0))
     if len(sizes) != 1 or len(set(map(id, batch.values()))) < len(batch) or _needs_a_look(tuple(batch), 1 in sizes):
         return None
     return sizes.pop()

@@ -1,6 +1,5 @@
 """Cut a batch that has been read, at the same samples everywhere."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.paths import as_pattern, reraise
 from batchmove._split import checks, ragged, receipts
 from batchmove._split.lists import Reading
-from batchmove._split.tree import Container, Flat, Key, List, Loop, Part, Rows, Table, Tree, descend
+from batchmove._split.tree import Container, Flat, Key, List, Loop, Part, RaggedGroup, Rows, Table, Tree, descend
 
 Pieces = Sequence[Any] | None
 """What each shard gets of a part. `None` means that all of them share the original."""
@@ -45,7 +44,7 @@ class Cut:
         self._tree, self._reading, self._sizes = tree, reading, sizes
         self._bounds = [0, *itertools.accumulate(sizes)]
         self._whole = reading.size or 0
-        self._row_map = functools.cache(functools.partial(ragged.row_map, size=self._whole))
+        self._row_maps: dict[RaggedGroup, ragged.RowMap] = {}
         self._stand_ins = StandIns()
         self._done: dict[Part, Pieces] = {}
 
@@ -88,7 +87,9 @@ class Cut:
                 else [point_back(self._stand_ins, (part.target, n), part) for n in shards]
             )
         if isinstance(part, Flat | Key):
-            rows = self._row_map(part.group)
+            if part.group not in self._row_maps:
+                self._row_maps[part.group] = ragged.row_map(part.group, self._whole)
+            rows = self._row_maps[part.group]
             return ragged.cut(part, rows, self._bounds) if ragged.has_rows(part, rows) else None
         return None if isinstance(part, Table) and part.length != self._whole else self.take_rows(part)
 

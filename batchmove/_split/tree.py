@@ -1,5 +1,6 @@
 """The split tree: a batch as the parts that can be cut. Plain values and shared state are not in it."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,11 +103,11 @@ class Tree:
     """Every part once, children before their parents."""
     groups: list[RaggedGroup] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def lists(self) -> list[List]:
         return [part for part in self.parts if isinstance(part, List)]
 
-    @property
+    @functools.cached_property
     def top(self) -> Part | None:
         """The batch itself. In a wrapped module's call with one positional argument, that is the argument."""
         root = self.root
