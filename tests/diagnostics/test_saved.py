@@ -12,6 +12,7 @@ from hypothesis import given
 from torch_geometric.data import Batch
 
 import batchmove as bm
+from batchmove._core.paths import MAX_DEPTH
 from batchmove._diagnostics.saved import save_batch
 from tests.helpers import ROOT, Frozen, Pair, Plain, assert_same, graph, hetero_graph, t, text_batch
 from tests.strategies import batches
@@ -105,3 +106,65 @@ def test_a_bad_file_is_named(tmp_path, write, cause):
 
 def test_an_enormous_integer_does_not_spoil_the_file(tmp_path):
     assert bm.load_batch(saved([2**5000], tmp_path), trust=True) == [2**5000]
+
+
+def small_batch():
+    return {"x": t(40), "ids": ["a", "b"], "raw": b"bytes"}
+
+
+def test_a_changed_byte_anywhere_is_refused_or_harmless(tmp_path):
+    raw, refused = saved(small_batch(), tmp_path).read_bytes(), 0
+    for position in range(len(raw)):
+        (tmp_path / "bad.pt").write_bytes(raw[:position] + bytes([raw[position] ^ 0x11]) + raw[position + 1 :])
+        try:
+            assert_same(bm.load_batch(tmp_path / "bad.pt"), small_batch(), (position,))
+        except bm.BatchMoveError as error:
+            assert "damaged" in str(error) and "bad.pt" in str(error), position
+            refused += 1
+    assert refused > t(40).nbytes
+
+
+def test_a_file_that_is_cut_short_anywhere_is_called_damaged(tmp_path):
+    raw = saved(t(6000), tmp_path).read_bytes()
+    for length in [*range(0, len(raw), 97), *range(len(raw) - 120, len(raw))]:
+        (tmp_path / "cut.pt").write_bytes(raw[:length])
+        with pytest.raises(bm.BatchMoveError, match="is damaged: its end is missing"):
+            bm.load_batch(tmp_path / "cut.pt")
+
+
+@pytest.fixture
+def no_checksums():
+    torch.serialization.set_crc32_options(False)
+    yield
+    torch.serialization.set_crc32_options(True)
+
+
+def test_a_program_that_turns_checksums_off_still_gets_them_here(tmp_path, no_checksums):
+    path = saved(t(40), tmp_path)
+    assert not torch.serialization.get_crc32_options()
+    path.write_bytes(path.read_bytes().replace(bytes(t(40).numpy()), bytes((t(40) + 1).numpy())))
+    with pytest.raises(bm.BatchMoveError, match="damaged"):
+        bm.load_batch(path)
+
+
+def test_a_file_that_release_0_1_wrote_without_checksums_loads(tmp_path, no_checksums):
+    torch.save(torch.load(ROOT / "tests/fixtures/batch-v1.pt"), tmp_path / "batch.pt")
+    assert_same(bm.load_batch(tmp_path / "batch.pt"), of_every_kind())
+
+
+def test_cycles_and_the_deepest_nesting_are_saved(tmp_path):
+    ring = ([t(1)],)
+    ring[0].append(ring)
+    loaded = bm.load_batch(saved(ring, tmp_path))
+    assert loaded[0][1] is loaded
+    deep = t(2)
+    for _ in range(MAX_DEPTH):
+        deep = [deep]
+    assert "1 tensor" in bm.describe(bm.load_batch(saved(deep, tmp_path)))
+
+
+def test_what_is_no_file_is_named(tmp_path):
+    with pytest.raises(bm.BatchMoveError, match="Check the path"):
+        bm.load_batch(tmp_path)
+    with pytest.raises(bm.BatchMoveError, match="path of a file, not a int"):
+        bm.load_batch(3)
