@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import shutil
@@ -14,6 +15,7 @@ from typing import Any, Literal
 import batchmove
 from batchmove._core.paths import escape
 from batchmove._diagnostics import probes
+from batchmove._diagnostics.cures import INSTALL_TORCH, cure_for
 
 _LIBRARIES = {  # what to import, and the distribution that has it
     "torch": "torch",
@@ -24,7 +26,6 @@ _LIBRARIES = {  # what to import, and the distribution that has it
 }
 _OLDEST = {"torch": (2, 8), "pytorch-lightning": (2, 5), "lightning": (2, 5)}
 _TORCHTEXT_CURE = "pip install torchtext==0.6.0 six"
-_TORCH_CURE = "install a torch build that matches your driver and card, from https://pytorch.org/get-started"
 _TIMEOUT = 180
 
 
@@ -39,16 +40,18 @@ class Finding:
 def _probe(module: str) -> dict[str, Any]:
     command = [sys.executable, "-P", probes.__file__, module, json.dumps(sys.path)]
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT, stdin=subprocess.DEVNULL
-        )
-    except subprocess.TimeoutExpired:
-        return {"installed": True, "error": f"it did not finish importing in {_TIMEOUT} s"}
-    for line in done.stdout.splitlines():
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT, stdin=subprocess.DEVNULL)
+        how = f"signal {-done.returncode}" if done.returncode < 0 else f"exit code {done.returncode}"
+        output, ending = done.stdout, f"ends the process, with {how}"
+    except subprocess.TimeoutExpired as error:
+        output, ending = error.stdout or b"", f"did not finish in {_TIMEOUT} s"
+    found: dict[str, Any] = {}
+    for line in output.decode(errors="replace").splitlines():
         if line.startswith(probes.MARK):
-            return json.loads(line.removeprefix(probes.MARK))  # type: ignore[no-any-return]
-    how = f"signal {-done.returncode}" if done.returncode < 0 else f"exit code {done.returncode}"
-    return {"installed": True, "error": f"importing it ends the process, with {how}"}
+            found |= json.loads(line.removeprefix(probes.MARK))
+    if found.get("trying"):
+        found["devices"].append({"device": found["trying"], "error": f"trying it {ending}"})
+    return found or {"installed": True, "error": f"importing it {ending}"}
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -60,85 +63,96 @@ def _first_line(text: str) -> str:
 
 
 def _library(name: str, found: dict[str, Any]) -> Finding:
+    if not found["installed"] and name == "torch":
+        return Finding(name, "problem", "not installed", "pip install torch")
     if not found["installed"]:
-        return (
-            Finding(name, "problem", "not installed", "pip install torch")
-            if name == "torch"
-            else Finding(name, "absent", "not installed")
-        )
+        return Finding(name, "absent", "not installed")
     if "error" in found:
-        try:
-            version = f"{importlib.metadata.version(name)} "
-        except importlib.metadata.PackageNotFoundError:
-            version = ""
-        if name == "torchtext":
-            return Finding(
-                name,
-                "problem",
-                f"{version}cannot load beside this torch: {_first_line(found['error'])}",
-                _TORCHTEXT_CURE,
-            )
-        return Finding(
-            name,
-            "problem",
-            f"{version}cannot be imported: {_first_line(found['error'])}",
-            f"pip install --force-reinstall --no-deps {name}",
-        )
+        return _unimportable(name, _first_line(found["error"]))
     version = escape(found["version"])
     if name == "torchtext" and found["batch"] is None:
-        return Finding(
-            name, "problem", f"{version} has no Batch, Field or BucketIterator: 0.12 removed them", _TORCHTEXT_CURE
-        )
-    if name in _OLDEST and () < _numbers(version) < _OLDEST[name]:
+        detail = f"{version} has no Batch, Field or BucketIterator: 0.12 removed them"
+        return Finding(name, "problem", detail, _TORCHTEXT_CURE)
+    if name in _OLDEST and _numbers(version) and _numbers(version) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
-        return Finding(
-            name, "problem", f"{version} is older than {oldest}", f"pip install --upgrade '{name}>={oldest}'"
-        )
+        cure = f"pip install --upgrade '{name}>={oldest}'"
+        return Finding(name, "problem", f"{version} is older than {oldest}", cure)
     return Finding(name, "ok", f"{version}, with Batch in {found['batch']}" if name == "torchtext" else version)
 
 
-def _driver() -> tuple[str, str] | None:
-    """The NVIDIA driver's version and the newest CUDA that it runs, if there is one."""
+def _unimportable(name: str, error: str) -> Finding:
+    try:
+        version = f"{importlib.metadata.version(name)} "
+    except importlib.metadata.PackageNotFoundError:
+        version = ""
+    if name == "torchtext":
+        return Finding(name, "problem", f"{version}cannot load beside this torch: {error}", _TORCHTEXT_CURE)
+    cure = f"pip install --force-reinstall --no-deps {name}"
+    return Finding(name, "problem", f"{version}cannot be imported: {error}", cure)
+
+
+def _driver() -> tuple[str, str] | str | None:
+    """The NVIDIA driver's version and the newest CUDA that it runs; or why nvidia-smi fails; or `None` without it."""
     if shutil.which("nvidia-smi") is None:
         return None
     try:
-        text = subprocess.run(["nvidia-smi"], capture_output=True, text=True, errors="replace", timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    found = re.search(r"(?:Driver|KMD) Version: *([\d.]+).*?CUDA (?:UMD )?Version: *([\d.]+)", text)
-    return (found[1], found[2]) if found else None
+        done = subprocess.run(["nvidia-smi"], capture_output=True, text=True, errors="replace", timeout=30)
+    except subprocess.TimeoutExpired:
+        return "it did not finish in 30 s"
+    except OSError as error:
+        return str(error)
+    driver = re.search(r"(?:Driver|KMD) Version: *([\d.]+)", done.stdout)
+    cuda = re.search(r"CUDA (?:UMD )?Version: *([\d.]+)", done.stdout)
+    if done.returncode and not driver:
+        return _first_line(done.stdout.strip() or done.stderr) or f"exit code {done.returncode}"
+    return driver[1] if driver else "unknown", cuda[1] if cuda else "unknown"
 
 
-def _cuda(torch: dict[str, Any], driver: tuple[str, str] | None) -> Finding:
+def _cuda(torch: dict[str, Any], driver: tuple[str, str] | str | None) -> Finding:
+    """Whether torch's build and the driver fit. Each card gets a finding of its own."""
+    sees_a_card = any(device["device"].startswith("cuda") for device in torch["devices"])
+    if torch.get("rocm"):
+        return _rocm(torch["rocm"], sees_a_card, has_nvidia_driver=isinstance(driver, tuple))
     build = torch["cuda"]
-    works = any(device["device"].startswith("cuda") for device in torch["devices"])
-    built = f"torch is built for CUDA {build}" if build else "torch is built without CUDA"
-    if driver is None:
-        return Finding("CUDA", "ok", built) if works else Finding("CUDA", "absent", f"{built}; no NVIDIA driver found")
-    detail = f"{built}; driver {driver[0]} runs CUDA up to {driver[1]}"
-    if works:
+    detail = f"torch is built for CUDA {build}" if build else "torch is built without CUDA"
+    if isinstance(driver, str):
+        detail += f"; nvidia-smi fails: {driver}"
+    elif driver is not None:
+        detail += f"; driver {driver[0]} runs CUDA up to {driver[1]}"
+    if sees_a_card:
         return Finding("CUDA", "ok", detail)
-    if not build or _numbers(build)[0] > _numbers(driver[1])[0]:
-        return Finding(
-            "CUDA",
-            "problem",
-            f"{detail}, so the GPU cannot be used",
-            f"{_TORCH_CURE}{', or update the driver' * bool(build)}",
-        )
-    return Finding(
-        "CUDA",
-        "problem",
-        f"{detail}, but torch sees no GPU",
-        "check CUDA_VISIBLE_DEVICES, and that this process may use the GPU",
-    )
+    if isinstance(driver, str):
+        return Finding("CUDA", "problem", detail, cure_for(driver, "reboot, or reinstall the NVIDIA driver"))
+    if driver is not None and (not build or () < _numbers(driver[1])[:1] < _numbers(build)[:1]):
+        cure = f"{INSTALL_TORCH}, or update the driver" if build else INSTALL_TORCH
+        return Finding("CUDA", "problem", f"{detail}, so the GPU cannot be used", cure)
+    complaint = torch.get("complaint") or ""
+    if driver is None and not cure_for(complaint, ""):
+        return Finding("CUDA", "absent", f"{detail}; no NVIDIA driver found")
+    detail += f", but torch sees no GPU{': ' if complaint else ''}{_first_line(complaint)}"
+    cure = cure_for(complaint, "check CUDA_VISIBLE_DEVICES, and that this process may use the GPU")
+    return Finding("CUDA", "problem", detail, cure)
+
+
+def _rocm(build: str, sees_a_card: bool, has_nvidia_driver: bool) -> Finding:
+    detail = f"torch is built for ROCm {build}"
+    if sees_a_card:
+        return Finding("ROCm", "ok", detail)
+    if has_nvidia_driver:
+        return Finding("ROCm", "problem", f"{detail}, which is for AMD cards, but the card is NVIDIA's", INSTALL_TORCH)
+    if not os.path.exists("/dev/kfd"):
+        return Finding("ROCm", "absent", f"{detail}; no AMD driver found")
+    cure = "check HIP_VISIBLE_DEVICES, and that this user is in the render and video groups"
+    return Finding("ROCm", "problem", f"{detail}, but torch sees no GPU", cure)
 
 
 def _device(found: dict[str, Any], architectures: list[str]) -> Finding:
-    card = f"{found['name']}, compute capability {found['capability']}: " if "capability" in found else ""
+    card = f"{escape(found['name'])}, compute capability {found['capability']}: " if "capability" in found else ""
     if "error" not in found:
-        return Finding(found["device"], "ok", f"{card}copy and matrix product are right")
-    kernels = f" (this torch has kernels for {', '.join(architectures)})" if card else ""
-    return Finding(found["device"], "problem", f"{card}{_first_line(found['error'])}{kernels}", _TORCH_CURE)
+        return Finding(found["device"], "ok", f"{card}a copy, an addition and a matrix product are right")
+    cure = cure_for(found["error"], INSTALL_TORCH) if found["device"] != "cpu" else "reinstall torch"
+    kernels = f" (this torch has kernels for {', '.join(architectures)})" if card and INSTALL_TORCH in cure else ""
+    return Finding(found["device"], "problem", f"{card}{_first_line(found['error'])}{kernels}", cure)
 
 
 def examine() -> list[Finding]:
@@ -152,7 +166,7 @@ def examine() -> list[Finding]:
         findings += [_device(device, torch["architectures"]) for device in torch["devices"]]
     for name, found in results.items():
         finding = _library(name, found)
-        if finding.status == "problem" and "devices" not in torch:
+        if finding.status == "problem" and "error" in torch:
             finding.cure = "repair torch first"
         findings.append(finding)
     return findings

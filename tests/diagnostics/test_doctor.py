@@ -1,10 +1,12 @@
 import json
 import os
+import re
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchmove._diagnostics import doctor
+from batchmove._diagnostics import doctor, probes
 from tests.helpers import ROOT, run
 
 GONE = "raise ModuleNotFoundError('gone', name=__name__)"
@@ -60,3 +62,73 @@ def test_it_runs_even_if_torch_crashes(tmp_path):
 def test_the_cuda_build_against_the_driver(build, driver, device, status, words):
     finding = doctor._cuda({"cuda": build, "devices": [{"device": device}]}, driver)
     assert finding.status == status and words in f"{finding.detail} {finding.cure}"
+
+
+def test_a_device_on_which_only_torchs_own_kernels_fail_does_not_pass():
+    class NoKernels(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.add.Tensor:
+                raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+            return operator(*args, **kwargs or {})
+
+    with NoKernels():
+        assert "no kernel image" in probes._try_device(torch, "cpu")["error"]
+
+
+def test_a_device_that_ends_the_process_is_named_and_torch_is_not_blamed(tmp_path):
+    crashing = "import os, sys\nif 'torch' in sys.argv: __import__('torch').Tensor.__add__ = lambda *_: os.abort()"
+    output = examine(tmp_path, 1, torchtext=GONE, sitecustomize=crashing)
+    assert re.search(r"ok +torch ", output) and re.search(r"problem +cpu +trying it ends .* signal 6", output)
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        ("AcceleratorError: CUDA error: out of memory", "the card is full"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "is full"),
+        ("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable", "another process"),
+        ("AcceleratorError: CUDA error: no kernel image is available for execution on the device", "install a torch"),
+        ("RuntimeError: HIP error: invalid device function", "install a torch"),
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "reboot"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling `cublasSgemm`", "LD_LIBRARY_PATH"),
+    ],
+)
+def test_the_cure_for_a_card_follows_its_error(error, cure):
+    finding = doctor._device({"device": "cuda:0", "name": "A100", "capability": "8.0", "error": error}, ["sm_90"])
+    assert finding.status == "problem" and cure in finding.cure
+    assert ("sm_90" in finding.detail) == ("install a torch" in finding.cure) == ("install a torch" in cure)
+
+
+@pytest.mark.parametrize(
+    ("says", "code", "words"),
+    [
+        ("Failed to initialize NVML: Driver/library version mismatch", 18, "reboot"),
+        ("NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.", 9, "not running"),
+        ("Failed to initialize NVML: Insufficient Permissions", 4, "access"),
+        ("| NVIDIA-SMI 535.1  Driver Version: 535.1  CUDA Version: N/A |", 0, "CUDA_VISIBLE_DEVICES"),
+        ("| NVIDIA-SMI 470.1  Driver Version: 470.1  CUDA Version: 11.4 |", 0, "update the driver"),
+    ],
+)
+def test_what_nvidia_smi_says_decides_the_cure(tmp_path, monkeypatch, says, code, words):
+    (tool := tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "{says}"\nexit {code}\n')
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    finding = doctor._cuda({"cuda": "12.8", "devices": [{"device": "cpu"}]}, doctor._driver())
+    assert finding.status == "problem" and words in finding.cure
+    assert doctor._cuda({"cuda": "12.8", "devices": [{"device": "cuda:0"}]}, doctor._driver()).status == "ok"
+
+
+def test_torchs_own_reason_for_seeing_no_card_is_passed_on():
+    complaint = "CUDA initialization: Error 804: forward compatibility was attempted on non supported HW"
+    for driver in (None, ("550.1", "12.4")):
+        finding = doctor._cuda({"cuda": "12.4", "devices": [], "complaint": complaint}, driver)
+        assert finding.status == "problem" and "Error 804" in finding.detail and "reboot" in finding.cure
+
+
+@pytest.mark.parametrize(
+    ("device", "driver", "status"), [("cuda:0", None, "ok"), ("cpu", ("550.1", "12.4"), "problem")]
+)
+def test_a_rocm_build_is_named(monkeypatch, device, driver, status):
+    monkeypatch.setattr(torch.version, "hip", "6.4.0")
+    finding = doctor._cuda(probes._torch(torch) | {"devices": [{"device": device}]}, driver)
+    assert finding.status == status and "ROCm 6.4.0" in finding.detail and "without CUDA" not in finding.detail
