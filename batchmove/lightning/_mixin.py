@@ -1,6 +1,7 @@
 """`BatchMoveMixin`: the settings, and the two hooks by which Lightning's calls reach the run."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,12 +24,12 @@ class BatchMoveMixin(PortableModule):
     It must come before the Lightning class: `class Model(BatchMoveMixin, LightningModule)`.
 
     Attributes:
-        batch_mover: The rules for moving. A DataModule without any defers to the module's hook.
+        batch_mover: The rules: a `Mover`, or a dict of its options. A DataModule with none defers to the module.
         prefetch_depth: How many batches to copy ahead on a side stream; 0 for none.
         failed_batch_dir: Where to save a batch whose step raises.
     """
 
-    batch_mover: Mover | None = None
+    batch_mover: Mover | Mapping[str, Any] | None = None
     prefetch_depth: int = 0
     failed_batch_dir: str | os.PathLike[str] | None = None
 
