@@ -1,18 +1,19 @@
 """Give `self.log` the true size of the batch, which is a logged value's weight in its epoch's mean."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from batchmove._core.errors import BatchMoveError
+from batchmove._core.errors import BatchMoveError, warn
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run
 
-# The arguments of `LightningModule.log`, in their order, up to the one that we supply.
+# The arguments of `LightningModule.log` in their order, up to the one that we supply.
 _ARGUMENTS = (
     *("name", "value", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph"),
     *("sync_dist", "sync_dist_group", "add_dataloader_idx", "batch_size"),
@@ -20,26 +21,27 @@ _ARGUMENTS = (
 
 
 def attach(run: Run) -> None:
-    def log(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if (weight := weigh(dict(zip(_ARGUMENTS, args, strict=False), **kwargs))) is None:
-            original(*args, **kwargs)
-        elif len(args) < len(_ARGUMENTS):
-            original(*args, **kwargs | {"batch_size": weight})
-        else:
-            original(*args[: len(_ARGUMENTS) - 1], weight, *args[len(_ARGUMENTS) :], **kwargs)
+    weigh = torch.compiler.disable(_Weights(run).weigh)  # a compiled step must not trace the counting
+
+    def log(lightnings: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        weight = weigh(lightnings, args, kwargs)
+        if weight is not None and len(args) < len(_ARGUMENTS):
+            kwargs["batch_size"] = weight
+        elif weight is not None:
+            args = (*args[: len(_ARGUMENTS) - 1], weight, *args[len(_ARGUMENTS) :])
+        lightnings(*args, **kwargs)
 
     def wrap_the_others() -> None:
-        """What logs without passing through the mixin's own `log`."""
-        for module in run.module.modules():
-            if isinstance(module, package.LightningModule) and module is not run.owners[-1]:
-                run.wrap(module, "log", log)
-        for callback in run.trainer.callbacks if run.module is not run.owners[-1] else ():
-            if hasattr(callback, "log"):
-                run.wrap(callback, "log", log)
+        """What logs without the mixin's own `log`: a nested module, or any module if only the DataModule has it."""
+        base = _compat.package_of(run.trainer).LightningModule
+        loggers = [module for module in run.module.modules() if isinstance(module, base)]
+        if run.module is not run.owners[-1]:
+            loggers += [callback for callback in run.trainer.callbacks if hasattr(callback, "log")]
+        for logger in loggers:
+            if logger is not run.owners[-1]:
+                run.wrap(logger, "log", log)
 
-    package = _compat.package_of(run.trainer)
-    weigh = torch.compiler.disable(_Weights(run).weigh)  # a compiled step must not trace the counting
-    run.wrap(run, "log", lambda original, *args, **kwargs: log(*args, **kwargs))
+    run.wrap(run, "log", lambda plain, /, *args, **kwargs: log(*args, **kwargs))
     run.after_setup(wrap_the_others)
 
 
@@ -48,31 +50,37 @@ class _Weights:
         self._run, self._finds_parts = run, run.can(_compat.SEVERAL_LOADERS)
         # Such a step draws its own batches, and Lightning insists on being told their size.
         self._draws_itself = "dataloader_iter" in inspect.signature(run.module.training_step).parameters
+        self._takes_batch_size = functools.cache(_takes_batch_size)
+        self._has_warned = False
 
-    def weigh(self, arguments: Mapping[str, Any]) -> int | torch.Tensor | None:
+    def weigh(self, log: Callable[..., None], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """The `batch_size` for a call of `log`, or `None` to leave the call as it is."""
-        if not self._is_averaged(arguments):
+        arguments = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
+        if not self._is_averaged(arguments) or not self._takes_batch_size(getattr(log, "__func__", log)):
             return None
-        weight: int | torch.Tensor | None = arguments.get("batch_size")
-        if weight is None:
+        weight = arguments.get("batch_size")
+        if weight is None and not (self._draws_itself and self._run.trainer.training):
             weight = self._size()
-        if isinstance(weight, int) and arguments.get("sync_dist"):
+        if weight is not None and arguments.get("sync_dist"):
             # Lightning averages the ranks' counts, and would round an integer mean down. A Python float would
             # not do: it takes the default dtype, which is bfloat16 under bf16-true.
-            return torch.tensor(weight, dtype=torch.float32)
+            return torch.as_tensor(weight, dtype=torch.float32)
         return weight
 
     def _is_averaged(self, arguments: Mapping[str, Any]) -> bool:
-        """Whether the value goes into a mean over the epoch. In training, Lightning keeps none unless asked."""
+        """Whether the value goes into a mean over the epoch. In a training step, Lightning keeps none unless asked."""
         on_epoch, reduction = arguments.get("on_epoch"), arguments.get("reduce_fx", "mean")
+        if on_epoch is None:
+            on_epoch = not self._run.trainer.training
+        if not on_epoch:
+            return False
         is_mean = reduction.lower() in ("mean", "avg") if isinstance(reduction, str) else reduction is torch.mean
-        is_metric = isinstance(arguments.get("value"), torch.nn.Module)  # torchmetrics does its own averaging
-        return is_mean and not is_metric and bool(not self._run.trainer.training if on_epoch is None else on_epoch)
+        return is_mean and not isinstance(arguments.get("value"), torch.nn.Module)  # a Metric averages by itself
 
-    def _size(self) -> int | None:
+    def _size(self) -> int:
         step = self._run.step
-        if step is None or step.batch is None or (self._draws_itself and self._run.trainer.training):
-            return None
+        if step is None or step.batch is None:
+            return 1
         if step.size is None:
             step.size = self._count(step.batch)
         return step.size
@@ -80,8 +88,15 @@ class _Weights:
     def _count(self, batch: Any) -> int:
         try:
             return self._run.rules().splitting.batch_size(self._first_part(batch))
-        except BatchMoveError:
-            return int(_compat.package_of(self._run.trainer).utilities.data.extract_batch_size(batch))
+        except BatchMoveError as refusal:
+            guess: int = _compat.package_of(self._run.trainer).utilities.data.extract_batch_size(batch)
+            if not self._has_warned and _lightning_feels_sure(batch):
+                self._has_warned = True
+                warn(
+                    f"self.log weighs this batch by Lightning's guess of {guess}, which may be wrong: {refusal}\n"
+                    "Put such a rule in batch_mover, or pass batch_size to self.log."
+                )
+            return guess
 
     def _first_part(self, batch: Any) -> Any:
         """Of a batch from several loaders, the first one's part, at the same path so that the patterns still fit."""
@@ -90,3 +105,26 @@ class _Weights:
                 if (part := functools.reduce(lambda inner, key: inner[key], path, batch)) is not None:
                     return functools.reduce(lambda inner, key: {key: inner}, reversed(path), part)
         return batch
+
+
+def _takes_batch_size(log: Callable[..., None]) -> bool:
+    """A base class of the user's may have given `log` another meaning."""
+    parameters = inspect.signature(log).parameters.values()
+    return any(parameter.name == "batch_size" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _lightning_feels_sure(batch: Any) -> bool:
+    """Whether it guesses from rows without a word. It warns itself if the tensors that it finds differ in length."""
+    lengths = {tensor.shape[:1] for tensor in _tensors_that_lightning_finds(batch)}
+    return len({length or (1,) for length in lengths}) == 1 and lengths != {()}
+
+
+def _tensors_that_lightning_finds(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        yield batch
+    elif isinstance(batch, Iterable) and not isinstance(batch, str):
+        for member in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors_that_lightning_finds(member)
+    elif dataclasses.is_dataclass(batch):
+        for field in dataclasses.fields(batch):
+            yield from _tensors_that_lightning_finds(getattr(batch, field.name))
