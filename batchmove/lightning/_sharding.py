@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
 from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.iterable import IterableEngine
+from batchmove._loaders.iterable_engine import IterableEngine
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import data_ranks_from, gives_all_to_all, innermost
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
