@@ -137,6 +137,13 @@ def _rebuilt(cls: type[Mover], options: dict[str, Any]) -> Mover:
     return mover
 
 
+# A Mover among a module's hyperparameters goes into its checkpoints, which torch loads with `weights_only=True`.
+torch.serialization.add_safe_globals([Mover, Ragged, _rebuilt])
+torch.serialization.add_safe_globals(
+    [(Mover, "batchmove._ops.mover.Mover"), (_rebuilt, "batchmove._ops.mover._rebuilt")]
+)
+
+
 def _listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping | torch.Tensor) or not isinstance(values, Iterable):
         raise UsageError(f"{name} must be a list, not a {type_name(values)}.")
