@@ -134,6 +134,8 @@ def _value_lists(tree: Tree, sizes: Sizes) -> list[List]:
 class _Planner:
     def __init__(self, size: int, sizes: Sizes, clues: list[Clue], usual: int) -> None:
         self._size, self._sizes, self._is_usual = size, sizes, size == usual
+        self._has_a_vector = any(len(part.shape or (0,)) == 1 for part, rows in sizes.items() if rows == size)
+        """Labels or lengths have only the samples' axis, so they vouch for the size."""
         self._clues = [clue for clue in clues if size in clue.sizes and (clue.total != size or clue.kind == "offsets")]
         self._keys = {clue.part: clue for clue in self._clues if clue.kind != "lengths"}
 
@@ -164,7 +166,7 @@ class _Planner:
             plan.ragged[part] = clue
         elif _FLAT.search(name):
             plan.is_complete = False
-        elif shape[1:2] == (self._size,) and self._size > 1 and (self._is_usual or len(shape) <= 3):
+        elif shape[1:2] == (self._size,) and self._size > 1 and (self._is_usual or self._has_a_vector):
             plan.axes[part] = 1
         elif self._is_usual and _has_a_shared_shape(part, name):
             plan.shared.append(part)
@@ -177,8 +179,12 @@ class _Planner:
         open_ended = [c for c in self._clues if c.total is None and len(shape) == 1 and shape[0] >= int(c.part.obj[-1])]
         words = set(re.split(r"[._]", dotted(part.path)))
 
-        def nearness(clue: Clue) -> tuple[int, bool]:
-            return len(words & set(re.split(r"[._]", dotted(clue.part.path)))), clue.kind != "lengths"
+        def nearness(clue: Clue) -> tuple[bool, int, bool]:
+            return (
+                "lambda" not in clue.source,
+                len(words & set(re.split(r"[._]", dotted(clue.part.path)))),
+                clue.kind != "lengths",
+            )
 
         return max(fitting or open_ended, key=nearness, default=None)
 

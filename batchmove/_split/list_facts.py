@@ -164,8 +164,13 @@ def _value_kind(value: Any) -> type:
 
 
 def _plain_values(item: Part) -> Iterator[tuple[Any, Any]]:
-    """The numbers and strings in a record, or in a record in it."""
-    for part in descend(item, lambda inner: len(inner.path) <= len(item.path)):
+    """The numbers and strings in a record, or in the records in it, such as a sentence's tokens."""
+
+    def enter(inner: Container) -> bool:
+        may_be_per_row = inner is not item and isinstance(inner, List) and len(inner.items) == item.rows
+        return len(inner.path) < len(item.path) + 2 and not may_be_per_row
+
+    for part in descend(item, enter):
         if isinstance(part, Container) and (part is item or not isinstance(part, List)):
             for key, value in part.children.items():
                 if isinstance(value, torch.Tensor) and not value.ndim:

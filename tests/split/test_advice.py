@@ -83,6 +83,7 @@ def test_following_the_advice_gives_right_shards(name):
     [
         {"img": t(4, 3, 8, 8), "boxes": t(9, 4)},
         {"img": t(1, 3, 8, 8), "y": t(1), "objects": t(9, 5)},
+        {"ids": t(4, 7), "mask": t(4, 7), "pixel_values": t(7, 3, 8, 8)},
         {"ids": t(4, 5), "pixel_values": t(7, 3, 8, 8)},
         {"y": t(4), "x": t(9, 2), "batch": index(SAMPLES), "edge_index": torch.zeros(2, 11).long()},
         {"y": t(4), object(): t(9, 9)},

@@ -149,3 +149,8 @@ def test_samples_that_lead_through_their_corpus_are_cut():
     for _ in range(400):
         corpus.insert(0, Plain(vector=t(3), following=corpus[0]))
     assert bm.split(corpus[:4], 2) == [corpus[:2], corpus[2:4]]
+
+
+def test_sentences_whose_tokens_have_vectors_of_one_width_are_samples():
+    batch = [Plain(tokens=[Plain(form=word, vector=t(6)) for word in text.split()]) for text in ("a b", "c d", "e f")]
+    assert bm.split(batch, 3) == [[sentence] for sentence in batch]
