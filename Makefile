@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
+WILD_VENV ?= .venv-wild
 
-.PHONY: demo test test-cuda lint bench
+.PHONY: demo test test-cuda test-wild lint bench
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/text_classifier.py $(ARGS)
@@ -17,19 +18,27 @@ test: lint
 test-cuda: $(CUDA_VENV)/cuda.installed
 	$(CUDA_VENV)/bin/python -m tests.drycuda -m pytest -q -n 2 --dist loadfile tests/cuda tests/accelerator
 
+# Batches that real libraries collate. See tools/install-wild for what it needs.
+test-wild: $(WILD_VENV)/wild.installed
+	LD_LIBRARY_PATH=$(abspath $(WILD_VENV))/conda/libstdcxx/lib $(WILD_VENV)/bin/python -m pytest -q tests/wild
+
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.installed
-	set -e; for name in correctness move split loader collate step; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in correctness move own_to split loader collate step; do $(BIN)/python benchmarks/$$name.py; done
 
 $(VENV)/bin/python $(CUDA_VENV)/bin/python: %/bin/python:
 	$(PYTHON) -m venv $*
 
-$(VENV)/%.installed: pyproject.toml $(wildcard requirements-*.txt) | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml requirements-demo.txt requirements-dev.txt requirements-test.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r requirements-$*.txt -e .
+	touch $@
+
+$(WILD_VENV)/wild.installed: requirements-wild.txt tools/install-wild $(VENV)/dev.installed
+	tools/install-wild $(WILD_VENV) $(BIN)/python
 	touch $@
 
 $(CUDA_VENV)/cuda.installed: pyproject.toml requirements-cuda.txt requirements-test.txt | $(CUDA_VENV)/bin/python

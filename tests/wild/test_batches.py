@@ -1,0 +1,38 @@
+"""Every operation is right on every real batch, except as listed. None is wrong in silence."""
+
+import pytest
+
+from tests.wild.case import CASES
+from tests.wild.isolation import isolated, prepare
+
+FLAT_ROWS = {"size": "refused", "split": "refused", "concat": "refused"}  # and the advice must then be right
+NEEDS_A_HANDLER = {"split": "refused", "advice": "refused", "concat": "refused"}
+EXPECTED = {
+    "hf_flattening": {"size": "warned", "split": "unsplit", "concat": "refused"},
+    "hf_flattening_cu_seq_lens": FLAT_ROWS,
+    "hf_images_not_one_each": FLAT_ROWS | NEEDS_A_HANDLER,
+    "hf_qwen_vl_grid": FLAT_ROWS,
+    "kornia_poses": dict.fromkeys(["meta", "sim", "prefetch", "split", "concat"], "warned"),
+    "lhotse_asr": {"split": "warned", "concat": "warned"},
+    "lhotse_several_supervisions": FLAT_ROWS,
+    "pyg_link_sampling": {"split": "refused", "advice": "refused"},
+    "pyg_node_sampling": {"split": "refused", "advice": "refused"},
+    "schnetpack_atoms": FLAT_ROWS | NEEDS_A_HANDLER,
+    "speechbrain_padded": NEEDS_A_HANDLER,
+    "ultralytics_as_many_boxes_as_images": {"split": "warned", "concat": "refused"},
+    "ultralytics_flat": FLAT_ROWS,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _prepared():
+    prepare()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_real_batch(name):
+    row = isolated(name, 4, None)
+    assert "skipped" not in row
+    ours = {operation: result for operation, result in row["results"].items() if not operation.startswith("L.")}
+    found = {operation: verdict for operation, (verdict, _) in ours.items() if verdict not in ("ok", "n/a", "")}
+    assert found == EXPECTED.get(name, {}), ours
