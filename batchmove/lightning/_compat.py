@@ -54,6 +54,7 @@ RESUMING = Needs(
         "trainer.fit_loop._load_combined_loader_states",
         "trainer.fit_loop.setup_data",
         "trainer.fit_loop.restarting",
+        "trainer.fit_loop._restarting",
         "trainer.fit_loop.on_iteration_done",
         "trainer.fit_loop.epoch_progress.current.ready",
         "trainer.fit_loop.epoch_progress.current.processed",
@@ -135,6 +136,8 @@ def combined_loader(trainer: Any) -> Any:
 
 LOAD_LOADER_STATES = "_load_combined_loader_states"
 """The fit loop's method that gives new training loaders the checkpoint's states."""
+SAVED_LOADER_STATES = "combined_loader"
+"""Where the fit loop keeps them in its part of a checkpoint."""
 
 
 def train_loaders(trainer: Any) -> Any:
@@ -153,6 +156,10 @@ def start_train_loaders_again(trainer: Any) -> None:
     """Load the checkpoint's loader states, and begin a new iteration."""
     trainer.fit_loop._load_combined_loader_states()
     iter(trainer.fit_loop._data_fetcher)
+
+
+def insist_on_restart(trainer: Any) -> None:
+    trainer.fit_loop._restarting = True
 
 
 def forget_restart(trainer: Any) -> None:

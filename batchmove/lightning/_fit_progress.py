@@ -57,7 +57,7 @@ def go_to(fit_loop: Any, place: Place) -> None:
         batches.reset_on_run()
     # An interrupted validation starts over, and Lightning would stop it early by the batches that it had counted.
     fit_loop.epoch_loop.val_loop.batch_progress.reset_on_run()
-    fit_loop.restarting = True
+    fit_loop.restarting = True  # Lightning works it out again from the counters
 
 
 def set_steps_done(fit_loop: Any, done: int) -> None:

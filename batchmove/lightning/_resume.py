@@ -51,6 +51,7 @@ class _Fit:
         run.wrap(self._loop, "run", self._fit)
         run.wrap(self._loop, "setup_data", self._set_up)
         run.wrap(self._loop, _compat.LOAD_LOADER_STATES, self._load_states)
+        run.wrap(self._loop, "on_save_checkpoint", self._save)
         run.on_end(self._release)
 
     def batches_trained(self) -> int:
@@ -67,9 +68,16 @@ class _Fit:
             return self._is_setting_up
         return bool(steps.started > steps.processed if self._step_draws else steps.ready == self._before_step[0])
 
+    def _positions_to_load(self) -> list[Mapping[str, Any]]:
+        return list(filter(None, map(saved_position, _compat.loader_states_to_load(self._trainer))))
+
+    def _save(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A resumed job may stop again before its loaders have been given their states, as in the sanity check."""
+        waiting = _compat.loader_states_to_load(self._trainer) if self._positions_to_load() else None
+        return original() | ({_compat.SAVED_LOADER_STATES: list(waiting)} if waiting else {})
+
     def _fit(self, original: Callable[[], None]) -> None:
-        positions = list(filter(None, map(saved_position, _compat.loader_states_to_load(self._trainer))))
-        if positions:
+        if positions := self._positions_to_load():
             self._rewind(positions)
         if self._trainer.ckpt_path is not None or not self._followed:
             self._start_loaders()
@@ -140,7 +148,8 @@ class _Fit:
             self._run.wrap(self._loop.epoch_loop, "advance", self._step)
 
     def _load_or_move_on(self, load: Callable[[], None], place: Place) -> Place:
-        """Once Lightning has counted an epoch it lets the next one have other data, as for fine-tuning."""
+        """After an epoch that it has counted, Lightning lets a fit go on with other data, as for fine-tuning."""
+        _compat.insist_on_restart(self._trainer)  # between epochs too, since the states hold the seeds
         try:
             load()
         except RuntimeError as error:
