@@ -50,14 +50,14 @@ class Ranks(NamedTuple):
         self.share_failure(None)
         return self.exchange(result)
 
-    def share_failure(self, error: Exception | None) -> None:
+    def share_failure(self, error: Exception | None, what: str = "the loader") -> None:
         """If any rank has an error, raise it there, and name it on the others."""
         messages = self.exchange(None if error is None else f"{type_name(error)}: {error}")
         if error is not None:
             raise error
         for rank, message in enumerate(messages):
             if message is not None:
-                raise BatchMoveError(f"the loader of rank {rank} failed: {message}")
+                raise BatchMoveError(f"{what} failed on rank {rank}: {message}")
 
     def tally(self, *flags: bool) -> list[int]:
         """For each flag, on how many ranks it is set."""
@@ -126,11 +126,8 @@ class Placement:
         elif self._rank is not None and self._world_size is not None:
             rank, size = self._rank, self._world_size
         elif given in ((None, None), (0, None), (None, 1)):
-            if not quiet and given == (None, None) and os.environ.get("WORLD_SIZE", "1") != "1":
-                warn(
-                    "WORLD_SIZE is set, but there is no process group, so this process gets all the data. "
-                    "Call torch.distributed.init_process_group first, or pass rank and world_size."
-                )
+            if not quiet and given == (None, None):
+                _warn_if_one_of_several()
             return ALONE
         else:
             raise UsageError("there is no process group to ask, so pass both rank and world_size, or neither.")
@@ -142,6 +139,19 @@ class Placement:
         if self._group is None or not dist.is_initialized() or self._group is dist.group.WORLD:
             return Placement, (self._rank, self._world_size, None)
         return Placement, (*self.find()[:2], None)  # a process group cannot be pickled, but our place in it can
+
+
+def _warn_if_one_of_several() -> None:
+    if os.environ.get("PJRT_LOCAL_PROCESS_COUNT", "1") != "1":  # torch_xla sets it in each process that it starts
+        warn(
+            "under XLA there is no process group, so this process gets all the data. Pass rank and world_size, or "
+            "under Lightning use BatchMoveMixin."
+        )
+    elif os.environ.get("WORLD_SIZE", "1") != "1":
+        warn(
+            "WORLD_SIZE is set, but there is no process group, so this process gets all the data. "
+            "Call torch.distributed.init_process_group first, or pass rank and world_size."
+        )
 
 
 def gives_everyone_everything(loader: object) -> bool:

@@ -1,6 +1,7 @@
 """Run by test_distributed.py on two ranks. It checks for itself."""
 
 import collections
+import contextlib
 import pickle
 
 import numpy as np
@@ -86,6 +87,20 @@ with pytest.raises(bm.BatchMoveError, match="number of samples"):
     list(bm.DatasetLoader(range(9 + rank), 2))
 with pytest.raises(bm.BatchMoveError, match="row 0"):
     list(bm.DatasetLoader(range(9), 2, lengths=lambda row: -rank))
+words = ["w" * (1 + row * 7 % 5) + str(row) for row in range(11)]
+for count in (11, 1):
+    loader = bm.DatasetLoader(words[:count], 2, lengths=len, shuffle=True)
+    with contextlib.nullcontext() if count > 1 else pytest.warns(bm.BatchMoveWarning, match="repeated"):
+        outputs = [Frozen(torch.tensor(list(map(len, batch))), list(batch)) for batch in loader]
+    for dst in (None, 1):
+        result = bm.collect(outputs, loader, dst=dst)
+        assert result is None if (dst, rank) == (1, 0) else result.y == words[:count]
+        assert result is None or result.x.tolist() == list(map(len, result.y))
+with pytest.raises(bm.BatchMoveError, match="given 0 output"):
+    bm.collect(outputs[rank:], loader)
+(loader := bm.DatasetLoader(range(20), 2, shuffle=True)).set_epoch(rank)
+with pytest.raises(bm.BatchMoveError, match="different epochs"):
+    bm.collect(list(loader), loader)
 for wrap in (bm.IterableLoader, bm.Prefetcher):
     with pytest.warns(bm.BatchMoveWarning, match="all the data"):
         list(wrap(DataLoader(range(4))))

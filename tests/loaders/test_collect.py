@@ -1,0 +1,69 @@
+"""On one rank. tests/scripts has the several ranks."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
+
+import batchmove as bm
+from tests.helpers import Frozen, assert_same, bucket, graph, t, text_dataset
+
+OUTPUTS = {
+    "tensor": lambda rows: t(11, 2)[rows],
+    "array": lambda rows: np.array(rows),
+    "strings": lambda rows: [f"s{row}" for row in rows],
+    "token lists": lambda rows: [list(range(row % 3)) for row in rows],
+    "records": lambda rows: [{"row": row, "label": f"l{row}"} for row in rows],
+    "tuple": lambda rows: (t(11, 2)[rows], torch.tensor(rows)),
+    "dict": lambda rows: default_collate([{"x": t(2) + row, "name": f"s{row}"} for row in rows]),
+    "dataclass": lambda rows: Frozen(torch.tensor(rows), [f"s{row}" for row in rows]),
+}
+
+
+@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize("batch_size", [1, 2, 3, 11])
+def test_it_gives_what_one_step_over_the_whole_dataset_would(kind, batch_size):
+    loader = bm.DatasetLoader(range(11), batch_size, shuffle=True)
+    outputs = [OUTPUTS[kind](batch.tolist()) for batch in loader]
+    assert_same(bm.collect(outputs, loader), OUTPUTS[kind](list(range(11))))
+
+
+def test_graphs():
+    dataset = [graph(nodes) for nodes in range(2, 9)]
+    loader = bm.DatasetLoader(dataset, 3, shuffle=True)
+    assert_same(bm.collect(list(loader), loader), next(iter(bm.DatasetLoader(dataset, 7))))
+
+
+def test_time_major_outputs_of_a_torchtext_loader_are_padded():
+    dataset = text_dataset()
+    loader = bm.TorchtextLoader(bucket(dataset))
+    result = bm.collect(({"ids": batch.text[0]} for batch in bm.Prefetcher(loader)), loader, dims={"ids": 1}, pad=1)
+    ids = [torch.tensor([dataset.fields["text"].vocab.stoi[word] for word in example.text]) for example in dataset]
+    assert_same(result, {"ids": pad_sequence(ids, padding_value=1)})
+
+
+def test_the_result_holds_no_graph():
+    loader, weight = bm.DatasetLoader(range(4), 4), torch.ones(1, requires_grad=True)
+    assert not bm.collect([batch * weight for batch in loader], bm.Prefetcher(loader)).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loader", "options", "cause"),
+    [
+        ([t(2)], bm.DatasetLoader(range(4), 2), {}, "given 1 output.*has 2 step"),
+        ([t(2), t(3)], bm.DatasetLoader(range(4), 2), {}, "3"),
+        ([t(1), t(3)], bm.DatasetLoader(range(4), 2), {}, "stands for 2 samples"),
+        ([1.0, 2.0], bm.DatasetLoader(range(4), 2), {}, "sample"),
+        ([{"loss": torch.tensor(1.0)}] * 2, bm.DatasetLoader(range(4), 2), {}, "sample"),
+        ([None, None], bm.DatasetLoader(range(4), 2), {}, "sample"),
+        (t(4), bm.DatasetLoader(range(4), 2), {}, "must be a list"),
+        ([], bm.DatasetLoader([], 2), {}, "nothing to collect"),
+        ([t(2)], DataLoader(range(2), 2), {}, "Use a DatasetLoader"),
+        ([t(2)], bm.DatasetLoader(range(2), 2), {"dst": 1}, "dst is 1"),
+        ([t(2)], bm.DatasetLoader(range(4), 2, rank=0, world_size=2), {}, "cannot reach"),
+    ],
+)
+def test_what_cannot_be_collected_is_named(outputs, loader, options, cause):
+    with pytest.raises(bm.BatchMoveError, match=cause):
+        bm.collect(outputs, loader, **options)
