@@ -86,3 +86,8 @@ def test_the_note_on_a_failure_reaches_the_parent(tmp_path):
 def test_loaders_and_ddp_in_a_plain_loop():
     output = torchrun(2, "tests/scripts/under_torchrun.py")
     assert "rank 0 is done" in output and "rank 1 is done" in output
+
+
+def test_exact_means_and_ordered_predictions_also_with_an_idle_rank():
+    output = torchrun(2, "tests/scripts/evaluating.py")
+    assert "rank 0 is done" in output and "rank 1 is done" in output

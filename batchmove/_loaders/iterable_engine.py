@@ -8,12 +8,9 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from batchmove._core.errors import BatchMoveError, require_int, warn
 from batchmove._core.paths import type_name
 from batchmove._loaders import batch_sketch, even_steps, plan, source_generators, sources
-from batchmove._loaders.base import loader_engine
 from batchmove._loaders.batch_sketch import Likeness
 from batchmove._loaders.engine import LoaderEngine
 from batchmove._loaders.positions import Cursor
@@ -43,17 +40,6 @@ class IterableEngine(LoaderEngine):
     @property
     def equal_steps(self) -> bool:
         return self.uneven != "allow"
-
-    @contextlib.contextmanager
-    def placed(
-        self, rank: int, world_size: int, group: Any = None, device: torch.device | None = None
-    ) -> Iterator[None]:
-        inner = loader_engine(self.source)
-        with (
-            contextlib.nullcontext() if inner is None else inner.placed(rank, world_size, group, device),
-            super().placed(rank, world_size, group, device),
-        ):
-            yield
 
     def _deals(self, ranks: Ranks) -> bool:
         """Whether we deal the batches out. A source that already gives this rank's share is not sharded again."""
@@ -85,11 +71,15 @@ class IterableEngine(LoaderEngine):
 
     @contextlib.contextmanager
     def with_agreed_length(self) -> Iterator[None]:
-        """Where each rank has a source of its own, ask all for their lengths, which `len()` may not do."""
-        ranks, before = self.find_ranks(), self._agreed_length
-        if ranks.connected and self.equal_steps and not self._deals(ranks):
+        """Ask all ranks for their lengths, which `len()` may not do, and give a trainer one that suits them all."""
+        ranks, before, self._agreed_length = self.find_ranks(), self._agreed_length, None
+        if ranks.connected and not self.equal_steps:
+            # Lightning refuses a rank with a length of 0, or lets it skip the collectives at the epoch's end.
+            if any(ranks.exchange(length := self.length())) and length == 0:
+                self._agreed_length = 1
+        elif ranks.connected and not self._deals(ranks):
             lengths = ranks.exchange(self._source_length() if sources.has_exact_length(self.source) else None)
-            if None not in lengths and min(lengths) > 0:
+            if all(lengths):
                 self._agreed_length = min(lengths) if self.uneven == "drop" else max(lengths)
                 if self._agreed_length < max(lengths):
                     even_steps.warn_of_early_end(lengths.count(min(lengths)), ranks)
@@ -117,7 +107,8 @@ class IterableEngine(LoaderEngine):
 
     def meet(self) -> Ranks:
         ranks = self.find_ranks(quiet=not self.shard)
-        if ranks.connected and not self.shard and sources.ignores_ranks(self.source):
+        is_shared = ranks.connected or (ranks.world_size > 1 and self.placement.is_default)  # the latter under XLA
+        if is_shared and not self.shard and sources.ignores_ranks(self.source):
             warn(
                 f"this IterableLoader wraps a {type_name(self.source)} that knows nothing of the ranks, so every rank "
                 "gets all the data. Pass shard=True; or, if each rank has its own data, return it from a function."

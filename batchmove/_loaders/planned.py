@@ -103,6 +103,10 @@ class PlannedEngine(LoaderEngine):
         ranks = self.find_ranks()
         return cursor.begun(ranks.world_size), ranks
 
+    @property
+    def has_rows(self) -> bool:
+        return isinstance(self.plan(), RowEpochs)
+
     def rows(self) -> list[list[int]]:
         epochs, (cursor, ranks) = self.plan(), self.current()
         if not isinstance(epochs, RowEpochs):

@@ -9,11 +9,13 @@ from batchmove.lightning import (
     _host_batches,
     _logging,
     _precision,
+    _prediction_rows,
     _prefetch,
     _resume,
     _shadowing,
     _sharding,
     _steps,
+    _uneven_ranks,
     _wrappers,
 )
 from batchmove.lightning._replacing import Replacement
@@ -27,6 +29,8 @@ FEATURES: list[Callable[[Run], None]] = [
     _wrappers.attach,
     _logging.attach,
     _resume.attach,
+    _prediction_rows.attach,
+    _uneven_ranks.attach,
     _sharding.attach,
     _host_batches.attach,
     _prefetch.attach,

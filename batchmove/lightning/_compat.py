@@ -12,6 +12,8 @@ import operator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
+
 from batchmove._core.paths import Path
 
 _TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -65,6 +67,18 @@ RESUMING = Needs(
         "trainer.fit_loop.epoch_loop.batch_progress.reset_on_run",
         "trainer.fit_loop.epoch_loop.batch_progress.current.started",
         "trainer.fit_loop.epoch_loop.batch_progress.total.completed",
+    ),
+)
+PREDICTION_INDICES = Needs(
+    "give a prediction writer the rows of batchmove's loaders", ("trainer.predict_loop._get_batch_indices",)
+)
+IDLE_RANKS = Needs(
+    "sync metrics with a rank that has no batch",
+    (
+        "trainer.validate_loop._results.valid_items",
+        "trainer.validate_loop._results.dataloader_idx",
+        "trainer.validate_loop._store_dataloader_outputs",
+        "trainer.validate_loop.on_run_end",
     ),
 )
 
@@ -127,10 +141,8 @@ def combined_loader(trainer: Any) -> Any:
         loop = trainer.fit_loop
     elif trainer.predicting:
         loop = trainer.predict_loop
-    elif trainer.testing:
-        loop = trainer.test_loop
     else:
-        loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+        loop = evaluation_loop(trainer)
     return loop._combined_loader
 
 
@@ -184,6 +196,47 @@ def mark_as_cycled(combined: Any, index: int) -> None:
 
 def ends_with_shortest(combined: Any) -> bool:
     return bool(combined._mode == "min_size")
+
+
+BATCH_INDICES = "_get_batch_indices"
+"""The prediction loop's method that gives a loader's indices for all steps."""
+SYNC_LOADERS_METRICS = "_store_dataloader_outputs"
+"""An evaluation loop's method that computes, and so syncs, what was logged for the loader that has just ended."""
+
+
+def evaluation_loop(trainer: Any) -> Any:
+    if trainer.testing:
+        return trainer.test_loop
+    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+
+
+def results_of(loop: Any) -> Any:
+    return loop._results
+
+
+class SyncedMetric(NamedTuple):
+    arguments: dict[str, Any]
+    """With which the result collection's `log` makes the same entry."""
+    dtypes: tuple[Any, Any] | None
+    """Those of the sum and of the weight. A torchmetrics Metric has none."""
+    has_own_group: bool
+
+
+def synced_metrics(results: Any) -> list[SyncedMetric]:
+    """Those of the current loader whose value over the epoch takes a collective."""
+    found = []
+    for _, entry in results.valid_items():
+        meta, sync = entry.meta, entry.meta.sync
+        if not meta.on_epoch or (entry.is_tensor and (sync.rank_zero_only or not sync.should)):
+            continue
+        names = "name prog_bar logger on_step on_epoch reduce_fx enable_graph add_dataloader_idx metric_attribute"
+        arguments = {name: getattr(meta, name) for name in names.split()}
+        arguments |= {"fx": meta.fx.partition(".")[0], "sync_dist": sync.should, "rank_zero_only": sync.rank_zero_only}
+        dtypes = (
+            (entry.value.dtype, getattr(entry, "cumulated_batch_size", entry.value).dtype) if entry.is_tensor else None
+        )
+        found.append(SyncedMetric(arguments, dtypes, sync.group not in (None, torch.distributed.group.WORLD)))
+    return found
 
 
 def is_sequential(combined: Any) -> bool:
