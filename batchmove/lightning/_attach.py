@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmove.lightning import (
+    _compat,
     _failure,
     _host_batches,
     _logging,
@@ -24,7 +25,6 @@ from batchmove.lightning._run import Run
 # A later feature's wrappers are the outer ones: `_sharding` sees a loader before `_resume` does.
 FEATURES: list[Callable[[Run], None]] = [
     _shadowing.attach,
-    _steps.attach,
     _precision.attach,
     _wrappers.attach,
     _logging.attach,
@@ -35,6 +35,7 @@ FEATURES: list[Callable[[Run], None]] = [
     _host_batches.attach,
     _prefetch.attach,
     _failure.attach,
+    _steps.attach,
 ]
 
 RUNS: dict[int, Run] = {}
@@ -45,8 +46,10 @@ _FIRST_CALL = "setup_environment"  # the strategy's first task in a run, in ever
 
 def expect_run(trainer: Any, mixin: type) -> None:
     """Begin a run when this Trainer next starts."""
-    strategy = getattr(trainer, "strategy", None)
-    if not hasattr(strategy, _FIRST_CALL) or isinstance(getattr(strategy, _FIRST_CALL), Replacement):
+    if not _compat.is_trainer(trainer):
+        return
+    strategy = trainer.strategy
+    if isinstance(_compat.method(trainer, strategy, _FIRST_CALL), Replacement):
         return
 
     def begin(original: Callable[[], None]) -> None:

@@ -5,15 +5,16 @@ precision plugin or module may override. tests/lightning/test_compat.py renames 
 """
 
 import collections
-import importlib
 import itertools
 import math
 import operator
+import sys
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import Path
 
 _TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -102,13 +103,30 @@ def missing_names(trainer: Any, needs: Needs) -> list[str]:
 
 
 def package_of(trainer: Any) -> Any:
-    """`lightning.pytorch` or `pytorch_lightning`, whichever the Trainer is from."""
+    """`lightning.pytorch` or `pytorch_lightning`, whichever the Trainer is from. `None` for anything else."""
     modules = [cls.__module__ for cls in type(trainer).__mro__]
-    return importlib.import_module(next(name for name in _TRAINER_PACKAGES if f"{name}.trainer.trainer" in modules))
+    return next(
+        (sys.modules[name] for name in _TRAINER_PACKAGES if any(m.startswith(f"{name}.") for m in modules)), None
+    )
 
 
-def version_of(trainer: Any) -> str:
-    return str(importlib.import_module(package_of(trainer).__name__.partition(".")[0]).__version__)
+def is_trainer(obj: object) -> bool:
+    return (package := package_of(obj)) is not None and isinstance(obj, package.Trainer)
+
+
+def complaint(trainer: Any, name: str, loss: str) -> str:
+    version = sys.modules[package_of(trainer).__name__.partition(".")[0]].__version__
+    return (
+        f"Lightning {version} has no {name}, so BatchMoveMixin cannot {loss}. "
+        "Upgrade batchmove, or install an earlier Lightning."
+    )
+
+
+def method(trainer: Any, obj: Any, name: str) -> Any:
+    """A public method that a feature wraps or calls. Without it the rules would not hold, so its loss is an error."""
+    if not hasattr(obj, name):
+        raise BatchMoveError(complaint(trainer, f"{type(obj).__name__}.{name}", "work"))
+    return getattr(obj, name)
 
 
 def is_lightnings(thing: Any) -> bool:

@@ -35,18 +35,17 @@ def attach(run: Run) -> None:
             raise
 
     def transfer(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            moved = original(batch, *args, **kwargs)
-        except Exception:
-            run.step = Step(batch, None, kwargs.get("dataloader_idx", 0))
-            raise
-        if moved is not batch and run.setting("failed_batch_dir") is not None:
+        if (moved := original(batch, *args, **kwargs)) is not batch:
             host_batch.hold(batch, moved, run.mover())
         return moved
 
+    def hold_host_batches() -> None:
+        if run.setting("failed_batch_dir") is not None:
+            run.wrap(run.trainer.strategy, "batch_to_device", transfer)
+
     for loop in _compat.loops(run.trainer):
         run.wrap(loop, "run", run_loop)  # not `on_exception`, which a spawned rank never calls
-    run.wrap(run.trainer.strategy, "batch_to_device", transfer)
+    run.after_setup(hold_host_batches)
     run.on_end(host_batch.clear)
 
 
@@ -76,11 +75,12 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
         "rank": trainer.global_rank,
         "stage": str(getattr(trainer.state.stage, "value", trainer.state.stage)),
         "epoch": trainer.current_epoch,
-        "batch": "in-transfer" if step.batch_idx is None else step.batch_idx,
+        "batch": step.batch_idx,
         "dataloader": step.dataloader_idx,
     }
-    place = ", ".join(f"{name} {value}" for name, value in context.items() if name != "dataloader" or value)
-    error.add_note(f"batchmove: raised on {place}.")
+    told = {name: value for name, value in context.items() if value is not None and (value or name != "dataloader")}
+    moment = ", before a batch's step began" if step.batch_idx is None else ""
+    error.add_note(f"batchmove: raised on {', '.join(f'{name} {value}' for name, value in told.items())}{moment}.")
     with contextlib.suppress(Exception):
         for origin in _origins(trainer, step):
             error.add_note(f"batchmove: the batch came from {origin}.")
@@ -98,7 +98,8 @@ def _origins(trainer: Any, step: Step) -> list[str]:
 
 
 def _save(batch: Any, host_batch: Any, directory: pathlib.Path, context: dict[str, Any]) -> str:
-    stem = "{stage}-epoch{epoch}-batch{batch}-rank{rank}".format(**context)
+    step = "transfer" if context["batch"] is None else f"batch{context['batch']}"
+    stem = "{stage}-epoch{epoch}-{step}-rank{rank}".format(step=step, **context)
     try:
         names = (f"{stem}{f'-{n}' if n else ''}.pt" for n in itertools.count())
         path = next(directory / name for name in names if not (directory / name).exists())

@@ -61,6 +61,8 @@ class _Weights:
         weight = arguments.get("batch_size")
         if weight is None and not (self._draws_itself and self._run.trainer.training):
             weight = self._size()
+            if weight is None and arguments.get("sync_dist"):
+                weight = 1  # as Lightning would; but all ranks' counts must have one dtype
         if weight is not None and arguments.get("sync_dist"):
             # Lightning averages the ranks' counts, and would round an integer mean down. A Python float would
             # not do: it takes the default dtype, which is bfloat16 under bf16-true.
@@ -77,10 +79,10 @@ class _Weights:
         is_mean = reduction.lower() in ("mean", "avg") if isinstance(reduction, str) else reduction is torch.mean
         return is_mean and not isinstance(arguments.get("value"), torch.nn.Module)  # a Metric averages by itself
 
-    def _size(self) -> int:
+    def _size(self) -> int | None:
         step = self._run.step
         if step is None or step.batch is None:
-            return 1
+            return None
         if step.size is None:
             step.size = self._count(step.batch)
         return step.size

@@ -18,6 +18,7 @@ _LONG = 1024  # a kept part with more items than this, such as a vocabulary, was
 
 def attach(run: Run) -> None:
     plugin = run.trainer.precision_plugin
+    _compat.method(run.trainer, plugin, "convert_input")
     if not has_own_cast(plugin):
         run.dtype = _cast_of(plugin)
         if run.dtype is not None:

@@ -39,7 +39,7 @@ class Ahead(Prefetcher):
         self._run = None
 
     def __iter__(self) -> Iterator[Any]:
-        is_lightnings = self._run is not None and self._run.step is None  # and not a look from within a step
+        is_lightnings = self._run is not None and not self._run.in_step()  # a step may only be looking
         return super().__iter__() if is_lightnings else iter(self.loader)
 
     def __getattr__(self, name: str) -> Any:

@@ -24,7 +24,7 @@ _STEP_METHODS = {"train": "training_step", "test": "test_step", "predict": "pred
 class Step:
     batch: Any
     batch_idx: int | None
-    """`None` while the batch is being transferred, since Lightning has not told it yet."""
+    """`None` from the transfer until the step starts, when Lightning tells it."""
     dataloader_idx: int
     size: int | None = None
     """The number of samples, once a logged value has needed it."""
@@ -60,22 +60,20 @@ class Run:
         return self._usable[needs]
 
     def _report(self, needs: _compat.Needs, missing: list[str]) -> None:
-        version = _compat.version_of(self.trainer)
         lost = [
             other.feature
             for other in _compat.all_needs()
             if set(missing) & set(_compat.missing_names(self.trainer, other))
         ]
-        cause = f"Lightning {version} has no {missing[0]}, so BatchMoveMixin cannot"
-        cure = "Upgrade batchmove, or install an earlier Lightning."
         if needs.essential:
-            raise BatchMoveError(f"{cause} {needs.feature}. {cure}")
+            raise BatchMoveError(_compat.complaint(self.trainer, missing[0], needs.feature))
         if not self._reported.issuperset(missing):
             self._reported.update(missing)
-            warn(f"{cause} {', or '.join(lost)}. {cure}")
+            warn(_compat.complaint(self.trainer, missing[0], ", or ".join(lost)))
 
     def wrap(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the run ends, `obj.name(...)` calls `wrapper(original, ...)`. A later wrapper is the outer one."""
+        _compat.method(self.trainer, obj, name)
         self.on_end(Replacement(obj, name, wrapper).undo)
 
     def before(self, obj: Any, name: str, action: Callable[[], object]) -> None:
@@ -115,6 +113,9 @@ class Run:
         self._undo.close()
         while self._scopes:
             self._scopes.popitem()[1].close()
+
+    def in_step(self) -> bool:
+        return self.step is not None and self.step.batch_idx is not None
 
     def setting(self, name: str) -> Any:
         return getattr(self.owners[0], name) or getattr(self.owners[-1], name)

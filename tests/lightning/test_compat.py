@@ -14,6 +14,7 @@ from batchmove.lightning import _compat
 from tests.helpers import t
 from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
+PACKAGES = ("pytorch_lightning", "lightning_fabric")
 PUBLIC = {"trainer", "combined", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
 NAMES = sorted({step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")} - PUBLIC)
 
@@ -25,11 +26,11 @@ def renamed(monkeypatch):
     get_code = importlib.machinery.SourceFileLoader.get_code
 
     def forget():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("pytorch_lightning")}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(PACKAGES)}
 
-    def import_with(name):
+    def import_with(name, packages=PACKAGES[0]):
         def get_changed_code(self, module):
-            source = self.get_source(module) if module.startswith("pytorch_lightning") else ""
+            source = self.get_source(module) if module.startswith(packages) else ""
             pattern = rf"\b{name}\b(?!=False)"  # not TypedDict's `total=False`
             source, found = re.subn(pattern, f"{name}_renamed", source) if name in source else (source, 0)
             changes.append(found)
@@ -104,3 +105,10 @@ def test_without_the_sampler_setting_the_check_for_a_hidden_dataloader_says_that
     with pytest.warns(bm.BatchMoveWarning) as caught:
         trainer(pl, strategy=one_of_two_ranks(pl)).fit(recorder(pl), bm.Prefetcher(loader(t(1))))
     assert sum(bool(re.search(rf"has no \S*{name}.*cannot check", str(warning.message))) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("name", ["setup_environment", "process_dataloader", "batch_to_device", "convert_input"])
+def test_without_a_public_method_there_is_a_clear_error(renamed, name):
+    pl = renamed(name, PACKAGES)
+    with pytest.raises(bm.BatchMoveError, match=rf"Lightning {pl.__version__} has no \w+\.{name}"):
+        fit_and_check_the_values(pl)

@@ -65,3 +65,24 @@ def test_when_the_device_cannot_be_read_the_host_batch_is_saved(pl, tmp_path):
             run_stage(trainer(pl), "test", module, bm.IterableLoader([Frozen(t(3))]))
         assert_same(bm.load_batch(tmp_path / name), Frozen(t(3)))
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_an_error_in_the_transfer_names_and_saves_the_host_batch(pl, tmp_path):
+    module = recorder(pl, on_after_batch_transfer=lambda self, batch, index: 1 / 0, failed_batch_dir=tmp_path)
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_stage(trainer(pl), "fit", module, bm.IterableLoader([Frozen(t(3))]))
+    assert "epoch 0, before a batch's step began." in notes(caught.value)
+    assert_same(bm.load_batch(tmp_path / "train-epoch0-transfer-rank0.pt"), Frozen(t(3)))
+
+
+@pytest.mark.parametrize("hooks", [{}, {"on_train_batch_end": lambda *args: None}])
+def test_an_error_in_the_loader_blames_no_batch(pl, hooks):
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_stage(trainer(pl), "fit", recorder(pl, **hooks), bm.IterableLoader(lambda: (1 / n for n in (3, 2, 1, 0))))
+    assert notes(caught.value) == ""
+
+
+def test_an_error_in_validation_within_a_fit_gets_one_note(pl):
+    with pytest.raises(RuntimeError) as caught:
+        trainer(pl).fit(failing(pl, 1), bm.IterableLoader([t(1)]), bm.IterableLoader([t(1)]))
+    assert notes(caught.value).count("raised on") == 1 and "stage validate" in notes(caught.value)

@@ -1,5 +1,4 @@
 import copy
-import gc
 import importlib
 import pickle
 import weakref
@@ -21,7 +20,7 @@ from tests.helpers import (
     text_batch,
     text_dataset,
 )
-from tests.lightning.recorder import loader, recorder, run_stage, trainer
+from tests.lightning.recorder import STAGES, loader, recorder, run_stage, trainer
 
 
 @pytest.mark.parametrize("name", ["LightningModule", "LightningDataModule"])
@@ -126,15 +125,33 @@ def test_fractions_of_an_epoch_work_with_a_token_budget(pl):
     assert module.seen == ([True] * (len(train) // 2) + [False]) * 4
 
 
-def test_no_batch_outlives_its_step(pl, tmp_path):
-    def look(module, batch):
-        gc.collect()
-        alive.append(sum(ref() is not None for ref in module.seen))
-        return weakref.ref(batch.x)
+def to_meta(self, batch, device, index):
+    return BatchMoveMixin.transfer_batch_to_device(self, batch, torch.device("meta"), index)
 
-    alive, module = [], recorder(pl, look, failed_batch_dir=tmp_path, batch_mover=HALF)
-    run_stage(trainer(pl), "fit", module, bm.IterableLoader(lambda: (Plain(x=t(2)) for _ in range(4))))
-    assert alive == [0] * 4 and module.seen[-1]() is None
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("hooks", [{}, {f"on_{name}_batch_end": lambda *args: None for name in ("train", "test")}])
+def test_no_batch_outlives_its_step(pl, stage, hooks, tmp_path):
+    """Off the CPU, since only then is the host batch held for `failed_batch_dir`."""
+
+    class Source:
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return (self.make() for _ in range(4))
+
+        def make(self):
+            alive.append(sum(ref() is not None for ref in made + module.seen))
+            made.append(weakref.ref(batch := Plain(x=t(2))))
+            return batch
+
+    alive, made, attributes = [], [], {"failed_batch_dir": tmp_path, "transfer_batch_to_device": to_meta} | hooks
+    module = recorder(pl, lambda module, batch: weakref.ref(batch.x), **attributes)
+    run_stage(trainer(pl), stage, module, Source())
+    assert [ref() for ref in made + module.seen] == [None] * 8
+    # When it draws a batch for evaluation, Lightning itself still holds the host batch before it.
+    assert alive == ([0] * 4 if stage == "fit" else [0, 1, 1, 1])
 
 
 def test_a_checkpoint_loads_without_batchmove(pl, tmp_path):
@@ -173,3 +190,28 @@ def test_a_pass_over_an_iterator_goes_on_where_it_was(duplicate, make, drawn):
     for _ in range(drawn):
         next(owner.batches)
     assert_same(list(duplicate(duplicate(owner)).batches), list(owner.batches))
+
+
+def test_the_trainers_own_callbacks_keep_their_ends_of_the_list(pl, tmp_path):
+    ends = [pl.Callback(), pl.callbacks.ModelCheckpoint(tmp_path)]
+    module = recorder(pl, lambda module, batch: [module.trainer.callbacks[n] for n in (0, -1)])
+    used = trainer(pl, callbacks=list(ends), enable_checkpointing=True)
+    assert run_stage(used, "fit", module, loader(t(1))) == [ends] and used.callbacks == ends
+
+
+def test_a_datamodule_can_be_copied_with_its_trainer_in_the_middle_of_a_run(pl):
+    module = recorder(pl, lambda module, batch: copy.deepcopy(module.trainer.datamodule).trainer)
+    (copied,) = run_stage(trainer(pl, precision="64-true"), "validate", module, datamodule=datamodule(pl, **VALIDATES))
+    assert not [value for value in vars(copied.strategy).values() if "batchmove" in type(value).__module__]
+
+
+VALIDATES = {"val_dataloader": lambda self: loader(t(1))}
+
+
+def test_a_run_whose_teardown_was_skipped_leaves_nothing_for_the_next(pl):
+    failing = type("Failing", (pl.Callback,), {"on_exception": lambda *args: [][0]})()
+    used, module = trainer(pl, callbacks=[failing]), recorder(pl, lambda module, batch: 1 / batch.item())
+    with pytest.raises(IndexError):
+        used.validate(module, loader(t(1)))
+    used.validate(module, loader(t(1) + 1))
+    assert used.callbacks == [failing]
