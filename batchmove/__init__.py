@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from batchmove._functions import split as split
     from batchmove._handlers.fields import Fields as Fields
     from batchmove._loaders.collate import PackedCollate as PackedCollate
+    from batchmove._loaders.collect import collect as collect
     from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
@@ -54,6 +55,7 @@ else:
         "TorchtextLoader": "_loaders.torchtext",
         "audit": "_diagnostics.audit",
         "batch_size": "_functions",
+        "collect": "_loaders.collect",
         "concat": "_functions",
         "describe": "_diagnostics.describe",
         "explain": "_diagnostics.explain",
