@@ -1,5 +1,7 @@
 import ast
+import collections
 import inspect
+import re
 
 import batchmove as bm
 from tests.helpers import ROOT
@@ -36,6 +38,45 @@ def test_imports_point_one_way():
         own = LAYER[path.relative_to(ROOT / "batchmove").parts[0].removesuffix(".py")]
         used = [name.split(".")[1] for name in imports(path) if name.startswith("batchmove.")]
         assert [name for name in used if LAYER[name] > own] == [], path
+
+
+def private_names(tree):
+    """Those that a module defines: functions, classes, variables, and attributes of `self`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def reached_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("batchmove"):
+            yield from (alias.name for alias in node.names)
+
+
+def test_no_module_reaches_into_anothers_underscore_members():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES}
+    own = {path: {name for name in private_names(tree) if re.match("_[^_]", name)} for path, tree in trees.items()}
+    modules = {part.removesuffix(".py") for path in SOURCES for part in path.parts}
+    ours = set().union(*own.values()) - modules - set(dir(collections.namedtuple("Public", "")))
+    for path, tree in trees.items():
+        if not path.name.endswith("compat.py"):  # these reach into other libraries, which may use the same names
+            assert set(reached_names(tree)) & (ours - own[path]) == set(), path
+
+
+def test_the_core_knows_no_optional_library():
+    neutral = [path for path in SOURCES if path.parent.name in ("_core", "_handlers", "_move", "_split")]
+    libraries = "torchtext", "torch_geometric", "tensordict", "transformers", "lightning"
+    assert [path for path in neutral if any(library in path.read_text() for library in libraries)] == []
+
+
+def test_each_file_begins_by_saying_what_it_is_for():
+    assert [path for path in SOURCES if not ast.get_docstring(ast.parse(path.read_text()))] == []
 
 
 def test_planning_needs_only_numpy():
