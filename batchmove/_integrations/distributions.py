@@ -115,6 +115,8 @@ class _Remake:
         if isinstance(first, Transform):
             fresh = [_torch_compat.without_cache(transform) for transform in values]
             return self._object(fresh, lambda name, value: axis)
+        if type(first) in (int, float) and not all_equal(values):
+            raise Refusal(f"the shards differ in a setting, which is {first} in the first. Give each the same one.")
         return first
 
 

@@ -60,3 +60,8 @@ def test_a_mixture_may_share_its_weights():
 def test_one_with_no_batch_shape_is_shared():
     prior = d.MultivariateNormal(torch.zeros(4), SHARED)
     assert bm.split({"x": torch.ones(4), "prior": prior}, 2)[1]["prior"] is prior
+
+
+def test_shards_with_other_settings_are_refused():
+    with pytest.raises(bm.BatchMoveError, match="differ in a setting"):
+        bm.concat([d.Multinomial(count, logits=SHARED) for count in (5, 6)])
