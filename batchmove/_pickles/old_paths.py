@@ -41,6 +41,13 @@ class _OldModule(ModuleType):
         return getattr(importlib.import_module(module), new_name)
 
 
+def with_old_names(*things: Any) -> list[Any]:
+    """For `add_safe_globals`: each thing, and a pair of it and each path that release 0.1 had for it."""
+    by_path = {f"{thing.__module__}.{thing.__qualname__}": thing for thing in things}
+    moves = ((f"batchmove.{module}.{name}", new) for module, names in MOVED.items() for name, new in names.items())
+    return [*things, *((by_path[new], old) for old, new in moves if new in by_path)]
+
+
 def install() -> None:
     for name in MOVED:
         sys.modules.setdefault(f"batchmove.{name}", _OldModule(f"batchmove.{name}"))
