@@ -107,7 +107,7 @@ def test_an_object_that_raises_at_everything_is_shown_as_it_is_stored(cls, optio
 def test_a_handler_that_raises_is_named(registry):
     registry.register(Plain, bm.Fields("absent"))
     text = bm.describe({"part": Plain(x=t(2))}, registry=registry)
-    assert "opening it raises" in line(text, "part") and "'absent'" in text and "[2]" in line(text, "part.x")
+    assert "could not look into it" in line(text, "part") and "'absent'" in text and "[2]" in line(text, "part.x")
 
 
 def test_tensors_keys_and_proxies_that_cannot_be_read():

@@ -86,7 +86,7 @@ class Tree:
             children = place.route.handler.flatten(obj)
             node.is_opened = not place.kept or len(children) <= _MOST_KEPT_ITEMS
             if (error := self._routes.failure(obj)) and not place.kept:
-                node.remark += f"; opening it raises {one_line(error)}"
+                node.remark += f"; could not look into it: {one_line(error)}"
 
     def _limit_reached(self, place: Place) -> str | None:
         if self._parts > _MOST_PARTS:
