@@ -63,6 +63,7 @@ def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
     places = [p for p in tensors_in(batch, engine_of(mover).routes) if p.obj.ndim == 1 and not p.obj.is_cpu]
     passed = {id(frame.f_locals.get("lengths")) for frame, _ in traceback.walk_tb(error.__traceback__)}
     integers = [place for place in places if not place.obj.is_floating_point()]
+    # Failing the very tensor that was passed, guess: torchtext gives `(tokens, lengths)`, and others say "len".
     named = [place for place in integers if place.path[-1:] == (1,) or "len" in dotted(place.path[-1:])]
     found = [place for place in places if id(place.obj) in passed] or named
     if not found:
@@ -86,7 +87,7 @@ def _main_device(tensors: list[torch.Tensor]) -> torch.device | None:
 
 
 def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> Iterator[str]:
-    """The strays, as a phrase for each device that they are on."""
+    """A phrase for each other device than `wanted`, such as "'a', 'b' are on cpu"."""
     groups = collections.defaultdict(list)
     for name, tensor in named:
         if tensor.device != wanted and (tensor.ndim or not tensor.is_cpu):  # a host scalar mixes with anything
@@ -100,36 +101,45 @@ def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
     weights = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
     model_device = _main_device([tensor for _, tensor in weights])
     input_device = _main_device([place.obj for place in inputs])
-    wanted = model_device if model_device and (model_device.type != "cpu" or not input_device) else input_device
+    # A model on an accelerator is where it is meant to be. One on the CPU may just not have been moved yet.
+    wanted = model_device if model_device and model_device.type != "cpu" else input_device or model_device
     if wanted is None:
         return []
-    notes = []
-    if model_device is not None and model_device != wanted:
-        notes.append(
+    if model_device not in (None, wanted):
+        notes = [
             f"the model is still on {model_device}, while its input is on {wanted}. Call model.to('{wanted}') first. "
             "Lightning moves the model only after setup(), so run it in on_fit_start or later."
-        )
-    elif module is not None:
-        for phrase in _by_device([(show(tuple(name.split("."))), t) for name, t in weights], wanted):
-            notes.append(
-                f"in the model, {phrase}, and the rest on {wanted}. Create layers before model.to(), or call it again."
-            )
-    if module is not None and model_device in (None, wanted):
-        notes += _unregistered(module, wanted)
-    for kept in (False, True):
-        for phrase in _by_device([(show(p.path), p.obj) for p in inputs if p.kept is kept], wanted):
-            cure = (
-                "because a keep rule leaves it there. If the model computes with it, remove the rule."
-                if kept
-                else f"not {wanted}. Move the whole batch with batchmove.move(batch, '{wanted}'); "
-                "under Lightning, add BatchMoveMixin."
-            )
-            notes.append(f"in the batch, {phrase}, {cure}")
-    return notes or [
-        f"the batch{' and the model are' if weights else ' is'} wholly on {wanted}, so the odd tensor "
-        f"{'' if module else 'belongs to the model (pass it to explain) or '}is made during the call. "
-        "Give torch.zeros, torch.arange and the like device=x.device."
+        ]
+    else:
+        notes = [] if module is None else _stray_weights(weights, wanted) + _unregistered(module, wanted)
+    return notes + _stray_inputs(inputs, wanted) or [_made_in_the_call(wanted, bool(weights), module is not None)]
+
+
+def _stray_weights(weights: list[tuple[str, torch.Tensor]], wanted: torch.device) -> list[str]:
+    return [
+        f"in the model, {phrase}, and the rest on {wanted}. Create layers before model.to(), or call it again."
+        for phrase in _by_device([(show(tuple(name.split("."))), tensor) for name, tensor in weights], wanted)
     ]
+
+
+def _stray_inputs(inputs: list[Place], wanted: torch.device) -> list[str]:
+    unmoved = _by_device([(show(place.path), place.obj) for place in inputs if not place.kept], wanted)
+    kept = _by_device([(show(place.path), place.obj) for place in inputs if place.kept], wanted)
+    move = f"Move the whole batch with batchmove.move(batch, '{wanted}'); under Lightning, add BatchMoveMixin."
+    drop_rule = "If the model computes with it, remove the rule."
+    return [
+        *(f"in the batch, {phrase}, not {wanted}. {move}" for phrase in unmoved),
+        *(f"in the batch, {phrase}, because a keep rule leaves it there. {drop_rule}" for phrase in kept),
+    ]
+
+
+def _made_in_the_call(wanted: torch.device, has_weights: bool, has_module: bool) -> str:
+    checked = "the batch and the model are" if has_weights else "the batch is"
+    unchecked = "" if has_module else "belongs to the model (pass it to explain) or "
+    return (
+        f"{checked} wholly on {wanted}, so the odd tensor {unchecked}is made during the call. "
+        "Give torch.zeros, torch.arange and the like device=x.device."
+    )
 
 
 def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
