@@ -4,6 +4,7 @@ import os
 import pytest
 
 import batchmove as bm
+from tests import deprecations
 
 if importlib.util.find_spec("hypothesis"):  # benchmarks/gpu.py runs some tests without it
     importlib.import_module("tests.strategies")  # seeds every law
@@ -16,6 +17,13 @@ def _environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_deprecations():
+    with deprecations.watching() as found:
+        yield
+    assert not found, f"batchmove uses something that is deprecated: {found[0]}"
 
 
 @pytest.fixture
