@@ -14,6 +14,8 @@ DeviceLike = torch.device | str | int
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Target:
+    """A device that is known to work, with the functions that copy one tensor to it."""
+
     device: torch.device
     streams: bool
     """Whether this is an accelerator with pinned memory, where a copy may safely be asynchronous."""
@@ -51,7 +53,8 @@ def _target(given: DeviceLike) -> Target:
         device = torch.device(given)
     except RuntimeError as error:
         raise UsageError(f"{given!r} is not a device that torch knows here. {_available()}") from error
-    accelerator = streaming_accelerator()
+    # Asking for the accelerator starts its driver, after which a forked worker cannot use it.
+    accelerator = None if device.type in ("cpu", "meta") else streaming_accelerator()
     streams = accelerator is not None and accelerator.type == device.type
     try:
         if streams and (device.index or 0) >= torch.accelerator.device_count():
