@@ -2,13 +2,16 @@
 
 import copy
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 PRE_FORWARD = "_pre_forward"
 """The method of DistributedDataParallel that moves the inputs."""
@@ -17,11 +20,61 @@ COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = default_collate_fn_map
 """What `default_collate` does with each type."""
 
 copy_each = torch._foreach_copy_
+"""`copy_each(targets, sources)`. On CUDA it is one kernel, if all have one dtype and each pair has equal strides."""
+
+flatten = torch._C._nn.flatten_dense_tensors
+"""`flatten(tensors)`: all their values, row by row, in one tensor of one dimension."""
+
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+"""A context in which a view records nothing for autograd, which halves its cost."""
+
+views_like = torch._C._nn.unflatten_dense_tensors
+"""`views_like(flat, tensors)`: consecutive contiguous views of `flat`, with the shapes of `tensors`."""
+
+is_profiling = torch._C._autograd._profiler_enabled
 
 
-def is_transformed() -> bool:
-    """Whether tensors may carry more than their values, as under `vmap` and forward-mode autodiff."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _clone_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    clones = list(map(torch.empty_like, tensors))
+    copy_each(clones, list(tensors))
+    return clones
+
+
+clone_each: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]] = getattr(torch, "_foreach_clone", _clone_each)
+"""As `copy_each`, into new tensors. Older releases of torch lack the operator."""
+
+
+def is_capturing(stream: torch.Stream) -> bool:
+    """Whether a graph is being captured on `stream`, which is its device's current one."""
+    if hasattr(stream, "is_capturing"):
+        return bool(stream.is_capturing())
+    with torch.accelerator.device_index(stream.device_index):  # older releases of torch
+        return stream.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_traced() -> bool:
+    """Whether operators are being recorded or reinterpreted: by a tracer, fake tensors, `vmap` or forward-mode AD."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        or (torch._C._len_torch_dispatch_stack() and _has_tracing_mode())
+    )
+
+
+def _has_tracing_mode() -> bool:
+    """Any dispatch mode of this thread counts, but for the stream sanitizer, which must check what really runs."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ != "torch.cuda._sanitizer" for mode in modes)
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """As `torch.compiler.disable`, but without importing Dynamo, which takes seconds, or adding to each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # a compiled caller then calls it, and does not inline it
+    return function
 
 
 def pytree_node(cls: type) -> Any:
