@@ -1,7 +1,7 @@
 """The rebuilding traversal: it remakes a batch around new tensors, copying only what has to change."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sized
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
 from batchmove._core.patterns import Rule, merge
-from batchmove._core.routes import SHARED, VALUE, Kind, Route, Routes
+from batchmove._core.routes import Kind, Route, Routes
 
 Convert = Callable[..., torch.Tensor]
 """`convert(tensor)` or `convert(tensor, dtype)`. It returns the tensor itself to leave it alone."""
@@ -21,7 +21,8 @@ HUGE = 10_000
 """Items in a part, above which walking it for nothing is worth a warning."""
 
 # Looked up once, for the hot loop.
-_OPEN, _TENSOR, _new, _set = Kind.OPEN, Kind.TENSOR, object.__new__, object.__setattr__
+_OPEN, _TENSOR, _VALUE, _SHARED = Kind.OPEN, Kind.TENSOR, Kind.VALUE, Kind.SHARED
+_new, _set = object.__new__, object.__setattr__
 
 
 class _TooDeep(Exception):
@@ -29,18 +30,18 @@ class _TooDeep(Exception):
 
 
 class Walk:
-    """One traversal. Subclasses add to it through `finish`, `call`, `leave` and `guessed_at`.
+    """One traversal. Subclasses add to it through `call`, `leave`, `share`, `rebuild` and `guessed_at`.
 
-    A batch usually takes one pass. Another follows when a cycle turns out to need copying, or when a
-    rebuild had to wait for `finish`. Converted tensors are remembered, so no pass converts one again.
+    A batch takes one pass, unless a cycle in it turns out to need copying. Converted tensors are remembered, so
+    the next pass does not convert them again.
     """
 
     verb = "move"
-    copies_all = False
-    already: dict[Hashable, Any] | None = None
-    """What to put in place of some containers, by their ids."""
-    again = False
-    """Whether another pass will follow this one."""
+    skipped: Container[int] | None = None
+    """The ids of containers to leave as they are."""
+    items_seen = 0
+    _again = False  # whether another pass will follow this one
+    _cycles: Cycles | None = None
     _left_behind: dict[Path, str] | None = None
 
     def __init__(
@@ -48,24 +49,24 @@ class Walk:
         routes: Routes,
         convert: Convert,
         prefix: Path = (),
-        unfilled: Sized = (),
         device: torch.device | None = None,
+        non_blocking: bool = False,
     ) -> None:
         self.routes = routes
         self.converted: dict[Hashable, Any] = {}
+        """What each tensor has become, by its id; or by `(id, dtype)` if a rule casts it."""
         self.huge: list[tuple[Path, Any, int]] = []
         """Large parts in which nothing changed, innermost first."""
         self._convert = convert
-        self._device = device  # given if `convert(tensor)` is `tensor.to(device)`, to save the call
+        # Given if `convert(tensor)` is `tensor.to(device, non_blocking=non_blocking)`, to save the call.
+        self._device, self._non_blocking = device, non_blocking
         self._prefix = prefix
-        self._unfilled = unfilled  # the converted tensors that hold no values until `finish`
         self._plain = routes.plain_tensor  # the type that needs no dispatch; `None` inside a plain object
-        self.items_seen = 0
-        self._cycles: Cycles | None = None
         self.built: dict[Hashable, Any] = {}
         """What each opened object has become, by its id."""
         self._trail: dict[int, Hashable] = {}  # the open objects by id, each with the key being visited
-        self._flat: dict[int, Children] = {}  # also keeps computed children alive, so that ids stay unique
+        self.flattened: dict[int, Children] = {}
+        """What handlers gave for each object, by its id. It keeps computed children alive, so that ids stay unique."""
 
     @property
     def path(self) -> Path:
@@ -74,14 +75,10 @@ class Walk:
     def run(self, batch: Any, rule: Rule | None) -> Any:
         try:
             while True:
-                if self.already:
-                    self.built.update(self.already)
                 out = self.visit(batch, self.routes[type(batch)], rule)
-                if self._unfilled:
-                    self.finish()
-                if not self.again:
+                if not self._again:
                     break
-                self.again = False
+                self._again = False
                 self.built.clear()
                 if self._cycles:
                     self._cycles.stand_ins.clear()
@@ -97,9 +94,6 @@ class Walk:
                 )
         return out
 
-    def finish(self) -> None:
-        """Give every converted tensor its values."""
-
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         """Deal with an object that has a function handler or its own `.to`, or that nothing can open."""
         return obj
@@ -107,6 +101,9 @@ class Walk:
     def leave(self, obj: Any) -> Any:
         """Deal with a kept part or a NumPy array."""
         return obj
+
+    def share(self, obj: Any) -> None:
+        """Hear of shared state, such as a Module, which the result points at too."""
 
     def guessed_at(self, tensor: torch.Tensor) -> None:
         """Hear of a converted tensor that was found by opening a plain object."""
@@ -129,9 +126,12 @@ class Walk:
             key = id(obj) if dtype is None else (id(obj), dtype)
             if key not in self.converted:
                 self.converted[key] = self._convert(obj, dtype)
-                if self._plain is None and self.converted[key] is not obj:
-                    self.guessed_at(obj)
-        elif route is VALUE or route is SHARED:
+            if self._plain is None and self.converted[key] is not obj:
+                self.guessed_at(obj)
+        elif kind is _VALUE:
+            return obj
+        elif kind is _SHARED:
+            self.share(obj)
             return obj
         else:
             key = id(obj) if rule is None else (id(obj), rule)
@@ -153,6 +153,8 @@ class Walk:
             return built[memo_key]
         if ident in trail:
             return self._loop_back(obj, route, rule)
+        if self.skipped and ident in self.skipped:
+            return obj
         if len(trail) >= MAX_DEPTH:
             raise _TooDeep
 
@@ -167,9 +169,9 @@ class Walk:
             children = obj
             pairs = () if obj and type(obj[0]) in leaves and leaves.issuperset(map(type, obj)) else enumerate(obj)
         else:
-            children = self._flat.get(ident)
+            children = self.flattened.get(ident)
             if children is None:
-                children = self._flat[ident] = route.handler.flatten(obj)
+                children = self.flattened[ident] = route.handler.flatten(obj)
             pairs = children.items()
             rule = merge(rule, route.handler.traits.keep)
             if route.handler.traits.is_guess:
@@ -178,18 +180,22 @@ class Walk:
         self.items_seen = before + len(children)
 
         new: Any = None
-        quick = self._plain if rule is None else None
+        quick = self._plain
         converted, device = self.converted, self._device
         key = last = None
         try:
             for key, child in pairs:
                 cls = type(child)
-                if cls is quick:
+                if cls is quick and (rule is None or rule.step(key) is None):
                     child_id = id(child)
                     if child_id in converted:
                         out = converted[child_id]
+                    elif device is None:
+                        out = converted[child_id] = self._convert(child)
+                    elif self._non_blocking:
+                        out = converted[child_id] = child.to(device, None, True)
                     else:
-                        out = converted[child_id] = self._convert(child) if device is None else child.to(device)
+                        out = converted[child_id] = child.to(device)
                 elif cls in leaves:
                     continue
                 else:
@@ -213,8 +219,6 @@ class Walk:
         if inline is None:
             self._plain = plain
 
-        if new is None and self.copies_all:
-            new = [*obj] if inline is list or inline is tuple else {**children}
         if new is None:
             new = obj
             if self.items_seen - before > HUGE:
@@ -225,16 +229,13 @@ class Walk:
             state, new = new, _new(type(obj))
             _set(new, "__dict__", state)
         elif inline is None:
-            new = self._rebuild(obj, route.handler, new)
+            new = self.rebuild(obj, route.handler, new)
         if self._cycles is not None:
             new = self._close_cycle(obj, route.handler, new, ident)
         built[memo_key] = new
         return new
 
-    def _rebuild(self, obj: Any, handler: ExtendedHandler, children: Children) -> Any:
-        if handler.traits.rebuild_reads_values and self._unfilled:
-            self.again = True  # users' code must not see unfilled tensors
-            return obj
+    def rebuild(self, obj: Any, handler: ExtendedHandler, children: Children) -> Any:
         try:
             return handler.rebuild(obj, children)
         except CannotRebuild as error:
@@ -250,10 +251,11 @@ class Walk:
             cycles.between.setdefault(ident, set()).update(between)
             return obj
         if ident not in cycles.stand_ins and not can_fill_later(obj):
-            # A tuple must be built at once. That ends, since its cycle also runs through a list or the like.
+            # In `pair = ([x],); pair[0].append(pair)`, the tuple cannot be made empty and filled later. So it is
+            # opened a second time, under an id that no object has. That ends at the list, which gets a stand-in.
             inner = -len(self._trail)
             cycles.stand_ins.setdefault(ident, self.open(obj, route, rule, inner))
-            self._flat.pop(inner, None)
+            self.flattened.pop(inner, None)
             self.built.pop(inner if rule is None else (inner, rule))
         return cycles.stand_ins.point_at(ident, obj)
 
@@ -265,5 +267,5 @@ class Walk:
             return cycles.stand_ins.close(ident, handler, rebuilt)
         if new is not obj and ident in cycles.between:
             cycles.found_changing(ident)
-            self.again = True
+            self._again = True
         return new

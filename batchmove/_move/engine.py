@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes, Routes
@@ -10,12 +11,12 @@ from batchmove._core.unmatched import warn_unmatched
 from batchmove._move import devices
 from batchmove._move.cast import Cast
 from batchmove._move.devices import DeviceLike
+from batchmove._move.flat import move_flat
 from batchmove._move.move import Move
 from batchmove._move.mps import refuse_float64
+from batchmove._move.own_to import run_within_reach
 from batchmove._move.pin import Pin
-from batchmove._move.upload import Upload
 from batchmove._move.warnings import RepeatedWaste
-from batchmove._torch_compat import is_transformed
 
 
 class MoveEngine:
@@ -34,8 +35,16 @@ class MoveEngine:
     def routes(self) -> Routes:
         return self._current.routes
 
+    @operation("move")
     def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None) -> Any:
         """If `converted` is given, each moved tensor is added to it, under the id of its original."""
+        if self.rule is None and converted is None:
+            try:
+                moved = move_flat(batch, self._current.routes, devices.target(device), self.non_blocking, self.pack)
+            except Exception:
+                moved = None  # the walk meets the same error, and can say where
+            if moved is not None:
+                return moved
         try:
             moved = self.run(walk := self.walk_to(device), batch)
         except Exception as error:
@@ -46,27 +55,30 @@ class MoveEngine:
             converted.update({key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()})
         return moved
 
+    @operation("pin")
     def pin(self, batch: Any) -> Any:
         can_pin = devices.streaming_accelerator() is not None
-        pinned = Pin(self._current.routes).run(batch, self.rule) if can_pin else self.cast(batch)
+        pinned = self._convert(Pin, batch) if can_pin else self.cast(batch)
         self._check_patterns(batch)
         return pinned
 
     def cast(self, batch: Any) -> Any:
         """Apply the `dtype` rules where the batch is."""
-        return Cast(self._current.routes).run(batch, self.rule) if self._casts else batch
+        return self._convert(Cast, batch) if self._casts else batch
 
-    def walk_to(self, device: DeviceLike) -> Move:
-        target = devices.target(device)
-        packs = target.streams and self.pack is not False and not is_transformed()
-        upload = Upload(target, self.non_blocking, self.pack) if packs else None
-        return Move(self._current.routes, target, self.non_blocking, upload)
+    def _convert(self, walk: type[Cast | Pin], batch: Any) -> Any:
+        return run_within_reach(lambda: walk(self.routes), batch, self.rule, self.routes)
+
+    def walk_to(self, device: DeviceLike, prefix: Path = ()) -> Move:
+        return Move(self._current.routes, devices.target(device), self.non_blocking, self.pack, prefix)
 
     def run(self, walk: Move, batch: Any, prefix: Path = ()) -> Any:
         """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
         rule = self.rule
         for key in prefix:
             rule = rule if rule is None or rule.keep else rule.step(key)
+        if walk.target.streams and walk.pack is not False:
+            walk.send_ahead(batch, rule)
         moved = walk.run(batch, rule)
         if prefix:
             return moved

@@ -1,6 +1,6 @@
 """The walk that moves a batch to a device."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,14 @@ import torch
 from batchmove._core import walk
 from batchmove._core.errors import Refusal
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Path, show, type_name
+from batchmove._core.paths import Path, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
+from batchmove._move import upload
 from batchmove._move.cast import Cast
+from batchmove._move.collect import Collect, casts_of
 from batchmove._move.devices import Target
-from batchmove._move.own_to import Shield
-from batchmove._move.upload import Upload
+from batchmove._move.own_to import call_shielded, run_within_reach
 
 LARGE = 1 << 20
 """Bytes in a tensor, from which uploading it needlessly on every step is worth a warning."""
@@ -26,18 +27,33 @@ class Move(walk.Walk):
     moved_before: Container[int] = ()
     """The ids of what functions and `.to` methods gave in an earlier move. They are not called on those again."""
 
-    def __init__(self, routes: Routes, target: Target, non_blocking: bool, upload: Upload | None) -> None:
-        self._target, self._non_blocking, self._upload = target, non_blocking, upload
-        if upload is not None:
-            walk.Walk.__init__(self, routes, upload.convert, (), upload.pending)
-        elif non_blocking and target.streams:
-            walk.Walk.__init__(self, routes, target.non_blocking)
-        else:
-            walk.Walk.__init__(self, routes, target.blocking, (), (), target.device)
+    def __init__(
+        self, routes: Routes, target: Target, non_blocking: bool, pack: bool | None, prefix: Path = ()
+    ) -> None:
+        self.target, self.pack = target, pack
+        non_blocking = non_blocking and target.streams
+        convert = target.non_blocking if non_blocking else target.blocking
+        walk.Walk.__init__(self, routes, convert, prefix, target.device, non_blocking)
 
-    def finish(self) -> None:
-        assert self._upload is not None
-        self._upload.finish()
+    def send_ahead(self, batch: Any, rule: Rule | None) -> None:
+        """Before the walk, send the tensors that are best sent together. The walk then finds them converted."""
+        collect = Collect(self.routes, self._prefix)
+        collect.flattened = self.flattened  # so that both walks see the same computed children
+        collect.run(batch, rule)
+        found = collect.converted
+        if not self.pack and len(found) < upload.FEW:
+            return
+        keys, tensors = list(found), list(found.values())
+        try:
+            others = self.send(tensors, casts_of(found))
+        except Exception as error:
+            reraise(error, self.verb, self._prefix)
+        self.converted = dict(zip(keys, tensors, strict=True))
+        for index in others:
+            del self.converted[keys[index]]
+
+    def send(self, tensors: list[torch.Tensor], casts: upload.Casts) -> Sequence[int]:
+        return upload.upload(tensors, casts, self.target.device, bool(self.pack), self._non_blocking)
 
     def guessed_at(self, tensor: torch.Tensor) -> None:
         if not tensor.is_nested and tensor.numel() * tensor.itemsize >= LARGE and tensor.is_cpu:
@@ -51,21 +67,24 @@ class Move(walk.Walk):
         if rule is not None:
             self._refuse_keep_inside(obj, route, rule)
         is_own = route.kind is Kind.OWN_TO
-        non_blocking = self._non_blocking and self._target.streams
+        non_blocking = self._non_blocking
         try:
             moved = self._call(obj, route.call, is_own, non_blocking)
         except TypeError as error:
             if not (is_own and non_blocking and "non_blocking" in str(error)):
                 raise
             moved = self._call(obj, route.call, is_own, False)  # its **kwargs go to a `.to` without the flag
-        return moved if rule is None else Cast(self.routes, self.path).run(moved, rule)
+        if rule is None:
+            return moved
+        return run_within_reach(lambda: Cast(self.routes, self.path), moved, rule, self.routes)
 
     def _call(self, obj: Any, call: Callable[..., Any], shielded: bool, non_blocking: bool) -> Any:
         if not shielded:
-            return call(obj, self._target.device, non_blocking)
-        shield = Shield(obj)
-        self.huge += [((*self.path, *path), part, items) for path, part, items in shield.large_parts]
-        return shield.restore(call(shield.copy, self._target.device, non_blocking))
+            return call(obj, self.target.device, non_blocking)
+        moved, large = call_shielded(call, obj, self.target.device, non_blocking)
+        if large:
+            self.huge += [((*self.path, *path), part, items) for path, part, items in large]
+        return moved
 
     def _refuse_keep_inside(self, obj: Any, route: Route, rule: Rule) -> None:
         keeps = [(pattern, used) for pattern, used in rule.cursors if pattern.option == "keep"]

@@ -5,23 +5,20 @@ from collections.abc import Sequence
 
 import torch
 
-from batchmove import _torch_compat
-
-_ALIGN = 16  # enough for every dtype, and for vectorised copy kernels
+ALIGN = 16  # enough for every dtype, and for vectorised copy kernels
 DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 )
 
 
-def is_packable(tensor: torch.Tensor, cast_to: torch.dtype | None = None) -> bool:
+def is_packable(tensor: torch.Tensor) -> bool:
     """Whether the tensor is nothing but a dtype, a shape and values in host memory."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
         and not tensor.requires_grad
         and tensor.dtype in DTYPES
-        and (cast_to is None or cast_to in DTYPES)
         and tensor.layout is torch.strided
         and not tensor.is_nested
     )
@@ -32,7 +29,7 @@ def plan(templates: Sequence[torch.Tensor]) -> tuple[list[int], int]:
     offsets, end = [], 0
     for template in templates:
         offsets.append(end)
-        end += (template.nbytes + _ALIGN - 1) & -_ALIGN
+        end += (template.nbytes + ALIGN - 1) & -ALIGN
     return offsets, end
 
 
@@ -50,21 +47,8 @@ def write(
             _view(buffer.view(template.dtype), offset, template).copy_(source)
 
 
-def read(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.Tensor]) -> None:
-    """Fill dense tensors from a buffer on their own device."""
-    groups: dict[torch.dtype, tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]] = {}
-    for offset, result in zip(offsets, results, strict=True):
-        if result.dtype not in groups:
-            groups[result.dtype] = buffer.view(result.dtype), [], []
-        typed, targets, views = groups[result.dtype]
-        targets.append(result)
-        views.append(_view(typed, offset, result))
-    for _, targets, views in groups.values():
-        _torch_compat.copy_each(targets, views)  # fused only within one dtype
-
-
 def read_on_host(buffer: torch.Tensor, offsets: Sequence[int], results: Sequence[torch.Tensor]) -> None:
-    """`read` for the host, without the views."""
+    """Fill dense host tensors from a host buffer."""
     base = buffer.data_ptr()
     for offset, result in zip(offsets, results, strict=True):
         ctypes.memmove(result.data_ptr(), base + offset, result.nbytes)

@@ -20,7 +20,11 @@ def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
         return tensor  # torch cannot pin these
     if not packing.is_packable(tensor):
         is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
-        return cast_tensor(tensor.contiguous() if is_expanded else tensor, dtype).pin_memory()
+        tensor = cast_tensor(tensor.contiguous() if is_expanded else tensor, dtype)
+        try:
+            return tensor.pin_memory()
+        except NotImplementedError:
+            return tensor  # a subclass that lacks the operator, such as DTensor
     if dtype is None and (not tensor.numel() or tensor.is_pinned()):
         return tensor
     return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded

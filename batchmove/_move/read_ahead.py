@@ -1,59 +1,72 @@
 """`CopyQueue`: batches on their way to the device on a side stream, while an earlier one is in use."""
 
 import collections
-import operator
+import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
+from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route, Routes
 from batchmove._move.devices import Target
 from batchmove._move.engine import MoveEngine
 from batchmove._move.move import Move
-from batchmove._move.upload import SideUpload
-
-_FEW = 1024
+from batchmove._move.side_upload import SideUpload
+from batchmove._move.snapshot import Snapshot
+from batchmove._move.upload import Casts
 
 
 class _ReadAhead(Move):
-    """A move whose result does not depend on what the source does to its buffers afterwards."""
+    """A move on the side stream. With `may_refill`, the result shares no tensor or array with the source."""
 
     def __init__(self, routes: Routes, target: Target, upload: SideUpload, may_refill: bool) -> None:
-        super().__init__(routes, target, True, upload)
-        self._side_upload, self._may_refill = upload, may_refill
+        super().__init__(routes, target, True, True)
+        self._upload = upload
+        self._snapshot = Snapshot(routes) if may_refill else None
+        self._handed_over = False
         self.returned: list[Any] = []
+        if may_refill:
+            self._convert, self._device = functools.partial(_convert_and_let_go, upload, target), None
 
-    def finish(self) -> None:
-        super().finish()
-        if self.again:  # users' code is about to see the results
-            self._side_upload.hand_over()
+    def send(self, tensors: list[torch.Tensor], casts: Casts) -> Sequence[int]:
+        return self._upload.send(tensors, casts)
+
+    def rebuild(self, obj: Any, handler: ExtendedHandler, children: Children) -> Any:
+        if handler.traits.rebuild_reads_values and not self._handed_over:
+            self._upload.hand_over()
+            self._handed_over = True
+        return super().rebuild(obj, handler, children)
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
-        if self._may_refill:
-            for place in tensors_in(obj, self.routes):
-                self._side_upload.borrow(place.obj)
-        self.returned.append(moved := super().call(obj, route, rule))
+        moved = super().call(obj, route, rule)
+        if self._snapshot is not None:
+            sources = {id(place.obj): place.obj for place in tensors_in(obj, self.routes)}
+            for source in sources.values():
+                self._upload.borrow(source)
+            # Only what it left where it was needs a copy: a `.to` may keep lengths on the host.
+            arrived = (place.obj for place in tensors_in(moved, self.routes) if not place.obj.is_cpu)
+            self._snapshot.converted.update({id(new): new for new in arrived if id(new) not in sources})
+            moved = self._snapshot.of(moved)
+        self.returned.append(moved)
         return moved
 
-    def leave(self, obj: Any, depth: int = 0) -> Any:
-        if not self._may_refill:
-            return obj
-        if isinstance(obj, np.ndarray | torch.Tensor):
-            if (id(obj), "left") not in self.converted:
-                self.converted[id(obj), "left"] = obj.copy() if isinstance(obj, np.ndarray) else obj.clone()
-            return self.converted[id(obj), "left"]
-        if type(obj) not in (dict, list, tuple) or len(obj) > _FEW or depth > 8:
-            return obj  # such as a vocabulary, which was kept so as not to be walked
-        old = list(obj.values()) if type(obj) is dict else obj
-        new = [self.leave(item, depth + 1) for item in old]
-        if all(map(operator.is_, new, old)):
-            return obj
-        return dict(zip(obj, new, strict=True)) if type(obj) is dict else type(obj)(new)
+    def leave(self, obj: Any) -> Any:
+        return obj if self._snapshot is None else self._snapshot.of(obj)
+
+
+def _convert_and_let_go(
+    upload: SideUpload, target: Target, tensor: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """For a tensor that the side stream did not take: one that is on the device already, say."""
+    upload.borrow(tensor)
+    result = target.non_blocking(tensor, dtype)
+    return result.clone() if result is tensor else result
 
 
 class _Ready(NamedTuple):
@@ -68,6 +81,7 @@ class CopyQueue:
 
     def __init__(self, engine: MoveEngine, target: Target, side: torch.Stream, may_refill: bool) -> None:
         self._engine, self._target, self._side, self._may_refill = engine, target, side, may_refill
+        self._upload = SideUpload(side, engine.pack)
         self._queue: collections.deque[_Ready] = collections.deque()
         self._borrowed: list[weakref.ref[Any]] = []
         self._last_copy: torch.Event | None = None
@@ -80,9 +94,10 @@ class CopyQueue:
         if self._last_copy and any(ref() is not None for ref in self._borrowed) and not self._last_copy.query():
             self._last_copy.synchronize()
 
+    @operation("prefetch")
     def put(self, batch: Any, prefix: Path = ()) -> None:
         """Queue the copy. `prefix` is where the batch lies in the one that the patterns start at."""
-        upload = SideUpload(self._target, self._engine.pack, self._side, self._may_refill)
+        upload = self._upload
         walk = _ReadAhead(self._engine.routes, self._target, upload, self._may_refill)
         stream = torch.accelerator.current_stream(self._side.device)
         try:
@@ -94,7 +109,10 @@ class CopyQueue:
         except BaseException:
             upload.hand_over()
             raise
+        finally:
+            upload.borrowed.clear()
 
+    @operation("hand_over")
     def get(self) -> tuple[Any, list[Any]]:
         """The oldest batch, ready for the caller's stream; and its parts that users' functions and `.to` made."""
         ready = self._queue.popleft()
@@ -111,3 +129,4 @@ class CopyQueue:
         while self._queue:
             self._queue[-1].stream.wait_event(self._queue[-1].copied)
             self._queue.pop()
+        self._upload = SideUpload(self._side, self._engine.pack)  # and let go of the buffers that it kept

@@ -1,145 +1,178 @@
-"""Host to accelerator: many small tensors in one copy.
+"""Host to accelerator: choose the tensors for which a packed copy pays, and remember the choice while shapes repeat.
 
-The life of each buffer:
-
-- A result is allocated during the walk, on the caller's stream, and owns its storage.
-- The pinned staging buffer is new each time. torch's host allocator pools it, and does not hand it out
-  again until the copy that read it has finished.
-- The device-side buffer is allocated, read and freed on the stream that does the copying, so the device
-  allocator can reuse it only behind that work.
-- A source is no longer needed once it is staged. A pinned source that is sent directly is read later.
+The choice follows a model of the host's time, in which a copy or a kernel launch costs `CALL` on top of what was
+measured. benchmarks/cost.py shows the outcome, and benchmarks/gpu.py tries both ways on a card.
 """
 
+import itertools
+import operator
 import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from batchmove._move import packing
-from batchmove._move.devices import Target
+from batchmove import _torch_compat
+from batchmove._core.operations import operation
+from batchmove._move import packing, pinned
+from batchmove._move.packet import Layout, Packet, Tensors
 
-SMALL = 256 << 10
-"""Bytes in a tensor, up to which the fixed cost of a copy outweighs staging it."""
-FEW = 4
-"""Small tensors in a batch, from which one packed copy pays."""
-FEW_PINNED = 16
-"""The same for pinned tensors, whose direct copies are cheaper."""
+# The model, in microseconds.
+CALL = 3.0
+SAVED_BY_TENSOR = CALL - 0.8
+"""A packed tensor makes no call of its own, but takes a little more of the host's time."""
+COST_OF_PACKET = CALL + 25.0
+COST_OF_DTYPE = CALL + 6.0
+"""Each dtype has its own part of the buffer, and its own kernel to read it."""
+COST_OF_BYTE = 1.5e-4
+"""A packed byte is copied into the buffer and out of it, besides across."""
+
+SMALL = 16 << 10
+"""Bytes in a tensor, above which its extra copies cost more than packing saves."""
+FEW = int((COST_OF_PACKET + COST_OF_DTYPE) / SAVED_BY_TENSOR) + 1
+"""With fewer tensors than this, packing never pays."""
 CHUNK = 32 << 20
-"""The most bytes in one staging buffer."""
-AHEAD = 128 << 20
-"""Staged bytes between two checks that the device is keeping up."""
+"""The most bytes in one packet."""
 
-Pair = tuple[torch.Tensor, torch.Tensor]
+KEPT_BYTES = 16 << 20
+KEPT_TENSORS = 16 << 10
+KEPT_LAYOUTS = 64
+"""The most that a `Packets` holds between batches: bytes on the devices, views, and layouts that it has seen."""
 
+Casts = list[torch.dtype | None] | None
+"""For each tensor, the dtype that a rule gives it. `None` if there are no rules."""
 
-class _Throttle(threading.local):
-    """Bounds the pinned memory that waits for a busy device to about twice `AHEAD`."""
+Read = Callable[[Packet], Iterable[Tensors]]
+"""Queues the copies out of a packet's views, and returns the results in the same groups."""
 
-    staged = 0
-    event: torch.Event | None = None
-
-    def add(self, nbytes: int, device: torch.device) -> None:
-        self.staged += nbytes
-        if self.staged > AHEAD:
-            if self.event is not None and not self.event.query():
-                self.event.synchronize()
-            self.staged, self.event = 0, torch.accelerator.current_stream(device).record_event()
+_shape, _dtype, _nbytes = map(operator.attrgetter, ("shape", "dtype", "nbytes"))
 
 
-_throttle = _Throttle()
+def layout_of(tensors: Tensors, casts: Casts) -> tuple[Tensors, Layout]:
+    """The tensors and their layout. Any that is more than values in host memory is replaced by an empty one."""
+    plain, strided = torch.Tensor, torch.strided  # `packing.is_packable`, without a call for each tensor
+    tensors = [
+        t
+        if type(t) is plain and t.is_cpu and not t.requires_grad and t.layout is strided and not t.is_nested
+        else _NONE
+        for t in tensors
+    ]
+    dtypes = list(map(_dtype, tensors))
+    if casts is not None:
+        dtypes = [cast or dtype for cast, dtype in zip(casts, dtypes, strict=True)]
+    return tensors, Layout(list(map(_shape, tensors)), list(map(plain.stride, tensors)), dtypes)
 
 
-class Upload:
-    """Allocates results at once, and fills them all in `finish`."""
-
-    def __init__(self, target: Target, non_blocking: bool, pack: bool | None) -> None:
-        self.device = target.device
-        self.pending: list[Pair] = []
-        self._direct = target.non_blocking if non_blocking else target.blocking
-        self._non_blocking, self._pack = non_blocking, pack
-        self._largest = self._packs_up_to = {None: SMALL, True: CHUNK, False: 0}[pack]
-
-    def convert(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if packing.is_packable(tensor, dtype) and 0 < tensor.nbytes <= self._largest:
-            result = torch.empty_like(tensor, dtype=dtype, device=self.device)
-            self.pending.append((tensor, result))
-            return result
-        return self._direct(tensor, dtype)
-
-    def finish(self) -> None:
-        pairs = self.pending[:]
-        self.pending.clear()
-        if self._pack is None and len(pairs) < FEW_PINNED:
-            pageable = [pair for pair in pairs if not pair[0].is_pinned()] if len(pairs) >= FEW else []
-            if len(pageable) < FEW:
-                for source, result in pairs:
-                    result.copy_(source, self._non_blocking)
-                return
-        self._send_packed(pairs)
-        if not self._non_blocking:
-            torch.accelerator.current_stream(self.device).synchronize()
-
-    def _send_packed(self, pairs: list[Pair]) -> None:
-        start, size = 0, 0
-        for index, (_, result) in enumerate(pairs):
-            size += result.nbytes
-            if size > CHUNK and index > start:
-                self._send_chunk(pairs[start:index])
-                start, size = index, result.nbytes
-        if pairs:
-            self._send_chunk(pairs[start:])
-
-    def _send_chunk(self, pairs: list[Pair]) -> None:
-        sources, results = zip(*pairs, strict=True)
-        offsets, nbytes = packing.plan(results)
-        # Pinning for the current device would create a context there, which on most ranks is the wrong one.
-        with torch.accelerator.device_index(self.device.index):
-            staging = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        packing.write(staging, offsets, sources, results)
-        packing.read(staging.to(self.device, non_blocking=True), offsets, results)
-        _throttle.add(nbytes, self.device)
+_NONE = torch.empty(0, device="cpu")
 
 
-class SideUpload(Upload):
-    """An upload that copies on a side stream, and so never makes the host wait for a pageable tensor."""
+def choose(tensors: Tensors, layout: Layout, forced: bool, least: int | None) -> Iterator[list[int]]:
+    """The indices of the tensors for each packet. With `least`, so many are enough, whatever the model says."""
+    sizes, largest = list(map(_nbytes, tensors)), CHUNK if forced else SMALL
+    chosen = [index for index, size in enumerate(sizes) if 0 < size <= largest]
+    if not packing.DTYPES.issuperset(layout.dtypes):
+        chosen = [index for index in chosen if layout.dtypes[index] in packing.DTYPES]
+    nbytes = sum(map(sizes.__getitem__, chosen))
+    if forced or least is not None:
+        pays = len(chosen) >= (1 if forced else least or 0)
+    else:
+        dtypes = len(set(map(layout.dtypes.__getitem__, chosen)))
+        pays = len(chosen) * SAVED_BY_TENSOR > COST_OF_PACKET + dtypes * COST_OF_DTYPE + nbytes * COST_OF_BYTE
+    if pays and nbytes * 8 <= CHUNK:  # no cast makes it too large
+        yield chosen
+    elif pays:
+        yield from _in_chunks(chosen, [tensors[i].numel() * layout.dtypes[i].itemsize for i in chosen])
 
-    def __init__(self, target: Target, pack: bool | None, side: torch.Stream, may_refill: bool) -> None:
-        super().__init__(target, True, pack)
-        self._largest = 1 << 62
-        self._side, self._may_refill = side, may_refill
-        self.borrowed: list[torch.Tensor] = []
-        """Pinned sources that a queued copy has yet to read."""
 
-    def convert(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        waiting = len(self.pending)
-        result = super().convert(tensor, dtype)
-        if self._may_refill and len(self.pending) == waiting:
-            self.borrow(tensor)
-        return result.clone() if result is tensor and self._may_refill else result
+def _in_chunks(indices: list[int], sizes: list[int]) -> Iterator[list[int]]:
+    start, total = 0, 0
+    for end, size in enumerate(sizes):
+        total += size
+        if total > CHUNK and end > start:
+            yield indices[start:end]
+            start, total = end, size
+    yield indices[start:]
 
-    def borrow(self, tensor: torch.Tensor) -> None:
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.is_pinned():
-            self.borrowed.append(tensor)
 
-    def finish(self) -> None:
-        pairs = self.pending[:]
-        self.pending.clear()
-        # The results may reuse memory that work queued on the caller's stream has not finished with.
-        self._side.wait_stream(torch.accelerator.current_stream(self.device))
-        with self._side:
-            self._send_packed([pair for pair in pairs if pair[0].nbytes <= self._packs_up_to])
-            for source, result in pairs:
-                if source.nbytes > self._packs_up_to:
-                    self._send_alone(source, result)
+def _others(count: int, chunks: list[list[int]]) -> Sequence[int]:
+    return () if sum(map(len, chunks)) == count else sorted(set(range(count)).difference(*chunks))
 
-    def hand_over(self) -> None:
-        """Make the caller's stream wait for the copies."""
-        torch.accelerator.current_stream(self.device).wait_stream(self._side)
 
-    def _send_alone(self, source: torch.Tensor, result: torch.Tensor) -> None:
-        if source.is_pinned() and source.stride() == result.stride() and source.dtype is result.dtype:
-            self.borrowed.append(source)
-            result.copy_(source, True)
-        else:
-            staging = torch.empty_like(source, dtype=result.dtype, pin_memory=True)
-            result.copy_(staging.copy_(source), True)
-            _throttle.add(staging.nbytes, self.device)
+def _through(packet: Packet, sources: Tensors, read: Read, results: list[Any]) -> None:
+    packet.send(sources)
+    for index, result in zip(packet.order, itertools.chain(*read(packet)), strict=True):
+        results[index] = result
+
+
+class _Kept(NamedTuple):
+    packet: Packet
+    others: Sequence[int]
+
+
+class Packets:
+    """Sends batches in packets, and keeps the packet of a layout that has come twice. Threads may share it."""
+
+    def __init__(self, least: int | None = None) -> None:
+        """With `least`, so many small tensors are enough for a packet, whatever the model says."""
+        self._least = least
+        self._lock = threading.Lock()
+        self._kept: dict[Hashable, _Kept | None] = {}  # the oldest first; `None` for a layout seen only once
+
+    def send(self, tensors: list[Any], casts: Casts, forced: bool, stream: torch.Stream, read: Read) -> Sequence[int]:
+        """Queue the copies on `stream`, the current one, and put each result in its source's place in `tensors`.
+
+        It returns the indices of the tensors that it left alone.
+        """
+        sources, layout = layout_of(tensors, casts)
+        key = stream, forced, hash(tuple(layout.shapes))
+        with self._lock:
+            seen, kept = key in self._kept, self._kept.pop(key, None)  # no other thread can take it now
+        if kept is not None and kept.packet.layout == layout:
+            _through(kept.packet, sources, read, tensors)
+            with self._lock:
+                self._kept[key] = kept
+            return kept.others
+
+        kept, chunks = None, list(choose(sources, layout, forced, self._least))
+        others = _others(len(sources), chunks)
+        for chosen in chunks:
+            _through(packet := Packet(sources, layout, chosen, stream), sources, read, tensors)
+            if seen and len(chunks) == 1 and packet.nbytes <= KEPT_BYTES // 4:
+                packet.keep_pinned()
+                kept = _Kept(packet, others)
+        self._add(key, kept)
+        return others
+
+    def _add(self, key: Hashable, kept: _Kept | None) -> None:
+        with self._lock:
+            self._kept[key] = kept
+            while len(self._kept) > KEPT_LAYOUTS or (kept is not None and self._holds_too_much()):
+                del self._kept[next(iter(self._kept))]
+
+    def _holds_too_much(self) -> bool:
+        packets = [kept.packet for kept in self._kept.values() if kept is not None]
+        return (
+            sum(pinned.block_size(packet.nbytes) for packet in packets) > KEPT_BYTES
+            or sum(len(packet.layout.shapes) for packet in packets) > KEPT_TENSORS
+        )
+
+
+_PACKETS = Packets()
+
+
+def _clones(packet: Packet) -> Iterable[Tensors]:
+    return map(_torch_compat.clone_each, packet.views)
+
+
+@operation("packed_copy")
+def upload(tensors: list[Any], casts: Casts, device: torch.device, forced: bool, non_blocking: bool) -> Sequence[int]:
+    """`Packets.send`, on the caller's stream."""
+    if _torch_compat.is_traced():
+        return range(len(tensors))
+    stream = torch.accelerator.current_stream(device.index)
+    if _torch_compat.is_capturing(stream):  # a replay would skip our work on the host
+        return range(len(tensors))
+    others = _PACKETS.send(tensors, casts, forced, stream, _clones)
+    if not non_blocking and len(others) < len(tensors):
+        stream.synchronize()
+    return others

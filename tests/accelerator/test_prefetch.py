@@ -1,15 +1,17 @@
 import gc
 import pickle
 import threading
+from collections import OrderedDict, deque
 
 import pytest
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, DistributedSampler
 
 import batchmove as bm
 from tests import simdev
 from tests.accelerator.device import DEVICE, costs, only_simulated
-from tests.helpers import Plain, assert_same, notes, t
+from tests.helpers import Frozen, Pair, Plain, assert_same, notes, t
 
 
 def batch(number, large=100_000):
@@ -169,3 +171,32 @@ def test_a_failed_copy_is_raised_in_its_turn_and_the_source_is_drawn_from_as_on_
         for _ in bm.Prefetcher(source(), DEVICE, depth=2):
             counts.append(len(drawn))
     assert counts == [3, 4]
+
+
+@pytest.mark.parametrize("holder", [Frozen, Plain, OrderedDict, lambda x: Pair(x, None), lambda x: deque([[x]])])
+@pytest.mark.parametrize("form", [lambda tensor: tensor, torch.Tensor.numpy], ids=["tensor", "array"])
+def test_a_kept_part_of_any_type_survives_a_source_that_refills_it(holder, form):
+    buffer = t(1)
+    source = ({"x": buffer.fill_(n), "host": holder(x=form(buffer))} for n in range(5))
+    results = list(bm.Prefetcher(source, mover=bm.Mover(keep=["host"])))
+    assert_same([result["host"] for result in results], [holder(x=form(t(1) + n)) for n in range(5)])
+
+
+def test_what_a_types_own_rule_or_to_leaves_on_the_host_survives_too():
+    class Own(Plain):
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    sizes = torch.zeros(1, dtype=torch.int64)
+    source = ((Own(x=t(2), n=sizes.fill_(n)), PackedSequence(t(n), sizes)) for n in range(1, 6))
+    results = list(bm.Prefetcher(source))
+    assert [(own.n.item(), packed.batch_sizes.item()) for own, packed in results] == [(n, n) for n in range(1, 6)]
+
+
+def test_a_kept_vocabulary_or_corpus_is_not_copied():
+    vocabulary, corpus = dict.fromkeys(range(5000), t(1)), None
+    for _ in range(1000):
+        corpus = Plain(x=t(1), next=corpus)
+    source = ({"x": t(1), "vocabulary": vocabulary, "corpus": corpus} for _ in range(2))
+    for result in bm.Prefetcher(source, mover=bm.Mover(keep=["vocabulary", "corpus"])):
+        assert result["vocabulary"] is vocabulary and result["corpus"] is corpus

@@ -29,10 +29,13 @@ def test_many_small_tensors_take_one_copy_and_no_sync():
     ("batch", "options", "copies"),
     [
         (lambda: many(3), {}, {"h2d": 3, "pinned_blocks": 0}),
+        (lambda: many(8), {}, {"h2d": 8, "pinned_blocks": 0}),
+        (lambda: [t(50_000) for _ in range(32)], {}, {"h2d": 32}),
+        (lambda: [t(3) for _ in range(32)], {}, {"h2d": 1}),
         (lambda: many(3), {"pack": True}, {"h2d": 1, "h2d_pageable": 0}),
         (lambda: many(8), {"pack": False}, {"h2d": 8}),
-        (lambda: [many(8), t(100_000)], {}, {"h2d": 2, "h2d_pageable": 1}),
-        (lambda: [many(8), t(2).requires_grad_(), t(0)], {}, {"h2d": 2}),
+        (lambda: [many(), t(100_000)], {}, {"h2d": 2, "h2d_pageable": 1}),
+        (lambda: [many(), t(2).requires_grad_(), t(0)], {}, {"h2d": 2}),
         (lambda: bm.pin([t(100_000), many(8)]), {}, {"h2d": 9, "h2d_pageable": 0}),
         (lambda: bm.pin(many()), {}, {"h2d": 1}),
     ],
@@ -45,18 +48,18 @@ def test_the_route_of_each_tensor(batch, options, copies):
 
 
 def test_the_source_is_free_as_soon_as_move_returns():
-    batch = many(8)
+    batch = many()
     moved = bm.move(batch, DEVICE)
     for tensor in batch.values():
         tensor.zero_()
     bm.move(batch, DEVICE)
-    assert_same(moved, many(8))
+    assert_same(moved, many())
 
 
 def test_a_blocking_move_is_complete_for_every_stream():
-    moved = bm.move(many(8), DEVICE, non_blocking=False)
+    moved = bm.move(many(), DEVICE, non_blocking=False)
     with torch.Stream(DEVICE):
-        assert_same(moved, many(8))
+        assert_same(moved, many())
 
 
 def test_a_move_to_the_host_is_complete_on_return():
@@ -65,21 +68,21 @@ def test_a_move_to_the_host_is_complete_on_return():
 
 
 def test_results_are_independent_tensors():
-    a, b, c, d = bm.move([t(4) for _ in range(4)], DEVICE)
+    a, b, c, d = bm.move([t(4) for _ in range(4)], DEVICE, pack=True)
     weight = torch.ones(4, device=DEVICE, requires_grad=True)
     loss = (a * weight).sum()
     b.add_(1)
     loss.backward()
     torch.compile(lambda x, y: x.add_(y), backend="aot_eager")(c, d)
     a.record_stream(torch.Stream(DEVICE))
-    torch.save([a, bm.move(many(8), DEVICE)], file := io.BytesIO())
+    torch.save([a, bm.move(many(), DEVICE)], file := io.BytesIO())
     assert_same([weight.grad, b, c], [t(4), t(4) + 1, t(4) * 2])
-    assert_same(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"), [t(4), many(8)])
+    assert_same(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"), [t(4), many()])
 
 
 def test_gradients_flow_back_to_the_host():
     weight = t(3).requires_grad_()
-    bm.move([weight, many(8)], DEVICE, pack=True)[0].sum().backward()
+    bm.move([weight, many()], DEVICE, pack=True)[0].sum().backward()
     assert weight.grad.tolist() == [1, 1, 1]
 
 
@@ -93,16 +96,16 @@ def test_users_code_sees_filled_tensors_and_there_is_still_one_copy(registry):
 
     registry.register(Plain, Summing())
     with costs(h2d=1):
-        moved = bm.move([Plain(x=t(3) + i) for i in range(8)], DEVICE, registry=registry)
-    assert_same([part.doubled for part in moved], [(t(3) + i) * 2 for i in range(8)])
+        moved = bm.move([Plain(x=t(3) + i) for i in range(32)], DEVICE, registry=registry)
+    assert_same([part.doubled for part in moved], [(t(3) + i) * 2 for i in range(32)])
 
 
 @only_simulated
 def test_staging_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(upload, "CHUNK", 1 << 20)
-    monkeypatch.setattr(upload, "AHEAD", 4 << 20)
+    monkeypatch.setattr("batchmove._move.pinned.AHEAD", 4 << 20)
     batch = [t(50_000) + i for i in range(200)]  # 40 MB
-    moved = bm.move(batch, DEVICE)
+    moved = bm.move(batch, DEVICE, pack=True)
     assert simdev.stats()["h2d"] == 40 and simdev.stats()["pinned_blocks"] <= 11
     assert_same(moved, batch)
 
@@ -110,9 +113,9 @@ def test_staging_memory_is_bounded(monkeypatch):
 @several_devices
 def test_between_devices_and_to_the_current_one():
     with torch.accelerator.device_index(1):
-        moved = bm.move(many(8), DEVICE.type)
+        moved = bm.move(many(), DEVICE.type)
     assert {tensor.device for tensor in moved.values()} == {DEVICES[1]}
-    assert_same(bm.move(moved, 0), many(8))
+    assert_same(bm.move(moved, 0), many())
 
 
 def test_a_device_index_that_is_too_large():
@@ -163,13 +166,15 @@ def test_pinning_an_expanded_tensor_that_needs_gradients():
 
 def test_forward_mode_tangents_and_vmap_go_through():
     with forward_ad.dual_level():
-        moved = bm.move([forward_ad.make_dual(t(2), t(2) + 1) for _ in range(4)], DEVICE)
+        moved = bm.move([forward_ad.make_dual(t(2), t(2) + 1) for _ in range(4)], DEVICE, pack=True)
         assert forward_ad.unpack_dual(moved[0]).tangent.tolist() == [1, 2]
-    assert_same(torch.vmap(lambda *rows: bm.move(rows, DEVICE))(*(t(3, 2) for _ in range(4))), (t(3, 2),) * 4)
+    assert_same(
+        torch.vmap(lambda *rows: bm.move(rows, DEVICE, pack=True))(*(t(3, 2) for _ in range(4))), (t(3, 2),) * 4
+    )
 
 
 def test_another_default_device_changes_nothing():
-    batch = many(8)
+    batch = many()
     parcel = pickle.dumps(Parcel(batch, pin=True))
     with torch.device(DEVICE):
         moved, arrived = bm.move(batch, DEVICE), pickle.loads(parcel)

@@ -70,6 +70,37 @@ def test_a_to_sees_state_that_a_pytree_registration_omits():
     assert bm.move(Jagged(t(3), total=3), "meta").total == 3
 
 
+def test_a_linked_sample_moves_without_a_copy_of_its_corpus():
+    corpus = sentences(2000)
+    (moved,) = bm.move([corpus[1000]], "meta")
+    assert devices([moved]) == {"meta"} and devices(corpus) == {"cpu"} and type(moved).calls == 1
+    assert all(token.sentence is moved for token in moved.tokens)
+    after = list(chain(moved))
+    assert len(after) == 1000 and after[50:] == corpus[1050:]
+
+
+def test_a_sample_that_holds_the_list_of_all_samples_shares_it():
+    corpus = sentences(2000)
+    corpus[0].corpus = corpus
+    assert bm.move(corpus[0], "meta").corpus is corpus
+
+
+def test_a_to_that_does_follow_the_links_moves_all_and_changes_nothing():
+    corpus = sentences(2000, follows=True)
+    moved = bm.move(corpus[0], "meta")
+    assert devices(chain(moved)) == {"meta"} and len(list(chain(moved))) == 2000 and devices(corpus) == {"cpu"}
+    calls = type(moved).calls
+    bm.move(corpus[0], "meta")
+    assert type(moved).calls == calls + 1  # the size of the copy is learnt once
+
+
+def test_linked_samples_are_cast_without_a_walk_through_their_corpus():
+    corpus = sentences(2000)
+    batch = [corpus[700], corpus[701], corpus[1500]]
+    for cast in (bm.move(batch, "cpu", dtype=torch.float16), bm.pin(batch, dtype=torch.float16)):
+        assert {token.vectors["word"].dtype for sentence in cast for token in sentence.tokens} == {torch.float16}
+
+
 def hiding_errors(parts, device):
     for part in parts:
         with contextlib.suppress(BaseException):

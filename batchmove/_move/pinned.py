@@ -1,0 +1,31 @@
+"""Pinned memory for copies to a device, and the bound on how much of it may wait for a busy one."""
+
+import torch
+
+AHEAD = 128 << 20
+"""Pinned bytes that are queued on a stream between two checks that it is keeping up."""
+
+_queued: dict[torch.Stream, tuple[int, torch.Event | None]] = {}
+"""For each stream, the bytes since the last check, and the event that was recorded then."""
+
+
+def block_size(nbytes: int) -> int:
+    """What torch's host allocator really takes for a request: the next power of two."""
+    return 1 << (nbytes - 1).bit_length()
+
+
+def empty(nbytes: int, device: torch.device) -> torch.Tensor:
+    # Pinning makes a context on the current device, which on most ranks is not the one that they use.
+    with torch.accelerator.device_index(device.index):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def throttle(nbytes: int, stream: torch.Stream) -> None:
+    """Count a new buffer whose copy was just queued. It waits if over twice `AHEAD` bytes would be unread."""
+    since, event = _queued.get(stream, (0, None))
+    since += block_size(nbytes)
+    if since > AHEAD:
+        if event is not None and not event.query():
+            event.synchronize()
+        since, event = 0, stream.record_event()
+    _queued[stream] = since, event

@@ -1,0 +1,72 @@
+"""Under a tracer a move is `Tensor.to`, Dynamo stays out of the package, and the profiler names our work."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import batchmove as bm
+from tests.accelerator.device import DEVICE
+from tests.helpers import Frozen, t
+
+COUNT = 40
+
+
+def inputs(start):
+    return tuple(t(3) + start + n for n in range(COUNT))
+
+
+def sums(*tensors):
+    return torch.stack(bm.move(tensors, DEVICE)).sum(1)
+
+
+class Sums(torch.nn.Module):
+    def forward(self, *tensors):
+        return torch.stack(bm.move(Frozen(tensors), DEVICE).x).sum(1)
+
+
+TRACERS = {
+    "make_fx": lambda: make_fx(sums)(*inputs(1)),
+    "make_fx, before dispatch": lambda: make_fx(sums, pre_dispatch=True)(*inputs(1)),
+    "make_fx, fake": lambda: make_fx(sums, tracing_mode="fake")(*inputs(1)),
+    "jit": lambda: torch.jit.trace(sums, inputs(1)),
+    "export": lambda: torch.export.export(Sums(), inputs(1), strict=False).module(),
+    "compile": lambda: torch.compile(Sums(), backend="eager"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_a_traced_move_reads_its_new_inputs(trace):
+    for _ in range(3):
+        sums(*inputs(0))
+    traced = trace()
+    for start in (100, 200):
+        assert traced(*inputs(start)).tolist() == [3 * (start + n + 1) for n in range(COUNT)]
+
+
+def test_real_tensors_under_fake_mode_spoil_no_later_move():
+    batch = inputs(1)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert [bm.move(batch, DEVICE)[0].device for _ in range(3)] == [DEVICE] * 3
+    assert sums(*batch)[0].item() == 6
+
+
+def test_dynamo_compiles_none_of_our_frames():
+    graphs = []
+
+    def step(batch):
+        return bm.move(batch, DEVICE, dtype=torch.float64).x[0] * 2
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert [compiled(Frozen(inputs(start)))[0].item() for start in (1, 2, 3)] == [2, 4, 6]
+    assert len(graphs) == 1 and ".to(" not in graphs[0].code
+
+
+def test_the_profiler_shows_our_work_under_its_own_labels():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        bm.move(bm.pin(inputs(1)), DEVICE)
+        list(bm.Prefetcher([inputs(1)], DEVICE))
+    ours = {event.name.removeprefix("batchmove.") for event in profile.events() if "batchmove." in event.name}
+    assert ours == {"pin", "move", "packed_copy", "prefetch", "hand_over"}
