@@ -37,6 +37,8 @@ class Move(walk.Walk):
 
     def send_ahead(self, batch: Any, rule: Rule | None) -> None:
         """Before the walk, send the tensors that are best sent together. The walk then finds them converted."""
+        if not self._may_hold_many(batch):
+            return
         collect = Collect(self.routes, self._prefix)
         collect.flattened = self.flattened  # so that both walks see the same computed children
         collect.run(batch, rule)
@@ -51,6 +53,19 @@ class Move(walk.Walk):
         self.converted = dict(zip(keys, tensors, strict=True))
         for index in others:
             del self.converted[keys[index]]
+
+    def _may_hold_many(self, batch: Any) -> bool:
+        """A quick look, which saves a small batch with no nesting the search for its tensors."""
+        route = self.routes[type(batch)]
+        if self.pack or route.kind is not Kind.OPEN:
+            return bool(self.pack)
+        if route.inline is None:
+            return True
+        children = vars(batch) if route.inline is object else batch
+        if len(children) >= upload.FEW:
+            return True
+        classes = set(map(type, children.values() if isinstance(children, dict) else children))
+        return any(self.routes[cls].kind is Kind.OPEN for cls in classes)
 
     def send(self, tensors: list[torch.Tensor], casts: upload.Casts) -> Sequence[int]:
         return upload.upload(tensors, casts, self.target.device, bool(self.pack), self._non_blocking)

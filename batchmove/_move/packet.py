@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from batchmove._move import pinned
-from batchmove._torch_compat import below_autograd, flatten, views_like
+from batchmove._torch_compat import below_autograd, copy_each, flatten, views_like
 
 Tensors = Sequence[torch.Tensor]
 
@@ -145,7 +145,7 @@ class Packet:
     def _send_through(self, host: _Pinned, tensors: Tensors) -> None:
         for group, part in zip(self._groups, host.parts, strict=True):
             group.write(part, tensors)
-        self._buffer.copy_(host.buffer, True)
+        copy_each([self._buffer], [host.buffer], True)
 
     def _new_pinned(self) -> _Pinned:
         buffer = pinned.empty(self.nbytes, self._device)

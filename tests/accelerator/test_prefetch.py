@@ -5,7 +5,6 @@ from collections import OrderedDict, deque
 
 import pytest
 import torch
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, DistributedSampler
 
 import batchmove as bm
@@ -182,15 +181,16 @@ def test_a_kept_part_of_any_type_survives_a_source_that_refills_it(holder, form)
     assert_same([result["host"] for result in results], [holder(x=form(t(1) + n)) for n in range(5)])
 
 
-def test_what_a_types_own_rule_or_to_leaves_on_the_host_survives_too():
+def test_what_a_types_own_rule_or_to_leaves_on_the_host_survives_too(registry):
     class Own(Plain):
         def to(self, device):
             self.x = self.x.to(device)
 
     sizes = torch.zeros(1, dtype=torch.int64)
-    source = ((Own(x=t(2), n=sizes.fill_(n)), PackedSequence(t(n), sizes)) for n in range(1, 6))
-    results = list(bm.Prefetcher(source))
-    assert [(own.n.item(), packed.batch_sizes.item()) for own, packed in results] == [(n, n) for n in range(1, 6)]
+    source = ((Own(x=t(2), n=sizes.fill_(n)), Frozen(t(n), sizes)) for n in range(1, 6))
+    registry.register(Frozen, bm.Fields("x", "y", keep=["y"]))
+    results = list(bm.Prefetcher(source, mover=bm.Mover(registry=registry)))
+    assert [(own.n.item(), record.y.item()) for own, record in results] == [(n, n) for n in range(1, 6)]
 
 
 def test_a_kept_vocabulary_or_corpus_is_not_copied():

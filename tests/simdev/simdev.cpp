@@ -277,6 +277,7 @@ Tensor raw(const Tensor& t) {
 }
 Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
   if (!dst.numel()) return dst;
+  const Tensor held = dst;  // a tensor's second reference takes the GIL, which must not happen under our lock
   c10::InferenceMode no_autograd;
   Tensor s = raw(src), d = raw(dst);
   auto deferred = [&] {
