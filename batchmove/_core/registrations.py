@@ -26,6 +26,6 @@ def same_class(a: Key, b: Key) -> bool:
     assert isinstance(name, str) and isinstance(cls, type)
     if name == object_state.full_name(cls):
         return True
-    # A public alias, such as "torch_geometric.data.Data". The class exists, so nothing is imported.
+    # A public alias, such as "my_package.Batch" for "my_package.data.Batch". The class exists, so nothing is imported.
     module, _, last = name.rpartition(".")
     return last == cls.__name__ and getattr(sys.modules.get(module), last, None) is cls
