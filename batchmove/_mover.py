@@ -16,6 +16,7 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
 from batchmove._move.engine import MoveEngine
 from batchmove._pickles import lasting, public
+from batchmove._pickles.old_paths import with_old_names
 from batchmove._registry import Registry
 from batchmove._spawn import Sealed
 
@@ -138,10 +139,7 @@ def _rebuilt(cls: type[Mover], options: dict[str, Any]) -> Mover:
 
 
 # A Mover among a module's hyperparameters goes into its checkpoints, which torch loads with `weights_only=True`.
-torch.serialization.add_safe_globals([Mover, Ragged, _rebuilt])
-torch.serialization.add_safe_globals(
-    [(Mover, "batchmove._ops.mover.Mover"), (_rebuilt, "batchmove._ops.mover._rebuilt")]
-)
+torch.serialization.add_safe_globals(with_old_names(Mover, Ragged, _rebuilt))
 
 
 def _listed(name: str, values: Any) -> list[Any]:
