@@ -9,7 +9,7 @@ from batchmove._core.equality import all_equal
 from batchmove._core.paths import Path, as_pattern, show
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED
-from batchmove._split import advice, checks, receipts
+from batchmove._split import advice, receipts, refusals, warnings
 from batchmove._split.join import Join
 from batchmove._split.lists import IN_DOUBT, KNOWN, ONLY_ONE_FITS, Reading, Verdict
 from batchmove._split.samples import SampleFinder
@@ -65,7 +65,7 @@ class Concat(Join):
 
     def _settled(self, readings: list[Reading], columns: dict[Path, list[List]]) -> dict[Path, bool]:
         """For each list, the surest verdict of any shard."""
-        found: dict[Path, tuple[int, bool]] = {}
+        found: dict[Path, tuple[int, bool]] = {}  # with a rank: 2 for certain, 1 for forced, 0 for a rule
         for reading in readings:
             for part, verdict in reading.verdicts.items():
                 is_certain = verdict.reason == KNOWN or (verdict.reason == ONLY_ONE_FITS and reading.is_confirmed)
@@ -87,16 +87,19 @@ class Concat(Join):
         self, trees: list[Tree], readings: list[Reading], settled: dict[Path, bool], columns: dict[Path, list[List]]
     ) -> None:
         tree, reading = trees[-1], readings[-1]
-        reached = reading.reached(tree)
-        checks.refuse_closed_objects(reached, self.finder.routes, self.verb)
-        self.finder.warn(doubt for doubt in checks.doubts(reading, only_of_size=False) if doubt[0] not in settled)
+        refusals.refuse_closed_objects(reading.reached(tree), self.finder.routes, self.verb)
+        self.finder.warn(doubt for doubt in warnings.doubts(reading, only_of_size=False) if doubt[0] not in settled)
         for part, verdict in reading.verdicts.items():
             is_open = verdict.reason not in (KNOWN, ONLY_ONE_FITS, IN_DOUBT) and not verdict.per_sample
             if is_open and _may_be_single_samples(columns[part.path]):
-                self.finder.warn([(part.path, checks.two_readings(part, False))])
-        if reading.size is not None:
-            self.finder.warn(checks.flat_rows(tree, reached, reading.size, only_of_size=False))
-            self.finder.warn(checks.stale_sizes(reached, reading.size))
+                self.finder.warn([(part.path, warnings.two_readings(part, False))])
+        for tree, reading in ((trees[0], readings[0]), (trees[-1], readings[-1])):
+            reached = reading.reached(tree)
+            size = reading.size or 0
+            found = [*warnings.flat_rows(tree, reached, size, only_of_size=False), *warnings.stale_sizes(reached, size)]
+            if size and found:
+                self.finder.warn(found)
+                break
 
     def is_shared(self, parts: Sequence[Part]) -> bool:
         return not self._repeats and all(part.obj is parts[0].obj for part in parts)
@@ -118,13 +121,11 @@ class Concat(Join):
     def _lost_values(self) -> Iterator[tuple[Path, str]]:
         if paths := list(dict.fromkeys(self._differing)):
             names = ", ".join(map(show, paths[:4])) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
-            yield (
-                paths[0],
-                (
-                    f"the shards differ in {names}, and concat keeps only the first's. To keep one for each shard, "
-                    f"use gather. If the first will do, set {as_pattern(paths[0])} to None in dims."
-                ),
+            message = (
+                f"the shards differ in {names}, and concat keeps only the first's. To keep one for each shard, "
+                f"use gather. If the first will do, set {as_pattern(paths[0])} to None in dims."
             )
+            yield paths[0], message
 
 
 def _lists_by_path(trees: list[Tree]) -> dict[Path, list[List]]:

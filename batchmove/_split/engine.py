@@ -11,7 +11,7 @@ from batchmove._core.handler import Along
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes
-from batchmove._split import advice, checks, shortcuts
+from batchmove._split import advice, refusals, shortcuts, warnings
 from batchmove._split.concat import Concat
 from batchmove._split.gather import Gather, Scattered
 from batchmove._split.lists import Reading
@@ -84,22 +84,22 @@ class SplitEngine:
         if reading is None:
             raise advice.size_error(tree, verb)
         reached = reading.reached(tree)
-        checks.refuse_closed_objects(reached, finder.routes, verb)
+        refusals.refuse_closed_objects(reached, finder.routes, verb)
         finder.learn(tree, reading)
-        finder.warn(checks.doubts(reading, only_of_size=verb == "count"))
+        finder.warn(warnings.doubts(reading, only_of_size=verb == "count"))
         if reading.size is not None:
-            finder.warn(checks.flat_rows(tree, reached, reading.size, only_of_size=verb == "count"))
+            finder.warn(warnings.flat_rows(tree, reached, reading.size, only_of_size=verb == "count"))
         return tree, reading
 
     def _cut(self, tree: Tree, reading: Reading, sizes: list[int]) -> tuple[list[Any], Scattered]:
         if len(sizes) == 1:
             return [tree.batch], Scattered(sizes, {})
-        checks.refuse_private_lists(reading)
+        refusals.refuse_private_lists(reading)
         cut = Cut(tree, reading, sizes)
         shards, reached, pieces = cut.run(), reading.reached(tree), cut.pieces
-        checks.refuse_idle_rules(reached, pieces, self._finder.patterns)
-        self._finder.warn(checks.shared_by_mistake(reached, pieces, sum(sizes)))
-        self._finder.warn(checks.stale_sizes(reached, sum(sizes)))
+        refusals.refuse_idle_rules(reached, pieces, self._finder.patterns)
+        self._finder.warn(warnings.shared_by_mistake(reached, pieces, sum(sizes)))
+        self._finder.warn(warnings.stale_sizes(reached, sum(sizes)))
         cut.leave_receipts()
         lists = [part for part in pieces if isinstance(part, List)]
         by_id = {id(piece): (piece, reading.is_per_sample(part)) for part in lists for piece in pieces[part]}

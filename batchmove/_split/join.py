@@ -14,7 +14,7 @@ from batchmove._core.errors import BatchMoveError, Refusal, ShardError
 from batchmove._core.handler import Along
 from batchmove._core.paths import Path, reraise, shorten, show, type_name
 from batchmove._core.patterns import Rule
-from batchmove._split import checks, padding, ragged
+from batchmove._split import padding, ragged, refusals
 from batchmove._split.samples import SampleFinder
 from batchmove._split.scan import ITEMS
 from batchmove._split.split import point_back
@@ -120,7 +120,7 @@ class Join:
         if (name := handler.traits.size_attribute) is not None:
             object_state.assign(joined, {name: sum(getattr(part.obj, name, 0) for part in parts)})
         if handler.traits.inline not in (dict, list, tuple) and first.rows is not None:
-            checks.check_joined_size(parts, joined)
+            refusals.check_joined_size(parts, joined)
         return self._stand_ins.close(first, handler, joined)
 
 

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchmove._split import list_rules
-from batchmove._split.list_facts import Facts, Siblings, collated_size, is_alike
-from batchmove._split.tree import MIXED, Container, Flat, Key, List, Part, Table, Tree, descend, outermost_lists
-
-Sizes = frozenset[int] | None
-"""The numbers of samples that a part could hold. `None` is any number."""
+from batchmove._split.fit import Fit, both
+from batchmove._split.list_facts import Facts, Siblings
+from batchmove._split.tree import MIXED, Container, List, Part, Tree, descend, outermost_lists
 
 KNOWN, ONLY_ONE_FITS, IN_DOUBT = "known", "only one fits", "in doubt"
 
@@ -47,21 +45,17 @@ def read_lists(tree: Tree, known: Mapping[List, bool], size: int | None = None) 
     if tree.root is None:
         return Reading(frozenset([] if size is None else [size]))
     if size is None and not tree.groups and tree.root.rows not in (None, MIXED) and not tree.lists:
-        return Reading(frozenset([tree.root.rows or 0]), is_confirmed=True)
+        return Reading(frozenset([tree.root.rows or 0]), is_confirmed=True)  # there is nothing to decide
     given = None if size is None else frozenset([size])
-    fit = _Fit(tree, known)
+    fit = Fit(tree, known)
     if fit.sizes[tree.root] is None and size is None:
-        fit = _Fit(tree, known, counts_values=True)
-    elif _both(fit.sizes[tree.root], given) == frozenset() and (size is not None or _has_a_tensor_outside_lists(tree)):
-        fit = _Fit(tree, known, allows_unlike_items=True)
-    sizes = _both(fit.sizes[tree.root], given)
+        fit = Fit(tree, known, counts_values=True)
+    elif both(fit.sizes[tree.root], given) == frozenset() and (size is not None or _has_a_tensor_outside_lists(tree)):
+        fit = Fit(tree, known, allows_unlike_items=True)
+    sizes = both(fit.sizes[tree.root], given)
     if sizes is None:
         return Reading(frozenset())
     return _Reader(tree, fit, sizes).run() if sizes else None
-
-
-def _both(a: Sizes, b: Sizes) -> Sizes:
-    return b if a is None else a if b is None else a & b
 
 
 def _has_a_tensor_outside_lists(tree: Tree) -> bool:
@@ -69,78 +63,18 @@ def _has_a_tensor_outside_lists(tree: Tree) -> bool:
     return any(part.rows is not None and not isinstance(part, Container) for part in parts)
 
 
-class _Fit:
-    """Works out, from the leaves up, which sizes each part could have.
-
-    Lists of plain values fit any size, since they can be shared, unless the batch has no tensors: `counts_values`.
-    """
-
-    def __init__(
-        self, tree: Tree, known: Mapping[List, bool], counts_values: bool = False, allows_unlike_items: bool = False
-    ) -> None:
-        self._top, self._known = tree.top, known
-        self._counts_values, self._allows_unlike_items = counts_values, allows_unlike_items
-        self.sizes: dict[Part, Sizes] = {}
-        self.as_structure: dict[List, Sizes] = {}
-        self.as_samples: dict[List, frozenset[int]] = {}
-        for part in tree.parts:
-            self.sizes[part] = self._of_list(part) if isinstance(part, List) else self._of(part)
-
-    def known(self, part: List) -> bool | None:
-        return self._known.get(part) if part.by_rule is None else part.by_rule
-
-    def _of(self, part: Part) -> Sizes:
-        if isinstance(part, Container):
-            sizes = None
-            for inner in part.parts.values():
-                sizes = _both(sizes, self.sizes.get(inner))
-            return sizes
-        if isinstance(part, Key) and part.group.rule.offsets is not None:
-            return frozenset([max(0, len(part.obj) - 1), len(part.obj)])
-        if isinstance(part, Flat) and part.group.lengths is not None:
-            return frozenset([len(part.group.lengths)])
-        rows = part.length if isinstance(part, Table) and self._counts_values else part.rows
-        return None if rows is None else frozenset([rows])
-
-    def _of_list(self, part: List) -> Sizes:
-        known, none = self.known(part), frozenset[int]()
-        structure, samples = self._of(part), frozenset([len(part.items)])
-        if known is not None:
-            structure, samples = (none, samples) if known else (structure, none)
-        elif self._counts_values and not part.is_private:
-            structure = structure if structure is not None and (part is self._top or collated_size(part)) else none
-            samples = none if structure and part is self._top and not is_alike(part) else samples
-        elif structure is not None and not (self._allows_unlike_items and part is not self._top) and not is_alike(part):
-            samples = none
-        if self._counts_values and part is self._top and _is_a_tuple_of_columns(part) and known is None:
-            samples = none
-        self.as_structure[part], self.as_samples[part] = structure, samples
-        return None if structure is None else structure | samples
-
-
-def _is_a_tuple_of_columns(part: List) -> bool:
-    """`(texts, labels)` is never two samples, so columns of different lengths are an error."""
-    return (
-        isinstance(part.obj, tuple)
-        and bool(part.items)
-        and all(isinstance(p, List) for p in part.parts.values())
-        and len(part.parts) == len(part.items)
-    )
-
-
 class _Reader:
     """Decides the lists from the outside in. Each verdict narrows the sizes that are left for the others."""
 
-    def __init__(self, tree: Tree, fit: _Fit, sizes: frozenset[int]) -> None:
+    def __init__(self, tree: Tree, fit: Fit, sizes: frozenset[int]) -> None:
         self._tree, self._fit = tree, fit
         self._has_a_bare_tensor = _has_a_tensor_outside_lists(tree)
         self._reading = Reading(sizes, is_confirmed=len(sizes) == 1)
 
     def run(self) -> Reading:
         root = self._tree.root
-        level = self._facts(
-            [root] if isinstance(root, List) else outermost_lists(root) if isinstance(root, Container) else []
-        )
+        inside = outermost_lists(root) if type(root) is Container else []
+        level = self._facts([root] if isinstance(root, List) else inside)
         of_values: list[Facts] = []
         while level:
             # A list that fits any size waits until the others have settled the size.
@@ -163,7 +97,7 @@ class _Reader:
             if facts.part not in reading.verdicts:
                 verdict = reading.verdicts[facts.part] = self._judge(facts)
                 fits = self._fit.as_samples if verdict.per_sample else self._fit.as_structure
-                reading.sizes = _both(reading.sizes, fits[facts.part]) or reading.sizes
+                reading.sizes = both(reading.sizes, fits[facts.part]) or reading.sizes
                 inside += [] if verdict.per_sample else self._facts(outermost_lists(facts.part))
         return inside
 
@@ -172,7 +106,7 @@ class _Reader:
         if (known := self._fit.known(part)) is not None:
             return Verdict(known, KNOWN, sizes)
         fits_as_samples = bool(sizes & self._fit.as_samples[part])
-        if not fits_as_samples or not _both(sizes, self._fit.as_structure[part]):
+        if not fits_as_samples or not both(sizes, self._fit.as_structure[part]):
             is_doubtful = _may_be_time_major(facts) if fits_as_samples else _is_overruled(facts)
             return Verdict(fits_as_samples, IN_DOUBT if is_doubtful else ONLY_ONE_FITS, sizes)
         facts.rows_fit = facts.rows in sizes

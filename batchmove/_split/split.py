@@ -8,7 +8,7 @@ from batchmove._core import object_state
 from batchmove._core.cycles import StandIns, can_fill_later
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.paths import as_pattern, reraise
-from batchmove._split import checks, ragged, receipts
+from batchmove._split import ragged, receipts, refusals
 from batchmove._split.lists import Reading
 from batchmove._split.tree import Container, Flat, Key, List, Loop, Part, RaggedGroup, Rows, Table, Tree, descend
 
@@ -106,7 +106,7 @@ class Cut:
             if handler.traits.size_attribute is not None:
                 object_state.assign(piece, {handler.traits.size_attribute: size})
             if handler.traits.inline not in (dict, list, tuple):
-                checks.check_own_size(part, piece, self._whole, size)
+                refusals.check_own_size(part, piece, self._whole, size)
             pieces.append(self._stand_ins.close((part, number), handler, piece))
         return pieces
 
