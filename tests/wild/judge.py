@@ -17,6 +17,8 @@ import traceback
 import warnings
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader
 
 import batchmove as bm
@@ -42,142 +44,122 @@ def attempt(check, soft):
     return "mutates" if found[0].startswith("INPUT") else "WRONG", f"[{len(found)}] " + "; ".join(found[:3])
 
 
-def score(case, n, only=None):
-    from lightning.pytorch.utilities import move_data_to_device
-    from lightning.pytorch.utilities.data import extract_batch_size
+class Checks:
+    """Each check returns the differences from the truth."""
 
-    everyone, halves = list(range(n)), [list(range((n + 1) // 2)), list(range((n + 1) // 2, n))]
+    def __init__(self, case, n):
+        self.case, self.n, self.copies = case, n, {}
+        self.halves = [list(range((n + 1) // 2)), list(range((n + 1) // 2, n))]
+        self.truth = self.look(self.fresh())
+        assert not self.against_truth(self.fresh()), "the library does not collate the same batch twice"
 
-    def fresh():
-        return case.make(everyone)
+    def fresh(self):
+        return self.case.make(list(range(self.n)))
 
-    def look(batch):
+    def look(self, batch):
         try:
-            return snap(case.view(batch))
+            return snap(self.case.view(batch))
         except ValueError as error:  # it came back without complaint, but its own library cannot read it
             return {"": f"corrupt: {error}"}
 
-    truth, results, copies = look(fresh()), {}, {}
-    assert not differences(case, look(fresh()), truth), differences(case, look(fresh()), truth)
+    def against_truth(self, batch, **expected):
+        return differences(self.case, self.look(batch), self.truth, **expected)
 
-    def converts(operation, name=None, times=1, **expected):
-        def check():
-            for _ in range(times):
-                batch = fresh()
-                simdev.reset()
-                result = operation(batch)
-                torch.accelerator.synchronize()
-                copies[name] = simdev.stats()["h2d"]
-            changed = [f"INPUT CHANGED {text}" for text in differences(case, look(batch), truth)]
-            retyped = [f"a {type(result).__name__} came back"] if type(result) is not type(batch) else []
-            return retyped + differences(case, look(result), truth, **expected) + changed[:1]
+    def changes_to(self, batch):
+        return [f"INPUT CHANGED {text}" for text in self.against_truth(batch)[:1]]
 
-        return check
+    def converted(self, operation, name=None, times=1, **expected):
+        for _ in range(times):
+            batch = self.fresh()
+            simdev.reset()
+            result = operation(batch)
+            torch.accelerator.synchronize()
+            self.copies[name] = simdev.stats()["h2d"]
+        retyped = [f"a {type(result).__name__} came back"] if type(result) is not type(batch) else []
+        return retyped + self.against_truth(result, **expected) + self.changes_to(batch)
 
-    def sized(count):
-        return lambda: [f"{size} for {case.size or n}"] if (size := count(fresh())) != (case.size or n) else []
+    def counted(self, count):
+        size, wanted = count(self.fresh()), self.case.size or self.n
+        return [] if size == wanted else [f"{size} for {wanted}"]
 
-    def split(**options):
-        batch = fresh()
-        shards = bm.split(batch, 2, **options)
+    def split(self, **options):
+        shards = bm.split(batch := self.fresh(), 2, **options)
         if len(shards) != 2:
             return [f"{len(shards)} shard"]
-        found = [
-            f"shard {k} {text}"
-            for k in (0, 1)
-            for text in differences(case, look(shards[k]), look(case.make(halves[k])))
-        ]
-        return found + [f"INPUT CHANGED {text}" for text in differences(case, look(batch), truth)]
+        pairs = [(self.look(shards[k]), self.look(self.case.make(self.halves[k]))) for k in (0, 1)]
+        found = [f"shard {k} {text}" for k, pair in enumerate(pairs) for text in differences(self.case, *pair)]
+        return found + self.changes_to(batch)
 
-    def advised():
+    def advised(self):
         """Follow each refusal's first suggestion, as a user would."""
         dims = {}
         for _ in range(12):
             try:
-                return [f"with dims={dims}: {text}" for text in split(dims=dims)[:1]]
+                return [f"with dims={dims}: {text}" for text in self.split(dims=dims)[:1]]
             except bm.BatchMoveError as error:
                 if not (rule := re.search(r"dims=(\{.*?\})", str(error), re.S)):
                     raise
-                try:
-                    dims |= eval(rule[1], {"bm": bm, "batchmove": bm, "Ragged": getattr(bm, "Ragged", None)})
-                except SyntaxError:
-                    raise SyntaxError(f"the advice is not Python: {rule[1]}") from None
-        return split(dims=dims)
+                dims |= eval(rule[1], {"batchmove": bm})
+        return self.split(dims=dims)
 
-    def through(wrap):
-        def check():
-            loader = DataLoader(
-                everyone,
-                batch_size=n,
-                num_workers=1,
-                collate_fn=wrap(case.make),
-                timeout=90,
-                multiprocessing_context="fork",
-            )
-            return differences(case, look(next(iter(loader))), truth)
+    def through_a_worker(self, wrap):
+        options = {"num_workers": 1, "timeout": 90, "multiprocessing_context": "fork"}
+        loader = DataLoader(range(self.n), self.n, collate_fn=wrap(self.case.make), **options)
+        return self.against_truth(next(iter(loader)))
 
-        return check
-
-    def prefetch():
+    def prefetched(self):
         simdev.reset()
-        return [
-            text
-            for batch in bm.Prefetcher([fresh() for _ in range(3)], "sim:0")
-            for text in differences(case, look(batch), truth, device="sim")
-        ]
+        batches = bm.Prefetcher([self.fresh() for _ in range(3)], "sim:0")
+        return [text for batch in batches for text in self.against_truth(batch, device="sim")]
 
-    def describe():
-        results["text"] = "", bm.describe(fresh())
+    def by_name(self):
+        def lightning(device):
+            return functools.partial(move_data_to_device, device=torch.device(device))
 
-    checks = {
-        "meta": converts(lambda b: bm.move(b, "meta"), device="meta"),
-        "sim": converts(functools.partial(bm.Mover(), device="sim:0"), "bm", times=4, device="sim"),
-        "pin": converts(bm.pin, pinned=True),
-        "cast": converts(lambda b: bm.move(b, "cpu", dtype=torch.float16), dtype=torch.float16),
-        "size": sized(bm.batch_size),
-        "split": split,
-        "advice": advised,
-        "concat": lambda: differences(case, look(bm.concat([case.make(half) for half in halves])), truth),
-        "undo": lambda: differences(case, look(bm.concat(bm.split(fresh(), 2))), truth),
-        "worker": through(bm.PackedCollate),
-        "prefetch": prefetch,
-        "describe": describe,
-        "L.meta": converts(lambda b: move_data_to_device(b, torch.device("meta")), device="meta"),
-        "L.sim": converts(lambda b: move_data_to_device(b, torch.device("sim:0")), "L", device="sim"),
-        "L.size": sized(extract_batch_size),
-    }
-    said = []
-    for name, check in checks.items():
+        return {
+            "meta": lambda: self.converted(functools.partial(bm.move, device="meta"), device="meta"),
+            "sim": lambda: self.converted(functools.partial(bm.Mover(), device="sim:0"), "bm", 4, device="sim"),
+            "pin": lambda: self.converted(bm.pin, pinned=True),
+            "cast": lambda: self.converted(lambda batch: bm.move(batch, "cpu", dtype=torch.half), dtype=torch.half),
+            "size": lambda: self.counted(bm.batch_size),
+            "split": self.split,
+            "advice": self.advised,
+            "concat": lambda: self.against_truth(bm.concat([self.case.make(half) for half in self.halves])),
+            "undo": lambda: self.against_truth(bm.concat(bm.split(self.fresh(), 2))),
+            "worker": lambda: self.through_a_worker(bm.PackedCollate),
+            "prefetch": self.prefetched,
+            "describe": lambda: [] if bm.describe(self.fresh()) else ["it is empty"],
+            "L.meta": lambda: self.converted(lightning("meta"), device="meta"),
+            "L.sim": lambda: self.converted(lightning("sim:0"), "L", device="sim"),
+            "L.size": lambda: self.counted(extract_batch_size),
+        }
 
-        def was(op):
-            return results.get(op, ("",))[0]
 
-        if (
-            (only and name not in only)
-            or (name == "advice" and was("split") != "refused")
-            or (name == "undo" and was("split") != "ok")
-        ):
+def score(case, n, only=None):
+    checks, results, said = Checks(case, n), {}, []
+    for name, check in checks.by_name().items():
+        split = results.get("split", "-")[0]
+        applies = {"advice": split == "refused", "undo": split == "ok", "worker": case.worker, "concat": case.splits}
+        if (only and name not in only) or not applies.get(name, True):
             continue
-        if (name == "worker" and not case.worker) or (name == "concat" and not case.splits):
-            continue
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            results[name] = attempt(check, case.soft)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            verdict, detail = attempt(check, case.soft)
         ours = [f"{name}: {w.message}" for w in caught if issubclass(w.category, bm.BatchMoveWarning)]
+        results[name] = "warned" if ours and verdict == "WRONG" else verdict, detail
         said += ours
-        if ours and was(name) == "WRONG":
-            results[name] = "warned", results[name][1]
-        if (
-            name == "worker"
-            and was(name) != "ok"
-            and (stock := attempt(through(lambda make: make), case.soft))[0] != "ok"
-        ):
-            results[name] = "n/a", f"ours: {results[name]}; stock DataLoader: {stock}"
+    excuse_what_others_fail_too(results, checks)
+    copies = [checks.copies.get("bm"), checks.copies.get("L")]
+    return {"results": results, "copies": copies, "warnings": list(dict.fromkeys(said))}
+
+
+def excuse_what_others_fail_too(results, checks):
+    excused = []
+    if results.get("worker", ("ok",))[0] != "ok":
+        stock = attempt(lambda: checks.through_a_worker(lambda collate: collate), checks.case.soft)
+        excused += ["worker"] if stock[0] != "ok" else []
     if results.get("pin", "-")[0] == "CRASH" and "NYI" in results["pin"][1]:
-        results["pin"] = "n/a", results["pin"][1]  # torch itself cannot pin it
-    for op in ("meta", "sim"):  # the stand-in, not the mover, is at fault if both die in the same place
-        if results.get(op, "-")[0] == "CRASH" and results[op] == results.get(f"L.{op}"):
-            results[op] = results[f"L.{op}"] = "n/a", results[op][1]
-            if op == "sim" and "prefetch" in results:
-                results["prefetch"] = results[op]
-    return {"results": results, "copies": [copies.get("bm"), copies.get("L")], "warnings": list(dict.fromkeys(said))}
+        excused.append("pin")
+    for name, others in (("meta", ["L.meta"]), ("sim", ["L.sim", "prefetch"])):
+        if results.get(name, "-")[0] == "CRASH" and results[name] == results.get(others[0]):
+            excused += [name, *others]
+    results.update({name: ("n/a", results[name][1]) for name in excused if name in results})
