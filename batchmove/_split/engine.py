@@ -8,6 +8,7 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.handler import Along
+from batchmove._core.operations import operation
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes
@@ -29,10 +30,12 @@ class SplitEngine:
         self._current, self._pad = current, compile_rule(pad)
         self._finder = SampleFinder(current, dims, ListMemory() if remembers else None)
 
+    @operation("batch_size")
     def batch_size(self, batch: Any) -> int:
         size = shortcuts.count(batch, not self._finder.has_seen_a_batch_of_samples) if self._is_plain() else None
         return _checked_size(batch, self._read(batch, "count")[1], "count") if size is None else size
 
+    @operation("split")
     def split(self, batch: Any, parts: int | Sequence[int]) -> list[Any]:
         if self._is_plain() and (size := shortcuts.size_to_split(batch)) is not None:
             sizes = shard_sizes(size, parts)
@@ -40,6 +43,7 @@ class SplitEngine:
         tree, reading = self._read(batch, "split")
         return self._cut(tree, reading, shard_sizes(_checked_size(batch, reading, "split"), parts))[0]
 
+    @operation("split")
     def split_arguments(self, arguments: Any, parts: int, axis: int) -> tuple[list[Any], Scattered | None]:
         """For a wrapper. If nothing in the arguments has samples, every shard gets all of them, as in torch."""
         tree, reading = self._read(arguments, "scatter", axis)
@@ -47,9 +51,11 @@ class SplitEngine:
             return [arguments] * parts, None
         return self._cut(tree, reading, shard_sizes(reading.size, parts))
 
+    @operation("concat")
     def concat(self, shards: Sequence[Any]) -> Any:
         return shards[0] if len(shards) == 1 else Concat(self._finder, self._pad).run(shards)
 
+    @operation("gather")
     def gather(self, shards: Sequence[Any], device: torch.device, axis: int, inputs: Scattered | None) -> Any:
         return Gather(self._finder, self._pad, device, axis, inputs).run(shards)
 
