@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+import batchmove as bm
 from tests.lightning.recorder import recorder, trainer
-from tests.loaders.resumable import LOADERS, identify
+from tests.loaders.resumable import LOADERS, Seekable, identify
 
 
 def fit(pl, kind, ckpt_path=None, mixin=True, val=None, **options):
@@ -121,3 +122,82 @@ def test_hooks_that_touch_the_loader_disturb_neither_the_order_nor_resuming(pl, 
 def test_overfit_batches_repeats_the_same_batches(pl):
     seen = fit(pl, "bucket", overfit_batches=2)[1]
     assert seen == seen[:2] * 3
+
+
+def fit_on(pl, loader, ckpt_path=None, look=lambda module, batch: identify(batch), hooks=None, **options):
+    module = recorder(pl, look, **hooks or {})
+    (used := trainer(pl, **{"max_epochs": 2} | options)).fit(module, loader, ckpt_path=ckpt_path)
+    return used, module.seen
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1), (1, 4)])
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start"])
+def test_on_another_world_size_each_sample_is_trained_once_and_the_epoch_ends_in_time(
+    pl, before, after, step, hook, tmp_path
+):
+    def run(rank, size, *arguments, **options):
+        loader = bm.DatasetLoader(range(17), 2, shuffle=True, rank=rank, world_size=size)
+        return fit_on(pl, loader, *arguments, look=look, max_epochs=1, **options)[1]
+
+    def look(module, batch):
+        return identify(batch), module.trainer.is_last_batch
+
+    seen = [
+        batch for rank in range(before) for batch in run(rank, before, callbacks=[saver(pl, tmp_path, hook)])[:step]
+    ]
+    for rank in range(after):
+        seen += (rest := run(rank, after, tmp_path / f"{step}.ckpt"))
+        assert [is_last for _, is_last in rest] == [False] * (len(rest) - 1) + [True]
+    assert sorted(row for rows, _ in seen for row in rows) == list(range(17))
+
+
+def test_the_saved_seed_goes_on_after_a_whole_epoch_too(pl, tmp_path):
+    def loader():
+        return bm.DatasetLoader(range(9), 2, shuffle=True)
+
+    pl.seed_everything(5)
+    whole = fit_on(pl, loader(), callbacks=[saver(pl, tmp_path, "on_train_epoch_end")])[1]
+    pl.seed_everything(6)
+    assert fit_on(pl, loader(), tmp_path / "5.ckpt")[1] == whole[5:]
+
+
+def test_a_counted_epoch_may_be_followed_by_other_data(pl, tmp_path):
+    for name, limit in {"whole": {"max_epochs": 1}, "short": {"max_steps": 2}}.items():
+        fit_on(pl, LOADERS["dataset"](), **limit)[0].save_checkpoint(tmp_path / f"{name}.ckpt")
+    assert fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "whole.ckpt")[1] == [[0, 1]]
+    with pytest.warns(bm.BatchMoveWarning, match="rest is skipped.*number of samples"):
+        assert fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "short.ckpt")[1] == [[0, 1]]
+
+
+def test_other_data_in_mid_epoch_is_refused(pl, tmp_path):
+    fit_on(pl, LOADERS["dataset"](), callbacks=[saver(pl, tmp_path, "on_train_batch_end")])
+    with pytest.raises(bm.BatchMoveError, match="number of samples"):
+        fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "2.ckpt")
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+@pytest.mark.parametrize("draws", [1, 2])
+def test_a_step_that_draws_its_own_batches_resumes(pl, kind, draws, tmp_path):
+    def training_step(self, dataloader_iter):
+        self.seen += [identify(next(dataloader_iter)[0]) for _ in range(draws)]
+        return self.weight.sum()
+
+    hooks = {"training_step": training_step}
+    whole = fit_on(pl, LOADERS[kind](), hooks=hooks, callbacks=[saver(pl, tmp_path, "on_train_batch_end")])[1]
+    for path in tmp_path.glob("*.ckpt"):
+        assert fit_on(pl, LOADERS[kind](), path, hooks=hooks)[1] == whole[draws * int(path.stem) :], path.name
+
+
+def test_a_stream_with_a_state_reads_only_what_is_left_though_lightning_reads_ahead(pl, tmp_path):
+    whole = fit_on(pl, bm.IterableLoader(Seekable()), callbacks=[saver(pl, tmp_path, "on_train_batch_end")])[1]
+    assert fit_on(pl, loader := bm.IterableLoader(Seekable()), tmp_path / "9.ckpt")[1] == whole[9:]
+    assert loader.source.made == 3
+
+
+def test_epoch_hooks_and_logged_steps_go_on_after_an_epochs_last_step(pl, tmp_path):
+    hooks = {
+        "on_train_epoch_start": lambda self: self.seen.append(self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+    }
+    whole = fit_on(pl, LOADERS["dataset"](), hooks=hooks, callbacks=[saver(pl, tmp_path, "on_train_batch_end")])[1]
+    assert fit_on(pl, LOADERS["dataset"](), tmp_path / "6.ckpt", hooks=hooks)[1] == whole[7:]
