@@ -91,3 +91,8 @@ def test_loaders_and_ddp_in_a_plain_loop():
 def test_exact_means_and_ordered_predictions_also_with_an_idle_rank():
     output = torchrun(2, "tests/scripts/evaluating.py")
     assert "rank 0 is done" in output and "rank 1 is done" in output
+
+
+def test_behind_a_prefetcher_every_rank_names_one_ranks_error():
+    output = torchrun(2, "tests/scripts/failing_rank.py")
+    assert "rank 0 is done" in output and "rank 1 is done" in output
