@@ -3,20 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from batchmove._core.inspect import Place, places_in
 from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Pattern, compile_rule
-from batchmove._core.routes import CurrentRoutes, Routes
+from batchmove._core.routes import CurrentRoutes, Kind, Routes
 from batchmove._core.unmatched import warn_unmatched
 from batchmove._move import devices
 from batchmove._move.cast import Cast
 from batchmove._move.devices import DeviceLike
 from batchmove._move.flat import move_flat
+from batchmove._move.misplaced import Misplaced
 from batchmove._move.move import Move
 from batchmove._move.mps import refuse_float64
 from batchmove._move.own_to import run_within_reach
 from batchmove._move.pin import Pin
+from batchmove._move.rules import step_along, warn_uncastable
 from batchmove._move.warnings import RepeatedWaste
+from batchmove._torch_compat import hidden_from_dynamo
 
 
 class MoveEngine:
@@ -29,7 +35,7 @@ class MoveEngine:
         self._current = current
         self._casts = any(pattern.option == "dtype" for pattern in patterns)
         self._unchecked = patterns  # they are held against the first batch
-        self._waste = RepeatedWaste()
+        self._waste, self._misplaced = RepeatedWaste(), Misplaced(self.rule)
 
     @property
     def routes(self) -> Routes:
@@ -37,7 +43,10 @@ class MoveEngine:
 
     @operation("move")
     def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None) -> Any:
-        """If `converted` is given, each moved tensor is added to it, under the id of its original."""
+        """If `converted` is given, each moved tensor is added to it, under the id of its original.
+
+        That is for shards, which come from one device and go to another as a matter of course.
+        """
         if self.rule is None and converted is None:
             try:
                 moved = move_flat(batch, self._current.routes, devices.target(device), self.non_blocking, self.pack)
@@ -46,7 +55,7 @@ class MoveEngine:
             if moved is not None:
                 return moved
         try:
-            moved = self.run(walk := self.walk_to(device), batch)
+            moved = self.run(walk := self.walk_to(device), batch, is_shard=converted is not None)
         except Exception as error:
             if str(device).partition(":")[0] == "mps":
                 refuse_float64(batch, self._current.routes, self.rule, error)
@@ -62,6 +71,7 @@ class MoveEngine:
         self._check_patterns(batch)
         return pinned
 
+    @hidden_from_dynamo
     def cast(self, batch: Any) -> Any:
         """Apply the `dtype` rules where the batch is."""
         return self._convert(Cast, batch) if self._casts else batch
@@ -72,11 +82,10 @@ class MoveEngine:
     def walk_to(self, device: DeviceLike, prefix: Path = ()) -> Move:
         return Move(self._current.routes, devices.target(device), self.non_blocking, self.pack, prefix)
 
-    def run(self, walk: Move, batch: Any, prefix: Path = ()) -> Any:
+    @hidden_from_dynamo
+    def run(self, walk: Move, batch: Any, prefix: Path = (), is_shard: bool = False) -> Any:
         """With `prefix`, the batch is that part of a larger one, which is checked when it is whole."""
-        rule = self.rule
-        for key in prefix:
-            rule = rule if rule is None or rule.keep else rule.step(key)
+        rule = step_along(self.rule, prefix) if prefix else self.rule
         if walk.target.streams and walk.pack is not False:
             walk.send_ahead(batch, rule)
         moved = walk.run(batch, rule)
@@ -88,9 +97,26 @@ class MoveEngine:
             self._waste.walked_in_vain(batch, walk.huge, self._current.routes)
         if walk.large:
             self._waste.uploaded(walk.large)
+        if walk.modules:
+            self._misplaced.check_modules(walk.modules, walk.target.device, is_shard)
+        if walk.kept and not is_shard and walk.target.device.type not in ("cpu", "meta"):
+            self._misplaced.check_kept(walk.kept, walk.target.device, self._current.routes)
         return moved
+
+    def check_without_moving(self, batch: Any, device: torch.device) -> None:
+        """Give the warnings about rules and misplaced parts that moving the batch would."""
+        self._check_patterns(batch)
+        places = list(places_in(batch, self.routes, self.rule, enter=self._is_opened))
+        modules = [(p.path, p.obj) for p in places if p.route.kind is Kind.SHARED and self._is_opened(p)]
+        self._misplaced.check_modules([pair for pair in modules if isinstance(pair[1], torch.nn.Module)], device, False)
+        if device.type not in ("cpu", "meta"):
+            self._misplaced.check_kept([(p.path, p.obj) for p in places if p.kept], device, self.routes)
+
+    def _is_opened(self, place: Place) -> bool:
+        return not place.kept and self.routes[type(place.obj)].call is None
 
     def _check_patterns(self, batch: Any) -> None:
         patterns, self._unchecked = self._unchecked, ()
         if patterns:
             warn_unmatched(batch, self._current.routes, patterns)
+            warn_uncastable(batch, self._current.routes, patterns)

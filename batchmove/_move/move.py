@@ -24,6 +24,9 @@ LARGE = 1 << 20
 class Move(walk.Walk):
     large: list[tuple[Path, torch.Tensor]] | None = None
     """Large tensors that were found by opening plain objects, and copied."""
+    modules: list[tuple[Path, Any]] | None = None
+    kept: list[tuple[Path, Any]] | None = None
+    """Kept parts that may be on an accelerator."""
     moved_before: Container[int] = ()
     """The ids of what functions and `.to` methods gave in an earlier move. They are not called on those again."""
 
@@ -69,6 +72,18 @@ class Move(walk.Walk):
 
     def send(self, tensors: list[torch.Tensor], casts: upload.Casts) -> Sequence[int]:
         return upload.upload(tensors, casts, self.target.device, bool(self.pack), self._non_blocking)
+
+    def share(self, obj: Any) -> None:
+        if isinstance(obj, torch.nn.Module):
+            self.modules = self.modules or []
+            self.modules.append((self.path, obj))
+
+    def leave(self, obj: Any) -> Any:
+        kind = self.routes.opening[type(obj)].kind
+        if kind is Kind.OPEN or (kind is Kind.TENSOR and not obj.is_cpu):
+            self.kept = self.kept or []
+            self.kept.append((self.path, obj))
+        return obj
 
     def guessed_at(self, tensor: torch.Tensor) -> None:
         if not tensor.is_nested and tensor.numel() * tensor.itemsize >= LARGE and tensor.is_cpu:

@@ -57,6 +57,7 @@ class _ReadAhead(Move):
         return moved
 
     def leave(self, obj: Any) -> Any:
+        super().leave(obj)
         return obj if self._snapshot is None else self._snapshot.of(obj)
 
 

@@ -84,7 +84,8 @@ def test_shared_state_is_kept_by_reference():
     dataset.fields["text"].vocab.vectors = t(3)
     shared = [module, torch.optim.SGD(module.parameters()), dataset, dataset.fields["text"], Colour.RED, Plain]
     shared += [dataset.fields["text"].vocab, iter([t(1)]), len, logging.getLogger(), bm.Mover()]
-    moved = bm.move([t(1), *shared], "meta")
+    with pytest.warns(bm.BatchMoveWarning, match="'1' is a Module"):
+        moved = bm.move([t(1), *shared], "meta")
     assert all(new is old for new, old in zip(moved[1:], shared, strict=True)) and module.weight.is_cpu
 
 
