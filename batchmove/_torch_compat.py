@@ -69,6 +69,11 @@ def _has_tracing_mode() -> bool:
     return any(type(mode).__module__ != "torch.cuda._sanitizer" for mode in modes)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that computes in its own way, and may keep its values in other tensors."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def hidden_from_dynamo(function: F) -> F:
     """As `torch.compiler.disable`, but without importing Dynamo, which takes seconds, or adding to each call."""
     skip = eval_frame._FrameAction.SKIP

@@ -5,7 +5,9 @@ import inspect
 import re
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from batchmove import _torch_compat
 from tests.helpers import ROOT
 
 
@@ -35,3 +37,20 @@ def private_names_of_torchs(path):
 def test_no_other_file_uses_one():
     users = {path.name for path in (ROOT / "batchmove").rglob("*.py") if any(private_names_of_torchs(path))}
     assert users == {"_torch_compat.py"}
+
+
+def test_the_list_operators_keep_shapes_and_strides():
+    tensors = [torch.arange(6.0).view(2, 3), torch.tensor(6.0)]
+    with _torch_compat.below_autograd():
+        views = _torch_compat.views_like(_torch_compat.flatten(tensors), tensors)
+    assert [view.tolist() for view in views] == [tensor.tolist() for tensor in tensors] and views[0]._base is None
+    for clone_each in (_torch_compat.clone_each, _torch_compat._clone_each):
+        (clone,) = clone_each([tensors[0].t()])
+        assert torch.equal(clone, tensors[0].t()) and clone.stride() == (1, 3)
+
+
+def test_what_is_seen_of_tracers_and_wrappers():
+    assert not _torch_compat.is_traced() and not _torch_compat.is_profiling()
+    with FakeTensorMode():
+        assert _torch_compat.is_traced() and _torch_compat.is_wrapper(torch.ones(1))
+    assert not _torch_compat.is_wrapper(torch.nn.Parameter(torch.ones(1)))

@@ -145,7 +145,7 @@ class Walk:
             self.left_behind("NumPy arrays stay on the host, and this one holds tensors. Use a list instead.")
         return self.leave(array)
 
-    def open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:
+    def open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:  # noqa: C901
         # This is the hot loop, and the one stack frame that a level of nesting costs.
         built, trail, leaves = self.built, self._trail, self.routes.leaves
         memo_key = ident if rule is None else (ident, rule)

@@ -55,7 +55,7 @@ class _Group:
         views = views_like(part, members)
         for number, (view, member) in enumerate(zip(views, members, strict=True)):
             if view.stride() != member.stride():
-                view.as_strided_(view.shape, torch.empty_like(member, device="meta").stride())
+                view.as_strided_(view.shape, torch.empty_like(member).stride())
                 if not view.is_contiguous():
                     self._permuted.add(number)
         return views

@@ -9,6 +9,7 @@ from torch import nn
 from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._parallel.arguments import Call, as_batch, as_call
 from batchmove._pickles import public
+from batchmove._torch_compat import hidden_from_dynamo
 
 
 def without_input_move(ddp: nn.parallel.DistributedDataParallel, prepare: Callable[..., Any], call: Call) -> Any:
@@ -36,6 +37,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         super().__init__(module, *args, **kwargs)
         self.mover = checked
 
+    @hidden_from_dynamo
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         batch = as_batch(inputs, kwargs)
         if self.device_ids:

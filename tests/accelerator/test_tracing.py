@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import batchmove as bm
-from tests.accelerator.device import DEVICE
+from tests.accelerator.device import DEVICE, only_simulated
 from tests.helpers import Frozen, t
 
 COUNT = 40
@@ -70,3 +72,19 @@ def test_the_profiler_shows_our_work_under_its_own_labels():
         list(bm.Prefetcher([inputs(1)], DEVICE))
     ours = {event.name.removeprefix("batchmove.") for event in profile.events() if "batchmove." in event.name}
     assert ours == {"pin", "move", "packed_copy", "prefetch", "hand_over"}
+
+
+@only_simulated
+def test_a_compiled_ddp_takes_a_host_batch():
+    class Net(torch.nn.Linear):
+        def forward(self, batch):
+            return torch.stack(batch).sum(1) + 0 * self.bias
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        ddp = bm.DistributedDataParallel(Net(1, 1).to(DEVICE), device_ids=[0], init_sync=False)
+        model = torch.compile(ddp, backend="eager")
+        with torch.no_grad():
+            assert [model(inputs(start))[0].item() for start in (1, 100, 200)] == [6, 303, 603]
+    finally:
+        dist.destroy_process_group()
