@@ -1,0 +1,61 @@
+"""`StaticBatch`: any batch in fixed device tensors, to feed a CUDA graph."""
+
+from typing import Any, Generic, NoReturn, TypeVar
+
+from batchmove import _torch_compat
+from batchmove._core.errors import BatchMoveError, UsageError
+from batchmove._core.operations import operation
+from batchmove._core.paths import Path
+from batchmove._core.routes import SharedState
+from batchmove._move import devices
+from batchmove._move.devices import DeviceLike
+from batchmove._move.outline import Outline
+from batchmove._move.static import FixedTensors
+from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._pickles import public
+
+T = TypeVar("T")
+
+
+@public
+class StaticBatch(SharedState, Generic[T]):
+    """Fixed tensors on a device, which each batch is copied into.
+
+    Args:
+        example: A batch with the structure, shapes and dtypes of all that will follow.
+        device: Where the tensors are.
+        mover: The `keep` and `dtype` rules.
+
+    >>> import torch
+    >>> static = StaticBatch({"x": torch.zeros(2), "name": "example"}, "cpu")
+    >>> first = static.load({"x": torch.ones(2), "name": "a"})
+    >>> second = static.load({"x": torch.full((2,), 2.0), "name": "b"})
+    >>> second, second["x"] is first["x"]
+    ({'x': tensor([2., 2.]), 'name': 'b'}, True)
+    """
+
+    def __init__(self, example: T, device: DeviceLike, *, mover: Mover | None = None) -> None:
+        engine, target = engine_of(checked_mover("mover", mover)).moving, devices.target(device)
+
+        def call(part: Any, path: Path) -> Any:
+            return engine.run(engine.walk_to(target.device, path), part, path)
+
+        engine.check_without_moving(example, target.device)
+        self._outline = Outline(example, engine.routes, engine.rule, call, target.device)
+        self._fixed = FixedTensors(self._outline.take_slots(), target)
+        self.load(example)
+
+    @operation("StaticBatch.load")
+    def load(self, batch: T) -> T:
+        """The batch on the device: the same tensors each time, filled in the order of the caller's stream.
+
+        Other values are the new batch's. Another structure, shape or dtype is an error, and changes nothing.
+        """
+        if _torch_compat.is_traced():
+            raise BatchMoveError("StaticBatch.load cannot be traced. Call it outside, and pass in what it returns.")
+        found, opened = self._outline.open(batch)
+        self._fixed.fill(found)
+        return self._outline.rebuild(opened, self._fixed.tensors)  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a StaticBatch stands for addresses in this process, so it cannot be pickled or copied.")

@@ -1,0 +1,206 @@
+"""`Outline`: the structure of an example batch, by which later batches are matched to it place by place.
+
+A move goes by which tensor is which. Fixed tensors go by where a tensor is: whatever is at "labels" in this batch
+must fill the tensor that was made for "labels".
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from batchmove._core.cycles import StandIns, can_fill_later
+from batchmove._core.errors import BatchMoveError, Refusal
+from batchmove._core.handler import Children, ExtendedHandler
+from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep, type_name
+from batchmove._core.patterns import Rule, merge
+from batchmove._core.routes import Kind, Route, Routes
+from batchmove._core.walk import Walk
+
+Call = Callable[[Any, Path], Any]
+"""Moves the part at a path with its registered function or its own `.to`."""
+
+
+class Slot(NamedTuple):
+    """A place that holds a tensor, with the example's, and the dtype that the rules give it."""
+
+    path: Path
+    tensor: torch.Tensor
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class _Holder:
+    """A container of the example that leads to a slot."""
+
+    path: Path
+    cls: type
+    handler: ExtendedHandler
+    keys: set[Hashable]
+    tensor_keys: list[Hashable] = field(default_factory=list)
+    slots: slice = field(default_factory=lambda: slice(0))
+    """Where the slots of `tensor_keys` are among all."""
+    holders: dict[Hashable, "_Holder"] = field(default_factory=dict)
+    ancestors: dict[Hashable, "_Holder"] = field(default_factory=dict)
+    """Children that point back at a container further out."""
+    called: list[Hashable] = field(default_factory=list)
+    others: dict[Hashable, Rule | None] = field(default_factory=dict)
+    """Children with no tensor to move."""
+
+
+Opened = dict[_Holder, tuple[Any, Children]]
+
+
+def refuse(path: Path, difference: str) -> NoReturn:
+    raise BatchMoveError(
+        f"cannot load this batch: {show(path)} {difference}.\nA StaticBatch takes only batches like its example. Pad "
+        f"this one or drop it, make a StaticBatch for each form, or leave the part out with keep=[{as_pattern(path)}]."
+    )
+
+
+class _NoTensor(Walk):
+    """Checks that a part in which the example had no tensor has none in this batch either."""
+
+    verb = "load"
+
+    def __init__(self, routes: Routes, path: Path) -> None:
+        super().__init__(routes, lambda tensor, dtype=None: self._found(tensor), path)
+
+    def passes(self, obj: Any, rule: Rule | None) -> bool:
+        try:
+            self.run(obj, rule)
+        except BatchMoveError:
+            return False
+        return True
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        self._found(obj)
+
+    def _found(self, obj: Any) -> NoReturn:
+        raise Refusal(f"it is a {type_name(obj)}, but the StaticBatch's example has nothing to move there.")
+
+
+class _Root:
+    """Holds the batch, so that a batch that is a bare tensor needs no case of its own."""
+
+
+class _RootHandler(ExtendedHandler):
+    def flatten(self, obj: Any) -> Children:
+        return {_Root: obj}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        return children[_Root]
+
+
+def _below(path: Path, key: Hashable) -> Path:
+    return path if key is _Root else (*path, key)
+
+
+class Outline:
+    def __init__(self, example: Any, routes: Routes, rule: Rule | None, call: Call, device: torch.device) -> None:
+        self._routes, self._call, self._device = routes, call, device
+        self.slots: list[Slot] = []
+        self._root = _Holder((), object, _RootHandler(), {_Root})
+        self._note_children(self._root, {_Root: example}, rule, routes, {})
+
+    def take_slots(self) -> list[Slot]:
+        """The slots, once. After that the outline holds none of the example's tensors."""
+        slots, self.slots = self.slots, []
+        return slots
+
+    def _note_children(
+        self, holder: _Holder, children: Children, rule: Rule | None, routes: Routes, around: dict[int, _Holder]
+    ) -> None:
+        """`around` has the containers that lead here, by id. Slots are listed as `open` lists tensors."""
+        own = []
+        for key, child in children.items():
+            path, inner_routes = _below(holder.path, key), routes
+            below = rule if key is _Root or rule is None else rule.step(key)
+            if below is not None and below.keep:
+                continue
+            if routes[type(child)].call is not None:
+                holder.called.append(key)
+                child, inner_routes, below = self._call(child, path), routes.opening, None
+            route = inner_routes[type(child)]
+            if route.kind is Kind.TENSOR:
+                if inner_routes is self._routes or child.device.type == self._device.type:  # else a `.to` left it
+                    cast = below.dtype if below is not None and child.is_floating_point() else None
+                    own.append((key, Slot(path, child, cast or child.dtype)))
+            elif id(child) in around:
+                holder.ancestors[key] = around[id(child)]
+            elif inner := self._holder(child, path, below, inner_routes, around):
+                holder.holders[key] = inner
+            elif inner_routes is self._routes:
+                holder.others[key] = below
+        holder.tensor_keys, holder.slots = [key for key, _ in own], slice(len(self.slots), len(self.slots) + len(own))
+        self.slots += [slot for _, slot in own]
+
+    def _holder(
+        self, obj: Any, path: Path, rule: Rule | None, routes: Routes, around: dict[int, _Holder]
+    ) -> _Holder | None:
+        """The outline of a part, or `None` if there is nothing in it to move."""
+        route = routes[type(obj)]
+        if route.kind is Kind.OPAQUE:
+            raise BatchMoveError(f"cannot open {show(path)}, a {type_name(obj)}. Register a Handler for it.")
+        if route.kind is not Kind.OPEN or _NoTensor(routes, path).passes(obj, rule):
+            return None
+        if len(path) >= MAX_DEPTH:
+            raise too_deep("load", path)
+        children = route.handler.flatten(obj)
+        holder = _Holder(path, type(obj), route.handler, set(children))
+        rule = merge(rule, route.handler.traits.keep)
+        self._note_children(holder, children, rule, routes, around | {id(obj): holder})
+        return holder if holder.tensor_keys or holder.holders or holder.called or holder.ancestors else None
+
+    def open(self, batch: Any) -> tuple[list[Any], Opened]:
+        """What the batch has in each slot, and its containers for `rebuild`. It refuses another structure."""
+        found: list[Any] = []
+        opened: Opened = {}
+        self._open(self._root, batch, found, opened)
+        return found, opened
+
+    def _open(self, holder: _Holder, obj: Any, found: list[Any], opened: Opened) -> None:
+        children = holder.handler.flatten(obj)
+        if children.keys() != holder.keys:
+            refuse(*next(_differences(holder, children)))
+        if holder.called:
+            children = {
+                **children,
+                **{key: self._call(children[key], _below(holder.path, key)) for key in holder.called},
+            }
+        opened[holder] = obj, children
+        for key, rule in holder.others.items():
+            if type(children[key]) not in self._routes.leaves:
+                _NoTensor(self._routes, _below(holder.path, key)).run(children[key], rule)
+        for key, ancestor in holder.ancestors.items():
+            if children[key] is not opened[ancestor][0] or not can_fill_later(children[key]):
+                refuse((*holder.path, key), f"must point back at {show(ancestor.path)}, which must not be a tuple")
+        for key, inner in holder.holders.items():
+            if type(children[key]) is not inner.cls:
+                refuse(inner.path, f"is a {type_name(children[key])}, but the example's is a {inner.cls.__name__}")
+            self._open(inner, children[key], found, opened)
+        found += map(children.__getitem__, holder.tensor_keys)
+
+    def rebuild(self, opened: Opened, tensors: list[torch.Tensor]) -> Any:
+        """The batch that was opened, with `tensors` in its slots."""
+        return self._rebuild(self._root, opened, tensors, StandIns())
+
+    def _rebuild(self, holder: _Holder, opened: Opened, tensors: list[torch.Tensor], stand_ins: StandIns) -> Any:
+        obj, old = opened[holder]
+        children = {**old}
+        children.update(zip(holder.tensor_keys, tensors[holder.slots], strict=True))
+        for key, inner in holder.holders.items():
+            children[key] = self._rebuild(inner, opened, tensors, stand_ins)
+        for key, ancestor in holder.ancestors.items():
+            children[key] = stand_ins.point_at(ancestor, old[key])
+        try:
+            new = holder.handler.rebuild(obj, children)
+        except Exception as error:
+            reraise(error, "load", holder.path)
+        return stand_ins.close(holder, holder.handler, new) if stand_ins else new
+
+
+def _differences(holder: _Holder, children: Children) -> Iterator[tuple[Path, str]]:
+    yield from (((*holder.path, key), "is not in the example") for key in children if key not in holder.keys)
+    yield from (((*holder.path, key), "is missing") for key in sorted(holder.keys - children.keys(), key=str))

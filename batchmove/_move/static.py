@@ -1,0 +1,177 @@
+"""`FixedTensors`: tensors that stay at their addresses, and are filled from each batch in one copy.
+
+The life of each buffer:
+
+- The device buffer lasts as long as any of the tensors. Each has a storage of its own over a part of it.
+- There are `_TURNS` pinned buffers, used in turn. Each has an event that follows the copy from it, and is not
+  written again until that has passed. So the host waits only if it is that many batches ahead.
+- A source is no longer needed once `fill` returns.
+"""
+
+import collections
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from batchmove import _torch_compat
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.paths import show, type_name
+from batchmove._move import pinned
+from batchmove._move.devices import Target
+from batchmove._move.outline import Slot, refuse
+
+_TURNS = 3
+_ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled kernels count on
+
+_form = operator.attrgetter("shape", "dtype", "layout", "is_cpu", "requires_grad")
+
+
+class _Turn(NamedTuple):
+    buffer: torch.Tensor
+    views: list[torch.Tensor]
+    copied: torch.Event
+
+
+class FixedTensors:
+    def __init__(self, slots: Sequence[Slot], target: Target) -> None:
+        for slot in slots:
+            _check_kind(slot.path, slot.tensor)
+        self._paths = [slot.path for slot in slots]
+        self._classes = [type(slot.tensor) for slot in slots]
+        self._forms = [(slot.tensor.shape, slot.tensor.dtype, torch.strided, True, False) for slot in slots]
+        firsts: dict[tuple[int, torch.dtype], int] = {}
+        self._first = [firsts.setdefault((id(slot.tensor), slot.dtype), n) for n, slot in enumerate(slots)]
+        """For each slot, the first that holds the same tensor."""
+        self._distinct = list(firsts.values())
+        self._is_simple = len(firsts) == len(slots) and set(self._classes) <= {torch.Tensor}
+        self._turns: collections.deque[_Turn] = collections.deque()
+        with torch.inference_mode(False):
+            templates = [_template(slots[index]) for index in self._distinct]
+            self._plain = self._allocate(templates, target)
+            typed = [_as_class(new, self._classes[n]) for n, new in zip(self._distinct, self._plain, strict=True)]
+        by_slot = dict(zip(self._distinct, typed, strict=True))
+        self.tensors = [by_slot[first] for first in self._first]
+        """The tensor for each slot."""
+
+    def _allocate(self, templates: list[torch.Tensor], target: Target) -> list[torch.Tensor]:
+        sizes = [(template.nbytes + _ALIGN - 1) & -_ALIGN for template in templates]
+        if not target.streams or not sum(sizes):
+            return [torch.empty_like(template, device=target.device) for template in templates]
+        self._buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=target.device)
+        self._stream = torch.accelerator.current_stream(self._buffer.device)
+        offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
+        for _ in range(_TURNS):
+            host = pinned.empty(sum(sizes), self._buffer.device)
+            self._turns.append(_Turn(host, _parts(host, offsets, templates), torch.Event(self._buffer.device)))
+        return _parts(self._buffer, offsets, templates)
+
+    def fill(self, found: list[Any]) -> None:
+        """Copy what a batch has in each slot, on the caller's stream. If that does not fit, nothing is changed."""
+        if self._is_simple and self._fits_from_host(found):
+            self._from_host(found, None)
+        else:
+            self._check(found)
+            self._from_anywhere([found[index].as_subclass(torch.Tensor) for index in self._distinct])
+            for fixed, source in zip(self.tensors, found, strict=True):
+                if type(fixed) is not torch.Tensor:
+                    fixed.__dict__ = dict(vars(source))  # such as the canvas size of bounding boxes
+        # So that autograd refuses a backward pass which needs the values that have just been overwritten.
+        torch.autograd.graph.increment_version(self._plain)
+
+    def _fits_from_host(self, found: list[Any]) -> bool:
+        try:
+            return list(map(type, found)) == self._classes and list(map(_form, found)) == self._forms
+        except RuntimeError:  # a nested tensor has no shape
+            return False
+
+    def _check(self, found: list[Any]) -> None:
+        for path, new, cls, form, first in zip(
+            self._paths, found, self._classes, self._forms, self._first, strict=True
+        ):
+            if type(new) is not cls:
+                refuse(path, f"is a {type_name(new)}, but the example's is a {cls.__name__}")
+            _check_kind(path, new)
+            if new.shape != form[0]:
+                refuse(path, f"has the shape {tuple(new.shape)}, but the example's has {tuple(form[0])}")
+            if new.dtype is not form[1]:
+                refuse(path, f"is {new.dtype}, but the example's is {form[1]}")
+            if new is not found[first]:
+                raise BatchMoveError(
+                    f"cannot load this batch: {show(path)} and {show(self._paths[first])} are two tensors here, but "
+                    "one in the StaticBatch's example.\nGive the example a clone for one of them."
+                )
+
+    def _from_anywhere(self, sources: list[torch.Tensor]) -> None:
+        if not self._turns:
+            ours = {fixed.untyped_storage() for fixed in self._plain}
+            sources = [source.clone() if source.untyped_storage() in ours else source for source in sources]
+            for fixed, source in zip(self._plain, sources, strict=True):
+                fixed.copy_(source)
+            return
+        self._follow_caller()
+        start, end = self._buffer.data_ptr(), self._buffer.data_ptr() + self._buffer.nbytes
+        sources = [s.clone() if not s.is_cpu and start <= s.data_ptr() < end else s for s in sources]  # an old result
+        on_host = [source.is_cpu for source in sources]
+        if any(on_host):
+            self._from_host(sources, on_host)
+        for fixed, source in zip(self._plain, sources, strict=True):
+            if not source.is_cpu:
+                fixed.copy_(source, True)
+
+    def _from_host(self, sources: list[torch.Tensor], wanted: list[bool] | None) -> None:
+        if not self._turns:
+            self._from_anywhere(sources)
+            return
+        self._follow_caller()
+        turn = self._turns[0]
+        if not turn.copied.query():
+            turn.copied.synchronize()
+        views = turn.views
+        if wanted is not None:
+            views, sources = list(itertools.compress(views, wanted)), list(itertools.compress(sources, wanted))
+        with _torch_compat.below_autograd():
+            _torch_compat.copy_each(views, sources)
+            _torch_compat.copy_each([self._buffer], [turn.buffer], True)
+        turn.copied.record(self._stream)
+        self._turns.rotate(-1)
+
+    def _follow_caller(self) -> None:
+        """On a new stream, first wait for whatever the old one does with the tensors."""
+        stream = torch.accelerator.current_stream(self._stream.device_index)
+        if _torch_compat.is_capturing(stream):
+            raise BatchMoveError("a graph cannot capture StaticBatch.load. Call it before the capture and each replay.")
+        if stream != self._stream:
+            stream.wait_stream(self._stream)
+            self._buffer.record_stream(stream)
+            self._stream = stream
+
+
+def _check_kind(path: Any, tensor: torch.Tensor) -> None:
+    wraps_others = _torch_compat.is_wrapper(tensor) or any(isinstance(v, torch.Tensor) for v in vars(tensor).values())
+    if wraps_others or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        refuse(path, "is not a plain dense tensor, so it cannot have a fixed address")
+    if tensor.requires_grad:
+        refuse(path, "needs gradients, which cannot flow back through a fixed tensor. Detach it")
+
+
+def _template(slot: Slot) -> torch.Tensor:
+    """Memory that is never touched, with the shape and the strides that `Tensor.to` would give."""
+    return torch.empty_like(slot.tensor.as_subclass(torch.Tensor), dtype=slot.dtype, device="cpu")
+
+
+def _as_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
+    return tensor if cls is torch.Tensor else tensor.as_subclass(cls)
+
+
+def _parts(buffer: torch.Tensor, offsets: list[int], templates: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Not views: those would share a version counter, and `torch.save` refuses views of several dtypes."""
+    storage = buffer.untyped_storage()
+    return [
+        buffer.new_empty(0, dtype=like.dtype).set_(storage[start : start + like.nbytes], 0, like.shape, like.stride())
+        if like.numel()
+        else torch.empty_like(like, device=buffer.device)
+        for start, like in zip(offsets, templates, strict=True)
+    ]
