@@ -1,0 +1,115 @@
+"""Run a loader for a few batches, with a clock on each part of the step."""
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.sources import on_host
+from batchmove._move.devices import Target
+from batchmove._mover import Mover
+
+PARTS = ("load", "move", "step")
+_TRIALS = 5
+
+
+@dataclass(frozen=True)
+class Run:
+    loader: Any
+    target: Target
+    mover: Mover
+    seconds: dict[str, float]
+    batches: int
+    first: float
+    last_two: list[Any]
+    """The last batches as they were loaded, to try other settings on."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.target.device
+
+    def share(self, seconds: float) -> float:
+        return seconds / (sum(self.seconds.values()) or 1.0)
+
+    def saved_by(self, mover: Mover, batch: Any) -> float:
+        """The seconds that `mover` saves on `batch`, against our own on the last batch. They take turns."""
+        pairs = [(self._time(self.mover, self.last_two[-1]), self._time(mover, batch)) for _ in range(_TRIALS)]
+        return min(ours for ours, _ in pairs) - min(theirs for _, theirs in pairs)
+
+    def _time(self, mover: Mover, batch: Any) -> float:
+        with _without_waste_warnings():
+            start = _clock(self.device)
+            mover(batch, self.device)
+            return _clock(self.device) - start
+
+
+def _clock(device: torch.device) -> float:
+    """The time at which the device has done all that was queued."""
+    if device.type not in ("cpu", "meta") and torch.accelerator.is_available():
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+@contextlib.contextmanager
+def _without_waste_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "every move")  # the advice says the same, with figures
+        yield
+
+
+class _Progress:
+    """One line that is redrawn on a terminal, and a line every few seconds in a log."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._shown = total, float("-inf")
+        self._redraws = sys.stderr.isatty()
+
+    def show(self, number: int) -> None:
+        if self._redraws or time.monotonic() - self._shown > 2:
+            self._shown = time.monotonic()
+            text = f"batchmove.profile: batch {number} of {self._total}"
+            print(text, end="\r" if self._redraws else "\n", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._redraws:
+            print(" " * 60, end="\r", file=sys.stderr, flush=True)
+
+
+def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int) -> Run:
+    rows: list[tuple[float, float, float]] = []
+    last_two: list[Any] = []
+    with contextlib.ExitStack() as stack:
+        if (engine := loader_engine(loader)) is not None:
+            stack.enter_context(engine.aside())
+        stack.enter_context(on_host(loader))
+        stack.enter_context(_without_waste_warnings())
+        progress = stack.enter_context(contextlib.closing(_Progress(count)))
+        progress.show(1)
+        start = _clock(target.device)
+        source = iter(loader)
+        if source is not loader and hasattr(source, "close"):
+            stack.callback(source.close)
+        while len(rows) < count and (batch := next(source, END)) is not END:
+            loaded = _clock(target.device)
+            moved = mover(batch, target.device)
+            arrived = done = _clock(target.device)
+            if step is not None:
+                step(moved)
+                done = _clock(target.device)
+            rows.append((loaded - start, arrived - loaded, done - arrived))
+            last_two = [*last_two[-1:], batch]
+            del moved
+            progress.show(min(len(rows) + 1, count))
+            start = time.perf_counter()
+    if not rows:
+        raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
+    timed = rows[1:] or rows
+    seconds = {name: sum(column) / len(timed) for name, column in zip(PARTS, zip(*timed, strict=True), strict=True)}
+    return Run(loader, target, mover, seconds, len(timed), sum(rows[0]), last_two)

@@ -1,0 +1,78 @@
+"""Sleeps stand for work, and the assertions need only that a sleep takes at least as long as it says."""
+
+import pickle
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import batchmove as bm
+from tests.helpers import assert_same, bucket, t, text_dataset
+
+
+class Slow(Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return t(2)
+
+
+def test_slow_loading_is_found_and_workers_are_advised(capsys):
+    report = bm.profile(DataLoader(Slow(), 2), "cpu", step=lambda batch: None, batches=4)
+    assert list(report.seconds) == ["load", "move", "step"] and report.seconds["load"] >= 0.04
+    assert "num_workers=" in str(report) and "PackedCollate" not in str(report) and "Prefetcher" not in str(report)
+    assert "batch 1 of 4" in capsys.readouterr().err
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+def test_a_slow_step_gets_no_advice_about_the_loader():
+    seen = []
+    report = bm.profile(
+        DataLoader(t(9), 2), "meta", step=lambda batch: (seen.append(batch), time.sleep(0.2)), batches=3
+    )
+    assert report.seconds["step"] >= 0.2 and [batch.is_meta for batch in seen] == [True] * 3
+    assert report.advice == ["The step takes most of the time. No setting of the loader or the move would help."]
+
+
+def test_many_small_tensors_from_a_worker():
+    samples = [{f"key{n}": t(2) for n in range(200)}] * 12
+    assert "PackedCollate" in str(bm.profile(DataLoader(samples, 2, num_workers=1), "cpu"))
+    assert "PackedCollate" not in str(bm.profile(DataLoader(samples, 2, num_workers=1, collate_fn=bm.PackedCollate())))
+
+
+def test_a_vocabulary_in_the_batch_gets_a_keep_rule():
+    vocabulary = {str(n): [n] for n in range(20_000)}
+    batches = [{"x": t(2), "meta": {"y": t(1), "vocabulary": vocabulary}} for _ in range(4)]
+    assert 'keep=["meta.vocabulary"]' in str(bm.profile(batches, "meta"))
+    assert "keep" not in str(bm.profile(batches, "meta", mover=bm.Mover(keep=["meta.vocabulary"])))
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: bm.Prefetcher(loader, "cpu")])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bm.TorchtextLoader(bucket(text_dataset()), seed=1),
+        lambda: bm.DatasetLoader(torch.arange(20), 4, shuffle=True, seed=1),
+        lambda: bm.IterableLoader(list(t(6, 1))),
+    ],
+)
+def test_our_loaders_keep_their_position(make, wrap):
+    started, profiled, untouched = make(), wrap(make()), wrap(make())
+    next(running := iter(started)), next(running)
+    for loader in (profiled, untouched):
+        loader.load_state_dict(started.state_dict())
+    bm.profile(profiled, "cpu", batches=3)
+    assert profiled.state_dict() == untouched.state_dict()
+    assert_same([list(profiled), list(profiled)], [list(untouched), list(untouched)])
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "cause"),
+    [([], {}, "no batch"), (3, {}, "iterable"), ([1], {"step": 3}, "step must"), ([1], {"batches": 0}, "batches must")],
+)
+def test_bad_input(loader, options, cause):
+    with pytest.raises(bm.BatchMoveError, match=cause):
+        bm.profile(loader, "cpu", **options)
