@@ -36,6 +36,16 @@ def movers() -> dict[str, Move | None]:
     }
 
 
+def copiers() -> dict[str, Move | None]:
+    """The peers of the copy path. tensordict first gathers the batch in one pinned buffer."""
+    tensordict, others = installed("tensordict"), movers()
+
+    def consolidated(batch: Any, device: torch.device) -> Any:
+        return tensordict.TensorDict(batch).consolidate(pin_memory=True).to(device, non_blocking=True)
+
+    return {name: others[name] for name in ("Lightning", "accelerate")} | {"tensordict": tensordict and consolidated}
+
+
 def tensors(batch: Any) -> list[torch.Tensor]:
     """The tensors of the benchmarks' batches, found without batchmove."""
     if isinstance(batch, torch.Tensor):
