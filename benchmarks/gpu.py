@@ -9,6 +9,8 @@ import importlib.util
 import json
 import subprocess
 import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,14 +22,22 @@ import torch
 
 import batchmove as bm
 from batchmove._move import upload
+from tests import drycuda
 
 TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
     "explain": [],
+    "misplaced": [],
     "prefetch": [],
+    "repeated_shapes": [],
+    "tracing": [],
+    "static_batch": ["hypothesis"],
     "simulator": [],
     "upload": [],
     "upload_laws": ["hypothesis"],
     "prefetch_resume": ["torchtext"],
+    "data_parallel": [],
+    "accelerate_loaders": ["accelerate", "torchdata"],
+    "prefetch_depth": ["pytorch_lightning", "torchtext"],
     "lightning": ["pytorch_lightning", "torchtext", "torch_geometric"],
     "parallel": ["lightning", "pytorch_lightning", "torchtext", "torch_geometric"],
     "zoo": ["attrs", "msgspec", "pydantic", "tensordict", "torchtext", "torch_geometric", "transformers"],
@@ -51,20 +61,20 @@ def workloads(images: int) -> dict[str, tuple[Any, float]]:
         "targets": {str(i): {"boxes": torch.rand(7, 4), "labels": ids(7), "id": ids(1)} for i in range(8)},
     }
     return {
-        "text": ({"tokens": ids(64, 128), "mask": ids(64, 128), "lengths": ids(64), "labels": ids(64)}, 0.95),
-        "graph": (graph | {"batch": ids(3000), "ptr": ids(129), "y": torch.rand(128)}, 0.95),
-        "detection": (detection, 0.95),
-        "recommender": ({f"sparse{i}": ids(2048) for i in range(26)} | {"dense": torch.rand(2048, 13)}, 0.95),
-        "image": ({"images": torch.rand(images, 3, 224, 224), "labels": ids(images)}, 0.95),
-        "1 small tensor": (small(1), 0.95),
-        "64 small tensors": (small(64), 2),
-        "512 small tensors": (small(512), 2),
+        "text": ({"tokens": ids(64, 128), "mask": ids(64, 128), "lengths": ids(64), "labels": ids(64)}, 1),
+        "graph": (graph | {"batch": ids(3000), "ptr": ids(129), "y": torch.rand(128)}, 1),
+        "detection": (detection, 1),
+        "recommender": ({f"sparse{i}": ids(2048) for i in range(26)} | {"dense": torch.rand(2048, 13)}, 1),
+        "image": ({"images": torch.rand(images, 3, 224, 224), "labels": ids(images)}, 1),
+        "1 small tensor": (small(1), 0.9),
+        "64 small tensors": (small(64), 3),
+        "512 small tensors": (small(512), 3),
     }
 
 
 class Bench:
-    def __init__(self, device: torch.device, quick: bool) -> None:
-        self.device, self.quick = device, quick
+    def __init__(self, device: torch.device, quick: bool, is_card: bool) -> None:
+        self.device, self.quick, self.is_card = device, quick, is_card
         self.left_out: list[str] = []
 
     def race(self, runners: dict[str, Callable[[], object]], seconds: float = 0.4) -> dict[str, float]:
@@ -74,20 +84,14 @@ class Bench:
     def checked(self, batch: Any, **options: Any) -> Callable[[], object]:
         run = functools.partial(bm.Mover(**options), batch, self.device)
         if not peers.is_right(run, batch, self.device):
-            sys.exit(f"batchmove gave wrong values with {options}")
+            raise RuntimeError(f"batchmove gave wrong values with {options}")
         return run
 
     def raw(self, nbytes: int) -> Callable[[], object]:
         return functools.partial(torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).to, self.device, None, True)
 
     def batches(self) -> list[dict[str, Any]]:
-        tensordict, movers = peers.installed("tensordict"), peers.movers()
-
-        def consolidated(batch: Any, device: torch.device) -> Any:
-            return tensordict.TensorDict(batch).consolidate(pin_memory=True).to(device, non_blocking=True)
-
-        others = {name: movers[name] for name in ("Lightning", "accelerate")}
-        others["tensordict"] = tensordict and consolidated
+        others = peers.copiers()
         self.left_out += [f"{name}: not installed" for name, move in others.items() if not move]
         results = []
         for name, (batch, target) in workloads(2 if self.quick else 64).items():
@@ -129,7 +133,7 @@ class Bench:
             "prefetched": functools.partial(epoch, bm.Prefetcher([batch] * steps, self.device)),
         }
         if not peers.is_right(runners["prefetched"], batch, self.device):
-            sys.exit("the Prefetcher gave wrong values")
+            raise RuntimeError("the Prefetcher gave wrong values")
         times = {name: seconds / steps * 1e3 for name, seconds in self.race(runners, 2).items()}
         hidden = (times["serial"] - times["prefetched"]) / (times["serial"] - times["compute"])
         return {f"{name}_ms": value for name, value in times.items()} | {"hidden": hidden}
@@ -138,14 +142,59 @@ class Bench:
         """Packed against direct, by the count and size of the tensors: where the thresholds should lie."""
         results = []
         for pinned in (False, True):
-            for nbytes in (1 << 10, 1 << 18) if self.quick else (1 << 10, 1 << 14, 1 << 16, 1 << 18, 1 << 20, 1 << 22):
+            for nbytes in (1 << 10, 1 << 18) if self.quick else (1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20):
                 row = {}
-                for count in (2, 16) if self.quick else (2, 4, 8, 16, 64):
+                for count in (2, 16) if self.quick else (4, 8, 16, 32, 64):
                     batch = bm.pin(small(count, nbytes)) if pinned else small(count, nbytes)
                     times = self.race({str(pack): self.checked(batch, pack=pack) for pack in (True, False)}, 0.15)
                     row[str(count)] = times["False"] / times["True"]
                 results.append({"pinned": pinned, "bytes": nbytes, "speedup_by_count": row})
         return results
+
+    def price(self) -> dict[str, float]:
+        """The host's microseconds to queue one copy or launch, beyond those of the same operator with no work."""
+        source, target = torch.empty(256, pin_memory=True), torch.empty(256, device=self.device)
+        no_source, no_target = source[:0], target[:0]
+        calls = {"copy": lambda: target.copy_(source, True), "no copy": lambda: no_target.copy_(no_source, True)}
+        calls |= {"launch": target.neg_, "no launch": no_target.neg_}
+        best = dict.fromkeys(calls, float("inf"))
+        for _ in range(2 if self.quick else 30):
+            for name, call in calls.items():
+                torch.accelerator.synchronize(self.device)
+                start = time.perf_counter()
+                for _ in range(100):  # few enough that the driver's queue does not fill
+                    call()
+                best[name] = min(best[name], (time.perf_counter() - start) * 1e4)
+        return {name: best[name] - best[f"no {name}"] for name in ("copy", "launch")}
+
+    def static(self) -> dict[str, float]:
+        batch = small(64)
+        runners = {"StaticBatch": functools.partial(bm.StaticBatch(small(64), self.device).load, batch)}
+        if not peers.is_right(runners["StaticBatch"], batch, self.device):
+            raise RuntimeError("StaticBatch gave wrong values")
+        runners["move"] = self.checked(batch)
+        if lightning := peers.movers()["Lightning"]:
+            runners["Lightning"] = functools.partial(lightning, batch, self.device)
+        return {name: seconds * 1e6 for name, seconds in self.race(runners).items()}
+
+    def capture(self) -> dict[str, float] | None:
+        """A step of many small kernels: replayed as a graph behind a `StaticBatch`, and eagerly behind `move`."""
+        if not self.is_card or self.device.type != "cuda":
+            self.left_out.append("the graph capture: it needs a CUDA card")
+            return None
+
+        def step(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            return torch.stack([tensor.square().sum() for tensor in batch.values()])
+
+        static, batch, graph = bm.StaticBatch(small(64), self.device), small(64), torch.cuda.CUDAGraph()
+        step(fixed := static.load(small(64)))
+        with torch.cuda.graph(graph):
+            output = step(fixed)
+        runners = {"graph": lambda: (static.load(batch), graph.replay())}
+        runners["eager"] = lambda: step(bm.move(batch, self.device))
+        runners["graph"]()
+        torch.testing.assert_close(output.cpu(), step(batch), rtol=1e-4, atol=1e-4)
+        return {name: seconds * 1e6 for name, seconds in self.race(runners).items()}
 
     def tests(self) -> str:
         if importlib.util.find_spec("pytest") is None:
@@ -159,42 +208,88 @@ class Bench:
                 files.append(f"tests/accelerator/test_{name}.py")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return "failed" if subprocess.run(command, cwd=common.ROOT, timeout=170).returncode else "passed"
+            return "failed" if subprocess.run(command, cwd=common.ROOT, timeout=600).returncode else "passed"
         return "timed out"
 
 
-def tables(results: dict[str, Any]) -> Iterator[str]:
-    def verdict(ratio: float, target: float) -> str:
-        return f"{ratio:.2f}x" if results["simulated"] else common.verdict(ratio, target)
+Verdict = Callable[[float, float], str]
 
-    yield f"# {results['hardware']}\n\ntorch {results['torch']}. Accelerator tests: {results['tests']}.\n"
-    names = list(dict.fromkeys(name for row in results["batches"] for name in row["microseconds"]))
+
+def batches_table(found: list[dict[str, Any]], verdict: Verdict) -> str:
+    names = list(dict.fromkeys(name for row in found for name in row["microseconds"]))
     rows = [
         [
             row["batch"],
             *(f"{row['microseconds'][name]:,.0f}" if name in row["microseconds"] else "-" for name in names),
             verdict(row["against_lightning"], row["target"]) if row["against_lightning"] else "-",
         ]
-        for row in results["batches"]
+        for row in found
     ]
-    yield common.table("A pageable batch to the device, µs", ["Batch", *names, "Against Lightning"], rows)
-    rows = [
-        ["Large pinned tensors, of a raw copy's bandwidth", verdict(results["bandwidth"]["of_raw"], 0.9)],
-        ["The part of the copy that prefetching hides", verdict(results["overlap"]["hidden"], 0.9)],
-    ]
-    yield common.table("Bandwidth and overlap", ["Measure", "Result"], rows)
-    counts = list(results["sweep"][0]["speedup_by_count"])
+    return common.table("A pageable batch to the device, µs", ["Batch", *names, "Against Lightning"], rows)
+
+
+def measures_table(results: dict[str, Any], verdict: Verdict) -> str:
+    rows = []
+    if price := results.get("price"):
+        rows += [[f"The price of a {name} (the model: {upload.CALL:g})", f"{price[name]:.1f} µs"] for name in price]
+    if (static := results.get("static")) and "Lightning" in static:
+        rows.append(["StaticBatch of 64, against Lightning", verdict(static["Lightning"] / static["StaticBatch"], 5)])
+    if capture := results.get("capture"):
+        rows.append(["A captured step, against an eager one", f"{capture['eager'] / capture['graph']:.2f}x"])
+    if bandwidth := results.get("bandwidth"):
+        rows.append(["Large pinned tensors, of a raw copy's bandwidth", verdict(bandwidth["of_raw"], 0.9)])
+    if overlap := results.get("overlap"):
+        rows.append(["The part of the copy that prefetching hides", verdict(overlap["hidden"], 0.9)])
+    return common.table("Calls, graphs, bandwidth and overlap", ["Measure", "Result"], rows)
+
+
+def sweep_table(found: list[dict[str, Any]]) -> str:
     rows = [
         [
             "pinned" if row["pinned"] else "pageable",
             f"{row['bytes'] >> 10} KiB",
             *(f"{ratio:.2f}x" for ratio in row["speedup_by_count"].values()),
         ]
-        for row in results["sweep"]
+        for row in found
     ]
-    yield common.table("Packed against direct, by number of tensors", ["Memory", "Each", *counts], rows)
-    yield f"The thresholds in batchmove/_ops/upload.py: {results['thresholds']}.\n"
+    header = ["Memory", "Each", *found[0]["speedup_by_count"]]
+    return common.table("Packed against direct, by number of tensors", header, rows)
+
+
+def tables(results: dict[str, Any]) -> Iterator[str]:
+    def verdict(ratio: float, target: float) -> str:
+        return f"{ratio:.2f}x" if results["simulated"] else common.verdict(ratio, target)
+
+    yield f"# {results['hardware']}\n\ntorch {results['torch']}. Tests: {results.get('tests', 'not run')}.\n"
+    if results.get("batches"):
+        yield batches_table(results["batches"], verdict)
+    yield measures_table(results, verdict)
+    if results.get("sweep"):
+        yield sweep_table(results["sweep"])
+    yield f"The thresholds in batchmove/_move/upload.py: {results['thresholds']}.\n"
     yield "".join(f"Left out: {reason}.\n" for reason in results["left_out"])
+    yield "".join(f"Failed: {part}, with {error}.\n" for part, error in results["failed"].items())
+
+
+def save(results: dict[str, Any], folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps(results, indent=2))
+    (folder / "results.md").write_text(text := "\n".join(tables(results)), encoding="utf-8")
+    times = {row["batch"]: row["microseconds"] for row in results.get("batches", [])}
+    (folder / "results.svg").write_text(plot.bars(f"µs a batch, {results['hardware']}", times), encoding="utf-8")
+    return text
+
+
+def run_parts(parts: dict[str, Callable[[], Any]], results: dict[str, Any], folder: Path) -> None:
+    """The results are saved after each part, so that one which fails or ends the process loses no other."""
+    for name, part in parts.items():
+        print(f"{name}...", file=sys.stderr, flush=True)
+        try:
+            results[name] = part()
+        except Exception as error:
+            traceback.print_exc()
+            results["failed"][name] = f"{error!r:.200}"
+        save(results, folder)
 
 
 def main() -> int:
@@ -207,32 +302,27 @@ def main() -> int:
     if not torch.accelerator.is_available():
         parser.error("there is no accelerator here. Pass --simulate --quick to check the benchmark itself.")
     device = torch.device(torch.accelerator.current_accelerator().type, 0)
-    if args.simulate:
-        hardware = "Simulated device: these times mean nothing"
-    else:
+    is_card = not args.simulate and not drycuda.is_loaded()
+    if drycuda.is_loaded():
+        importlib.import_module("tests.drycuda.compute")
+    hardware = "Simulated device: these times mean nothing"
+    if is_card:
         hardware = f"{torch.get_device_module(device).get_device_name(0)} with {common.processor()}"
 
-    bench = Bench(device, args.quick)
+    bench = Bench(device, args.quick, is_card)
     results = {
         "hardware": hardware,
-        "simulated": args.simulate,
+        "simulated": not is_card,
         "torch": torch.__version__,
-        "tests": bench.tests(),
-        "batches": bench.batches(),
-        "bandwidth": bench.bandwidth(),
-        "overlap": bench.overlap(),
-        "sweep": bench.sweep(),
-        "thresholds": {name: getattr(upload, name) for name in ("SMALL", "FEW", "FEW_PINNED")},
+        "thresholds": {name: getattr(upload, name) for name in ("CALL", "SMALL", "FEW")},
         "left_out": bench.left_out,
+        "failed": {},
     }
-    args.out.mkdir(parents=True, exist_ok=True)
-    text = "\n".join(tables(results))
-    times = {row["batch"]: row["microseconds"] for row in results["batches"]}
-    (args.out / "results.md").write_text(text, encoding="utf-8")
-    (args.out / "results.json").write_text(json.dumps(results, indent=2))
-    (args.out / "results.svg").write_text(plot.bars(f"µs a batch, {hardware}", times), encoding="utf-8")
-    print(text)
-    return int(results["tests"] in ("failed", "timed out"))
+    # A capture that fails can leave the device unusable, so it comes last.
+    parts = ["tests", "price", "batches", "static", "bandwidth", "overlap", "sweep", "capture"]
+    run_parts({name: getattr(bench, name) for name in parts}, results, args.out)
+    print(save(results, args.out))
+    return int(bool(results["failed"]) or results["tests"] in ("failed", "timed out"))
 
 
 if __name__ == "__main__":

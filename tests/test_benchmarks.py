@@ -26,3 +26,12 @@ def test_the_gpu_benchmark_knows_every_accelerator_test(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     known = runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["TESTS"]
     assert set(known) == {path.stem.removeprefix("test_") for path in (ROOT / "tests/accelerator").glob("test_*.py")}
+
+
+def test_a_part_of_the_gpu_benchmark_that_fails_loses_no_other(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    run_parts = runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["run_parts"]
+    results = {"hardware": "", "simulated": True, "torch": "", "thresholds": {}, "left_out": [], "failed": {}}
+    run_parts({"batches": lambda: 1 / 0, "price": lambda: {"copy": 4.0}}, results, tmp_path)
+    text = (tmp_path / "results.md").read_text()
+    assert "4.0 µs" in text and "Failed: batches, with ZeroDivisionError" in text
