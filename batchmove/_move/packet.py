@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 
 from batchmove._move import pinned
+from batchmove._move.marks import Mark
 from batchmove._torch_compat import below_autograd, copy_each, flatten, views_like
 
 Tensors = Sequence[torch.Tensor]
@@ -120,7 +121,7 @@ class Packet:
         """The chosen indices, as they lie in the buffer."""
         self._sizes = [group.nbytes for group in self._groups]
         self.nbytes = sum(self._sizes)
-        self._own: tuple[_Pinned, torch.Event] | None = None
+        self._own: tuple[_Pinned, Mark] | None = None
         with below_autograd():
             self._buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=self._device)
             parts = zip(self._groups, self._parts(self._buffer), strict=True)
@@ -130,14 +131,14 @@ class Packet:
     def keep_pinned(self) -> None:
         """Get ready for many batches."""
         with below_autograd():
-            self._own = self._new_pinned(), self._stream.record_event()
+            self._own = self._new_pinned(), Mark(self._stream)
 
     def send(self, tensors: Tensors) -> None:
         """Queue the one copy, which fills `views`."""
         with below_autograd():
-            if self._own is not None and self._own[1].query():
+            if self._own is not None and self._own[1].event.query():
                 self._send_through(self._own[0], tensors)
-                self._own[1].record(self._stream)
+                self._own[1].event.record(self._stream)
             else:
                 self._send_through(self._new_pinned(), tensors)
                 pinned.throttle(self.nbytes, self._stream)

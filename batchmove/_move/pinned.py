@@ -2,11 +2,13 @@
 
 import torch
 
+from batchmove._move.marks import Mark
+
 AHEAD = 128 << 20
 """Pinned bytes that are queued on a stream between two checks that it is keeping up."""
 
-_queued: dict[torch.Stream, tuple[int, torch.Event | None]] = {}
-"""For each stream, the bytes since the last check, and the event that was recorded then."""
+_queued: dict[torch.Stream, tuple[int, Mark | None]] = {}
+"""For each stream, the bytes since the last check, and the mark that was made then."""
 
 
 def block_size(nbytes: int) -> int:
@@ -22,10 +24,10 @@ def empty(nbytes: int, device: torch.device) -> torch.Tensor:
 
 def throttle(nbytes: int, stream: torch.Stream) -> None:
     """Count a new buffer whose copy was just queued. It waits if over twice `AHEAD` bytes would be unread."""
-    since, event = _queued.get(stream, (0, None))
+    since, mark = _queued.get(stream, (0, None))
     since += block_size(nbytes)
     if since > AHEAD:
-        if event is not None and not event.query():
-            event.synchronize()
-        since, event = 0, stream.record_event()
-    _queued[stream] = since, event
+        if mark is not None:
+            mark.wait_on_host()
+        since, mark = 0, Mark(stream)
+    _queued[stream] = since, mark

@@ -16,6 +16,7 @@ from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route, Routes
 from batchmove._move.devices import Target
 from batchmove._move.engine import MoveEngine
+from batchmove._move.marks import Mark, wait
 from batchmove._move.move import Move
 from batchmove._move.side_upload import SideUpload
 from batchmove._move.snapshot import Snapshot
@@ -72,7 +73,7 @@ def _convert_and_let_go(
 
 class _Ready(NamedTuple):
     batch: Any
-    copied: torch.Event
+    copied: Mark
     stream: torch.Stream
     returned: list[Any]
 
@@ -85,15 +86,15 @@ class CopyQueue:
         self._upload = SideUpload(side, engine.pack)
         self._queue: collections.deque[_Ready] = collections.deque()
         self._borrowed: list[weakref.ref[Any]] = []
-        self._last_copy: torch.Event | None = None
+        self._last_copy: Mark | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
 
     def release_source(self) -> None:
         """Call before drawing a batch. It waits if a copy has yet to read a buffer that the source still holds."""
-        if self._last_copy and any(ref() is not None for ref in self._borrowed) and not self._last_copy.query():
-            self._last_copy.synchronize()
+        if self._last_copy and any(ref() is not None for ref in self._borrowed):
+            self._last_copy.wait_on_host()
 
     @operation("prefetch")
     def put(self, batch: Any, prefix: Path = ()) -> None:
@@ -103,8 +104,8 @@ class CopyQueue:
         stream = torch.accelerator.current_stream(self._side.device)
         try:
             moved = self._engine.run(walk, batch, prefix)
-            self._side.wait_stream(stream)  # for what went the direct way
-            self._last_copy = self._side.record_event()
+            wait(self._side, stream)  # for what went the direct way
+            self._last_copy = Mark(self._side)
             self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]
             self._queue.append(_Ready(moved, self._last_copy, stream, walk.returned))
         except BaseException:
@@ -118,7 +119,7 @@ class CopyQueue:
         """The oldest batch, ready for the caller's stream; and its parts that users' functions and `.to` made."""
         ready = self._queue.popleft()
         current = torch.accelerator.current_stream(self._side.device)
-        current.wait_event(ready.copied)
+        current.wait_event(ready.copied.event)
         if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
             for place in tensors_in(ready.batch, self._engine.routes):
                 if place.obj.device == self._side.device and place.obj.layout is torch.strided:
@@ -128,6 +129,6 @@ class CopyQueue:
     def close(self) -> None:
         """Abandon what was read ahead. Its memory may be reused only behind the copies that fill it."""
         while self._queue:
-            self._queue[-1].stream.wait_event(self._queue[-1].copied)
+            self._queue[-1].stream.wait_event(self._queue[-1].copied.event)
             self._queue.pop()
         self._upload = SideUpload(self._side, self._engine.pack)  # and let go of the buffers that it kept

@@ -15,6 +15,7 @@ import torch
 
 from batchmove import _torch_compat
 from batchmove._move import packing, pinned, upload
+from batchmove._move.marks import wait
 from batchmove._move.packet import Packet, Tensors
 
 _LEAST = 3
@@ -43,7 +44,7 @@ class SideUpload:
             if alone:
                 with _on(caller):
                     results = {n: self._empty_like(tensors[n], casts[n] if casts else None) for n in sorted(alone)}
-                self._side.wait_stream(caller)
+                wait(self._side, caller)
                 for index, result in results.items():
                     self._send_alone(tensors[index], result)
                     tensors[index] = result
@@ -51,7 +52,7 @@ class SideUpload:
 
     def hand_over(self) -> None:
         """Make the caller's stream wait for the copies."""
-        torch.accelerator.current_stream(self._side.device).wait_stream(self._side)
+        wait(torch.accelerator.current_stream(self._side.device), self._side)
 
     def borrow(self, tensor: torch.Tensor) -> None:
         """Note the source of a copy that someone else queues."""
@@ -62,7 +63,7 @@ class SideUpload:
         def read(packet: Packet) -> list[Tensors]:
             with _on(caller):
                 results: list[Tensors] = [list(map(torch.empty_like, views)) for views in packet.views]
-            self._side.wait_stream(caller)
+            wait(self._side, caller)
             for targets, views in zip(results, packet.views, strict=True):
                 _torch_compat.copy_each(list(targets), list(views))
             return results

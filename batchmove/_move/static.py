@@ -12,15 +12,17 @@ import collections
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from batchmove import _torch_compat
 from batchmove._core.errors import BatchMoveError
-from batchmove._core.paths import show, type_name
+from batchmove._core.paths import Path, show, type_name
 from batchmove._move import pinned
 from batchmove._move.devices import Target
+from batchmove._move.marks import Mark, wait
 from batchmove._move.outline import Slot, refuse
 
 _TURNS = 3
@@ -29,10 +31,11 @@ _ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled k
 _form = operator.attrgetter("shape", "dtype", "layout", "is_cpu", "requires_grad")
 
 
-class _Turn(NamedTuple):
+@dataclass
+class _Turn:
     buffer: torch.Tensor
     views: list[torch.Tensor]
-    copied: torch.Event
+    copied: Mark | None = None
 
 
 class FixedTensors:
@@ -65,7 +68,7 @@ class FixedTensors:
         offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
         for _ in range(_TURNS):
             host = pinned.empty(sum(sizes), self._buffer.device)
-            self._turns.append(_Turn(host, _parts(host, offsets, templates), torch.Event(self._buffer.device)))
+            self._turns.append(_Turn(host, _parts(host, offsets, templates)))
         return _parts(self._buffer, offsets, templates)
 
     def fill(self, found: list[Any]) -> None:
@@ -127,15 +130,15 @@ class FixedTensors:
             return
         self._follow_caller()
         turn = self._turns[0]
-        if not turn.copied.query():
-            turn.copied.synchronize()
+        if turn.copied is not None:
+            turn.copied.wait_on_host()
         views = turn.views
         if wanted is not None:
             views, sources = list(itertools.compress(views, wanted)), list(itertools.compress(sources, wanted))
         with _torch_compat.below_autograd():
             _torch_compat.copy_each(views, sources)
             _torch_compat.copy_each([self._buffer], [turn.buffer], True)
-        turn.copied.record(self._stream)
+        turn.copied = Mark(self._stream)
         self._turns.rotate(-1)
 
     def _follow_caller(self) -> None:
@@ -144,12 +147,12 @@ class FixedTensors:
         if _torch_compat.is_capturing(stream):
             raise BatchMoveError("a graph cannot capture StaticBatch.load. Call it before the capture and each replay.")
         if stream != self._stream:
-            stream.wait_stream(self._stream)
+            wait(stream, self._stream)
             self._buffer.record_stream(stream)
             self._stream = stream
 
 
-def _check_kind(path: Any, tensor: torch.Tensor) -> None:
+def _check_kind(path: Path, tensor: torch.Tensor) -> None:
     wraps_others = _torch_compat.is_wrapper(tensor) or any(isinstance(v, torch.Tensor) for v in vars(tensor).values())
     if wraps_others or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         refuse(path, "is not a plain dense tensor, so it cannot have a fixed address")

@@ -19,6 +19,7 @@ def test_copying_to_one_card_takes_no_memory_on_another(tmp_path):
 for _ in range(4):
     bm.move(batch, "cuda:2")
 list(bm.Prefetcher((batch for _ in range(5)), "cuda:2"))
+bm.StaticBatch(batch, "cuda:2").load(batch)
 print("contexts", bin(drycuda.stats()["contexts"]))
 """
     assert "contexts 0b100\n" in run(source, tmp_path)
