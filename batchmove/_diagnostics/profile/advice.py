@@ -60,7 +60,8 @@ def _loading(run: Run) -> Iterator[str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     small = sum(place.obj.nbytes <= parcel.SMALL for place in _dense(_places(run)))
     is_packed = isinstance(getattr(run.loader, "collate_fn", None), PackedCollate)
-    if workers and not is_packed and small >= 8 and small * SEGMENT >= load / 5:
+    in_transit = max(small * SEGMENT, 2 * run.receiving)  # the worker spends about as long as the loop
+    if workers and not is_packed and small >= 8 and in_transit >= load / 5:
         yield (
             f"{waits}, whose {small} small tensors leave the worker one by one. "
             "Send them together: collate_fn=batchmove.PackedCollate(your_collate_fn)."

@@ -28,6 +28,8 @@ class Run:
     seconds: dict[str, float]
     batches: int
     first: float
+    receiving: float
+    """Of the seconds to load, those in which the loop's own thread was busy."""
     last_two: list[Any]
     """The last batches as they were loaded, to try other settings on."""
 
@@ -83,7 +85,7 @@ class _Progress:
 
 
 def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int) -> Run:
-    rows: list[tuple[float, float, float]] = []
+    rows: list[tuple[float, float, float, float]] = []
     last_two: list[Any] = []
     with contextlib.ExitStack() as stack:
         if (engine := loader_engine(loader)) is not None:
@@ -92,24 +94,25 @@ def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], obj
         stack.enter_context(_without_waste_warnings())
         progress = stack.enter_context(contextlib.closing(_Progress(count)))
         progress.show(1)
-        start = _clock(target.device)
+        start, cpu_start = _clock(target.device), time.thread_time()
         source = iter(loader)
         if source is not loader and hasattr(source, "close"):
             stack.callback(source.close)
         while len(rows) < count and (batch := next(source, END)) is not END:
-            loaded = _clock(target.device)
+            busy, loaded = time.thread_time() - cpu_start, _clock(target.device)
             moved = mover(batch, target.device)
             arrived = done = _clock(target.device)
             if step is not None:
                 step(moved)
                 done = _clock(target.device)
-            rows.append((loaded - start, arrived - loaded, done - arrived))
+            rows.append((loaded - start, arrived - loaded, done - arrived, busy))
             last_two = [*last_two[-1:], batch]
             del moved
             progress.show(min(len(rows) + 1, count))
-            start = time.perf_counter()
+            start, cpu_start = time.perf_counter(), time.thread_time()
     if not rows:
         raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
     timed = rows[1:] or rows
-    seconds = {name: sum(column) / len(timed) for name, column in zip(PARTS, zip(*timed, strict=True), strict=True)}
-    return Run(loader, target, mover, seconds, len(timed), sum(rows[0]), last_two)
+    *means, receiving = (sum(column) / len(timed) for column in zip(*timed, strict=True))
+    seconds = dict(zip(PARTS, means, strict=True))
+    return Run(loader, target, mover, seconds, len(timed), sum(rows[0][:3]), receiving, last_two)
