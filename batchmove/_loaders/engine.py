@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 
 from batchmove._core.errors import BatchMoveError, require_int
+from batchmove._core.operations import operation
 from batchmove._loaders.positions import Cursor, Next, Position
 from batchmove._loaders.ranks import Placement, Ranks, connected
 from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Trainer
@@ -219,6 +220,7 @@ class Iteration:
     def __iter__(self) -> Self:
         return self
 
+    @operation("load")
     def __next__(self) -> Any:
         try:
             if self._cursor is None:

@@ -221,7 +221,7 @@ class DatasetLoader(Loader):
         if "_engine" not in vars(self) or not (name in _FIXED or name in _OPTIONS or name == _WORKERS):
             super().__setattr__(name, value)
             return
-        if name in _FIXED:
+        if name in _FIXED and value != getattr(self._engine, name):
             raise UsageError(f"the {name} of a DatasetLoader cannot be changed. Make a new one.")
         if name in _OPTIONS:
             _check_options({name: value})
