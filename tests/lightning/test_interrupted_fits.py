@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 
 import pytest
 import pytorch_lightning as pl
@@ -10,7 +11,7 @@ from pytorch_lightning.utilities import CombinedLoader
 
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
-from tests.helpers import QUIET
+from tests.lightning.recorder import trainer as cpu_trainer
 from tests.loaders.resumable import LOADERS, Seekable, identify
 
 EPOCHS = 3
@@ -32,6 +33,7 @@ HOOKS = [
 STOPS = [
     *((how, hook) for how in ("save and die", "raise") for hook in HOOKS),
     *[("raise", "training_step"), ("raise", "on_after_batch_transfer")] * 2,
+    *[("sigterm", "training_step")] * 2,
     *[("should_stop", "on_train_batch_end"), ("max_steps", None), ("max_epochs", None)] * 3,
 ]
 
@@ -43,7 +45,7 @@ class Killed(Exception):
 class Model(BatchMoveMixin, pl.LightningModule):
     def __init__(self, make_loader, habits, stop=(None, None), after=0, path=None):
         super().__init__()
-        self.weight, self.seen, self.validated = torch.nn.Parameter(torch.ones(1)), [], []
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
         self.train_dataloader, self.habits = make_loader, habits
         (self.how, self.hook), self.after, self.path = stop, after, path
 
@@ -55,6 +57,9 @@ class Model(BatchMoveMixin, pl.LightningModule):
             return
         if self.how == "should_stop":
             self.trainer.should_stop = True
+            return
+        if self.how == "sigterm":
+            signal.raise_signal(signal.SIGTERM)
             return
         if self.how == "save and die":
             self.trainer.save_checkpoint(self.path)
@@ -85,7 +90,7 @@ for name in HOOKS:
 
 class SaveOnException(pl.Callback):
     def on_exception(self, trainer, module, exception):
-        if module.how == "raise":
+        if module.how in ("raise", "sigterm"):
             trainer.save_checkpoint(module.path)
 
 
@@ -114,14 +119,14 @@ def random_job(kind, rng):
     return make_loader, habits, settings, rng.choice([None, bm.DatasetLoader(range(2), 1)])
 
 
-def check_chain(kind, seed, path, **trainer_options):
+def check_chain(kind, seed, path, make_trainer=cpu_trainer, prefetch_depth=0):
     rng = random.Random(f"{kind} {seed}")
     make_loader, habits, settings, validation = random_job(kind, rng)
 
     def fit(model, resume, **limits):
-        options = QUIET | {"accelerator": "cpu", "max_epochs": EPOCHS} | settings | limits | trainer_options
-        trainer = pl.Trainer(callbacks=[SaveOnException()], **options)
-        with contextlib.suppress(Killed):
+        model.prefetch_depth = prefetch_depth
+        trainer = make_trainer(pl, callbacks=[SaveOnException()], **{"max_epochs": EPOCHS} | settings | limits)
+        with contextlib.suppress(Killed, SystemExit):
             trainer.fit(model, val_dataloaders=validation, ckpt_path=resume)
             trainer.save_checkpoint(path)
         return trainer
