@@ -16,7 +16,8 @@ from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
 PACKAGES = ("pytorch_lightning", "lightning_fabric")
 PUBLIC = {"trainer", "combined", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
-NAMES = sorted({step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")} - PUBLIC)
+IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in (_compat.PREDICTION_INDICES, _compat.IDLE_RANKS)]
+NAMES = sorted({step for needs in IN_A_FIT for name in needs.names for step in name.split(".")} - PUBLIC)
 
 
 @pytest.fixture
@@ -89,6 +90,12 @@ def test_an_essential_name_is_needed_only_by_those_who_use_its_feature(renamed):
     pl = renamed("_data_fetcher")
     trainer(pl).fit(module := recorder(pl), loader(t(1)))
     assert len(module.seen) == 1
+
+
+def test_a_prediction_says_when_a_writer_cannot_be_given_the_rows(renamed):
+    pl = renamed("_get_batch_indices")
+    with pytest.warns(bm.BatchMoveWarning, match="cannot give a prediction writer the rows"):
+        trainer(pl).predict(recorder(pl), bm.DatasetLoader(range(2), 2))
 
 
 def test_the_installed_lightning_has_every_name(pl):
