@@ -40,7 +40,8 @@ def attach(run: Run) -> None:
         return moved
 
     def hold_host_batches() -> None:
-        if run.setting("failed_batch_dir") is not None:
+        leaves_host = run.trainer.strategy.root_device.type != "cpu" or run.has_own_transfer()
+        if leaves_host and run.setting("failed_batch_dir") is not None:
             run.wrap(run.trainer.strategy, "batch_to_device", transfer)
 
     for loop in _compat.loops(run.trainer):

@@ -24,7 +24,8 @@ def attach(run: Run) -> None:
     weigh = torch.compiler.disable(_Weights(run).weigh)  # a compiled step must not trace the counting
 
     def log(lightnings: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        weight = weigh(lightnings, args, kwargs)
+        is_for_one_step = len(args) <= 2 and not kwargs.get("on_epoch") and run.trainer.training  # the usual call
+        weight = None if is_for_one_step else weigh(lightnings, args, kwargs)
         if weight is not None and len(args) < len(_ARGUMENTS):
             kwargs["batch_size"] = weight
         elif weight is not None:
@@ -41,7 +42,7 @@ def attach(run: Run) -> None:
             if logger is not run.owners[-1]:
                 run.wrap(logger, "log", log)
 
-    run.wrap(run, "log", lambda plain, /, *args, **kwargs: log(*args, **kwargs))
+    run.log = log  # type: ignore[method-assign]
     run.after_setup(wrap_the_others)
 
 

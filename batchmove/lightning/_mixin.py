@@ -56,7 +56,7 @@ class BatchMoveMixin(PortableModule):
         run = RUNS.get(id(self))
         if run is None:
             return rules_of(self).mover.move(batch, device)
-        return run.move(run.mover(self), batch, device)
+        return run.transfer(self, batch, device, dataloader_idx)
 
     if not TYPE_CHECKING:  # editors go on showing Lightning's signature
 

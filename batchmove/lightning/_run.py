@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, warn
-from batchmove._mover import Mover, engine_of, with_options
+from batchmove._mover import PLAIN, Mover, engine_of, with_options
 from batchmove.lightning import _compat
 from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._settings import Rules, rules_of
@@ -136,6 +136,15 @@ class Run:
             rules = dict(own) if isinstance(own, Mapping) else {} if own is None else {"**": own}
             self._casting_movers[mover, dtype] = with_options(mover, dtype=rules | {"**": rules.get("**", dtype)})
         return self._casting_movers[mover, dtype]
+
+    def transfer(self, owner: Any, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """What the mixin's hook does. It runs on every step, so the usual case of no rules and no cast comes first."""
+        is_plain = self.dtype is None and self.owners[0].batch_mover is None and self.owners[-1].batch_mover is None
+        try:
+            return self.move(PLAIN if is_plain else self.mover(owner), batch, device)
+        except Exception:
+            self.step = self.step or Step(batch, None, dataloader_idx)  # for the note on the error
+            raise
 
     def move(self, mover: Mover, batch: Any, device: torch.device) -> Any:
         """The transfer itself. Features wrap it."""

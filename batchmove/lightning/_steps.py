@@ -1,4 +1,4 @@
-"""Keep `run.step` up to date: the batch in hand, from its transfer to the last hook of its step."""
+"""Keep `run.step` up to date: the batch in hand, until the last hook of its step."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -29,7 +29,9 @@ def attach(run: Run) -> None:
         original(*args, **kwargs)
         run.step = None
 
-    run.wrap(run.trainer.strategy, "batch_to_device", transfer)
+    # Otherwise no code of the user's runs between the transfer and our callback, and each step is spared the cost.
+    if run.has_transfer_hooks() or any(_starts_steps(callback) for callback in run.trainer.callbacks):
+        run.wrap(run.trainer.strategy, "batch_to_device", transfer)
     # Lightning calls a module's hook after all the callbacks'. If the module has one, the step ends with that.
     modules_own = [hook for hook in _ENDS if overrides(run.module, hook)]
     for hook in modules_own:
@@ -37,6 +39,10 @@ def attach(run: Run) -> None:
     # A step that `on_train_batch_start` cancels has no end of its own, and is the last of its epoch.
     ends = [hook for hook in _ENDS if hook not in modules_own] + ["on_train_epoch_end"]
     _add_callback(run, dict.fromkeys(_STARTS, start) | dict.fromkeys(ends, end))
+
+
+def _starts_steps(callback: Any) -> bool:
+    return any(overrides(callback, hook) for hook in _STARTS)
 
 
 def _add_callback(run: Run, hooks: Mapping[str, Callable[..., None]]) -> None:

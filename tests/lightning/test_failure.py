@@ -86,3 +86,10 @@ def test_an_error_in_validation_within_a_fit_gets_one_note(pl):
     with pytest.raises(RuntimeError) as caught:
         trainer(pl).fit(failing(pl, 1), bm.IterableLoader([t(1)]), bm.IterableLoader([t(1)]))
     assert notes(caught.value).count("raised on") == 1 and "stage validate" in notes(caught.value)
+
+
+def test_an_error_in_our_own_move_gets_the_note_too(pl, registry):
+    registry.register(Frozen, lambda obj, device: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        trainer(pl).fit(recorder(pl, batch_mover=bm.Mover(registry=registry)), bm.IterableLoader([Frozen(t(3))]))
+    assert "before a batch's step began" in notes(caught.value)
