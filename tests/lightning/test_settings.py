@@ -7,7 +7,8 @@ import torch
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 from batchmove.lightning._settings import rules_of
-from tests.helpers import run, t
+from examples.lightning_cli import Regression
+from tests.helpers import ROOT, run, t
 from tests.lightning.recorder import loader, recorder, run_stage, trainer
 
 AS_DATA = {
@@ -81,3 +82,12 @@ def test_as_a_hyperparameter_it_comes_back_from_a_checkpoint(tmp_path, given):
 def test_a_checkpoint_with_a_dict_loads_without_batchmove(tmp_path):
     script = "import sys, torch; sys.modules['batchmove'] = None; print(torch.load(sys.argv[1], weights_only=True))"
     assert "lengths" in run("-c", script, saved(tmp_path, AS_DATA))
+
+
+def test_the_manuals_yaml_sets_the_rules_through_lightning_cli(tmp_path):
+    config = ROOT / "examples/lightning_cli.yaml"
+    assert f"```yaml\n{config.read_text()}```" in (ROOT / "docs/lightning.md").read_text()
+    output = run(ROOT / "examples/lightning_cli.py", "fit", "--config", config, cwd=tmp_path)
+    assert "x is torch.bfloat16" in output and "timestamps is torch.float32" in output
+    (checkpoint,) = tmp_path.rglob("*.ckpt")
+    assert Regression.load_from_checkpoint(checkpoint).batch_mover["keep"] == ["lengths"]
