@@ -33,9 +33,7 @@ class Sliceable(Splitter):
         has_other_rules = along.axis != 0 or (along.rule is not None and along.rule.may_point_inside)
         if has_other_rules or not self._slices(obj) or (along.joining and self.joiner(obj) is None):
             return Samples.IN_CHILDREN
-        near = places_in(obj, STORAGE_ROUTES, enter=lambda place: len(place.path) < 3)
-        holds_rows = any(place.route.kind in (Kind.TENSOR, Kind.ARRAY) for place in near)
-        return Samples.OWN if holds_rows else Samples.OWN_OR_SHARED
+        return Samples.OWN if _tensors(obj) else Samples.OWN_OR_SHARED
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
         return own_size(obj) or 0
@@ -52,13 +50,30 @@ class Sliceable(Splitter):
         return _own_concatenation(type(obj))
 
     def _slices(self, obj: Any) -> bool:
-        """Tried once for the class, on the first object that has a sample."""
-        if self._can_slice is None and own_size(obj):
+        """Tried once for the class, on the first object that has two samples."""
+        size, can_slice = own_size(obj), self._can_slice
+        if can_slice is None and size:
             try:
-                self._can_slice = type(first := obj[0:1]) is type(obj) and own_size(first) == 1
+                first = obj[0:1]
+                can_slice = type(first) is type(obj) and own_size(first) == 1
+                can_slice = can_slice and (size == 1 or not _leaves_rows_whole(obj, first))
             except Exception:  # it takes only an index, or a key
-                self._can_slice = False
-        return bool(self._can_slice) and own_size(obj) is not None
+                can_slice = False
+            self._can_slice = can_slice if size > 1 else None
+        return bool(can_slice) and size is not None
+
+
+def _tensors(obj: Any) -> list[Any]:
+    near = places_in(obj, STORAGE_ROUTES, enter=lambda place: len(place.path) < 3)
+    return [place.obj for place in near if place.route.kind in (Kind.TENSOR, Kind.ARRAY)]
+
+
+def _leaves_rows_whole(obj: Any, piece: Any) -> bool:
+    """Whether slicing passes on a tensor, such as the labels, that has as many rows as one that it takes apart."""
+    tensors = [tensor for tensor in _tensors(obj) if tensor.ndim]
+    kept = {id(tensor) for tensor in _tensors(piece)}
+    whole = {len(tensor) for tensor in tensors if id(tensor) in kept}
+    return not whole.isdisjoint(len(tensor) for tensor in tensors if id(tensor) not in kept)
 
 
 def _checked(result: Any, like: Any, size: int, how: str) -> Any:

@@ -45,6 +45,15 @@ def concat(shards: Sequence[Any], axis: int) -> Any:
     return joined
 
 
+def with_state_of(original: Any, result: Any) -> Any:
+    """`result`, with the type and the attributes of `original`."""
+    if not has_state(original) or _wraps_other_tensors(original):
+        return result
+    result = _as_type_of(original, result)
+    vars(result).update(vars(original))
+    return result
+
+
 def _wraps_other_tensors(tensor: Any) -> bool:
     """Such a subclass, as `DTensor` is, sees every operator and so looks after its own state."""
     return object_state.definer(type(tensor), "__torch_dispatch__") not in torch.Tensor.__mro__
@@ -61,9 +70,16 @@ def _is_per_sample(value: Any, size: int) -> bool:
     return isinstance(value, list) and len(value) == size
 
 
+def _is_collated_texts(value: Any, size: int) -> bool:
+    """`default_collate` turns each sample's list of strings into a tuple for each position."""
+    return bool(value) and all(type(c) is tuple and len(c) == size and set(map(type, c)) == {str} for c in value)
+
+
 def _take_attribute(value: Any, size: int, start: int, stop: int) -> Any:
     if type(value) is dict:
         return {key: _take_attribute(item, size, start, stop) for key, item in value.items()}
+    if type(value) is list and _is_collated_texts(value, size):
+        return [column[start:stop] for column in value]
     return value[start:stop] if _is_per_sample(value, size) else value
 
 
@@ -71,6 +87,8 @@ def _join_attribute(values: list[Any], sizes: list[int], path: Path) -> Any:
     first = values[0]
     if type(first) is dict and all(isinstance(value, Mapping) and value.keys() == first.keys() for value in values):
         return {key: _join_attribute([value[key] for value in values], sizes, (*path, key)) for key in first}
+    if type(first) is list and all(map(_is_collated_texts, values, sizes)) and len(set(map(len, values))) == 1:
+        return [sum(columns, ()) for columns in zip(*values, strict=True)]
     is_one_object = all(value is first for value in values)
     if not is_one_object and all(map(_is_per_sample, values, sizes)):
         if isinstance(first, list):

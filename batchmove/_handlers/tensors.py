@@ -44,7 +44,8 @@ class TensorRows(ExtendedHandler):
             return nested_tensors.concat(shards, along)
         axis = _checked_axis(shards, along.axis)
         if isinstance(first, np.ndarray):
-            return (np.ma if isinstance(first, np.ma.MaskedArray) else np).concatenate(shards, axis)
+            joined = (np.ma if isinstance(first, np.ma.MaskedArray) else np).concatenate(shards, axis)
+            return joined if type(joined) is type(first) else joined.view(type(first))
         if first.layout is not torch.strided:
             return relayout(torch.cat([shard.to_sparse_coo() for shard in shards], axis), first)
         if tensor_subclasses.has_state(first):

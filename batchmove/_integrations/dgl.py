@@ -21,12 +21,23 @@ class Graphs(Splitter):
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
         refuse_rules_inside(obj, along)
+        if len(set(bounds)) < len(bounds):
+            raise Refusal("a batch of graphs cannot be empty. Give no shard the size 0.")
         dgl = importlib.import_module("dgl")
         graphs = dgl.unbatch(obj)
-        return [dgl.batch(graphs[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        shards = [dgl.batch(graphs[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        _refuse_attributes(obj, shards[0])
+        return shards
 
     def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
-        return importlib.import_module("dgl").batch(list(shards))
+        joined = importlib.import_module("dgl").batch(list(shards))
+        _refuse_attributes(shards[0], joined)
+        return joined
+
+
+def _refuse_attributes(original: Any, new: Any) -> None:
+    if lost := sorted(name for name in vars(original).keys() - vars(new).keys() if not name.startswith("_")):
+        raise Refusal(f"DGL's batching would drop its attribute {lost[0]!r}. Put that beside the graph, in the batch.")
 
 
 def _refuse_block(graph: Any) -> None:

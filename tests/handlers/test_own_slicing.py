@@ -41,6 +41,17 @@ def test_an_object_that_takes_only_an_index_is_opened():
     assert_same(bm.split(Indexed(x=t(4)), 2)[1], Indexed(x=t(4)[2:]))
 
 
+def test_an_object_whose_slicing_leaves_its_labels_whole_is_opened():
+    class Partial(Plain):
+        def __len__(self):
+            return len(self.x)
+
+        def __getitem__(self, index):
+            return Partial(x=self.x[index], y=self.y)
+
+    assert_same(bm.split(Partial(x=t(4, 3), y=t(4)), 2)[1], Partial(x=t(4, 3)[2:], y=t(4)[2:]))
+
+
 def test_slicing_that_gives_a_wrong_length_is_refused():
     class Careless(Columns):
         def __getitem__(self, index):
@@ -78,6 +89,16 @@ def test_a_subclass_keeps_its_type_and_each_shard_has_its_own_metadata(kind, num
         (bm.concat(shards), scans(kind, numbers)),
     ):
         assert_same((found, vars(found)), (wanted, vars(wanted)))
+
+
+def test_collated_tags_and_padding_keep_a_subclass_whole():
+    batch = t(4, 1).as_subclass(Forgetful)
+    batch.tags = [tuple("abcd"), tuple("efgh")]
+    first, second = bm.split(batch, 2)
+    assert second.tags == [tuple("cd"), tuple("gh")] and bm.concat([first, second]).tags == batch.tags
+    wider = t(2, 3).as_subclass(Forgetful)
+    wider.tags = second.tags
+    assert type(padded := bm.concat([first, wider], pad=0)) is Forgetful and padded.tags == batch.tags
 
 
 def test_metadata_that_differs_is_not_dropped_in_silence():
