@@ -151,8 +151,8 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _checked_parts(parts: Any) -> int | list[int]:
-    if isinstance(parts, list | tuple):
-        return [require_int("each size in parts", size, 0) for size in _listed("parts", parts)]
+    if isinstance(parts, list | tuple) or getattr(parts, "ndim", 0) == 1:
+        return [require_int("each size in parts", size, 0) for size in _listed("parts", list(parts))]
     return require_int("parts", parts, 1)
 
 

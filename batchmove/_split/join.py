@@ -87,21 +87,20 @@ class Join:
 
     def _leaf(self, parts: list[Any], values: Sequence[Any], path: Path) -> Any:
         first = parts[0]
+        fill = None if first.shape is None else padding.pad_value(self.pad, path)
+        pad = functools.partial(padding.padded, fill=fill, path=path)
         if isinstance(first, Flat | Key):
             if None in self.sizes:
                 raise Refusal("it has a Ragged rule, but nothing says how many samples each shard has.")
             maps = [self._row_map(part.group, size) for part, size in zip(parts, self.sizes, strict=True)]
             is_flat = all(map(ragged.has_rows, parts, maps))
-            return ragged.concat(parts, maps) if is_flat else self.join_values(values, path, None)
+            return ragged.concat(parts, maps, pad) if is_flat else self.join_values(values, path, None)
         if all(isinstance(part, Table) for part in parts):
             lengths = [part.length for part in parts]
             is_one_table = not self.fit_sizes(lengths) and (all_equal(values) or set(lengths) == {1})
             if is_one_table or self.is_shared(parts):
                 return self.join_values(values, path, None)
-        fill = padding.pad_value(self.pad, path) if first.shape is not None else None
-        if fill is not None:
-            values = padding.padded(values, first.along.axis, fill, path)
-        return first.handler.concat(values, first.along)
+        return first.handler.concat(pad(values, first.along.axis), first.along)
 
     def _rebuild(self, parts: list[Container], path: Path) -> Any:
         first, handler = parts[0], parts[0].handler

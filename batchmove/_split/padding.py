@@ -1,5 +1,6 @@
 """The `pad` option: bring the shards' tensors to one shape, so that they can be joined."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from batchmove._core.errors import Refusal
 from batchmove._core.paths import Path, as_pattern
 from batchmove._core.patterns import Rule
+from batchmove._handlers import tensor_subclasses
 
 
 def pad_value(rule: Rule | None, path: Path) -> Any:
@@ -19,8 +21,8 @@ def pad_value(rule: Rule | None, path: Path) -> Any:
 
 def padded(values: Sequence[Any], axis: int, fill: Any, path: Path) -> Sequence[Any]:
     """Each of the tensors or arrays, filled up at the end of its other axes to the size of the largest."""
-    if len({value.ndim for value in values}) > 1:
-        return values  # joining them gives the error
+    if fill is None or len({value.ndim for value in values}) > 1:
+        return values  # joining them gives any error
     largest = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
     results = []
     for value in values:
@@ -37,15 +39,19 @@ def _pad(value: Any, extra: list[int], fill: Any, path: Path) -> Any:
         )
     if isinstance(value, np.ndarray):
         return np.pad(value, [(0, size) for size in extra], constant_values=fill)
+    if value.layout is not torch.strided:
+        raise Refusal("a sparse tensor cannot be padded. Give the shards one shape.")
     result = value.new_full([size + more for size, more in zip(value.shape, extra, strict=True)], fill)
     result[tuple(slice(size) for size in value.shape)] = value
-    return result
+    return tensor_subclasses.with_state_of(value, result)
 
 
 def _can_hold(value: Any, fill: Any) -> bool:
     """A mask of booleans would take -100 for `True`."""
     is_tensor = isinstance(value, torch.Tensor)
-    if value.is_floating_point() or value.is_complex() if is_tensor else value.dtype.kind not in "biu":
+    if is_tensor and value.is_floating_point():
+        return not math.isfinite(fill) or abs(fill) <= torch.finfo(value.dtype).max
+    if value.is_complex() if is_tensor else value.dtype.kind not in "biu":
         return True
     if str(value.dtype).endswith("bool"):
         return fill in (0, 1)

@@ -1,7 +1,7 @@
 """Apply `Ragged` rules: find each sample's rows in a flat part, and renumber an index or offsets."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,8 @@ def flat_axis(shape: Sequence[int], total: int) -> int | None:
 
 def _axis_of(part: Part, total: int) -> int | None:
     shape, axis = _shape(part), part.along.axis
+    if shape == (1, 1) and isinstance(part, Flat) and part.group.rule.offsets is not None:
+        axis = 1  # packed sequences, of one token in all
     return axis if 0 < axis < len(shape) and shape[axis] == total else flat_axis(shape, total)
 
 
@@ -143,7 +145,7 @@ def _take_rows(part: Flat | Key, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
     return [obj.index_select(axis, these.to(obj.device)) for these in chosen]
 
 
-def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap]) -> Any:
+def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap], pad: Callable[[list[Any], int], Sequence[Any]]) -> Any:
     first, values = parts[0], [part.obj for part in parts]
     if isinstance(first, Key) and first.group.rule.offsets is not None:
         totals = itertools.accumulate((rows.starts[-1] for rows in maps), initial=0)
@@ -152,7 +154,10 @@ def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap]) -> Any:
             values[1:] = [value[1:] for value in values[1:]]
         axis = 0
     else:
-        axis = max(map(_checked_axis, parts, maps))
+        # With one row, a shape of (1, 1) fits either axis, so the other shards decide.
+        axes = [(rows.starts[-1] != 1, _checked_axis(part, rows)) for part, rows in zip(parts, maps, strict=True)]
+        axis = max(axes)[1]
+        values = list(pad(values, axis))
         if isinstance(first, Key):
             counts = itertools.accumulate((len(rows.starts) - 1 for rows in maps), initial=0)
             values = [_shifted(value, count) for value, count in zip(values, counts, strict=False)]
@@ -164,4 +169,13 @@ def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap]) -> Any:
 def _shifted(numbers: Any, amount: int) -> Any:
     if isinstance(numbers, list | tuple):
         return type(numbers)(number + amount for number in numbers)
-    return numbers + amount if amount >= 0 else numbers - (-amount)  # an unsigned dtype takes no negative number
+    if amount <= 0:
+        return numbers - (-amount)  # an unsigned dtype takes no negative number
+    narrow = torch.as_tensor(numbers)
+    if narrow.itemsize < 4 and narrow.numel() and int(narrow.max()) + amount > _largest_whole_number(narrow.dtype):
+        raise Refusal(f"joined, its numbers would be too large for {numbers.dtype}. Give it a wider dtype.")
+    return numbers + amount
+
+
+def _largest_whole_number(dtype: torch.dtype) -> int:
+    return int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max

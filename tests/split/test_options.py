@@ -12,11 +12,11 @@ from batchmove._mover import engine_of
 from tests.helpers import assert_same, graph, t
 
 
-@pytest.mark.parametrize("sizes", [[1, 3], (4,), [2, 0, 2], [np.int64(3), 1]])
+@pytest.mark.parametrize("sizes", [[1, 3], (4,), [2, 0, 2], np.array([3, 1]), torch.tensor([1, 3])])
 @pytest.mark.parametrize("more", [{}, {"ids": list("abcd")}])
 def test_a_list_of_sizes_cuts_as_torch_split_does(sizes, more):
     shards = bm.split({"x": t(4, 2)} | more, sizes)
-    assert_same(tuple(shard["x"] for shard in shards), t(4, 2).split(list(sizes)))
+    assert_same(tuple(shard["x"] for shard in shards), t(4, 2).split(list(map(int, sizes))))
     assert_same(bm.concat(shards), {"x": t(4, 2)} | more)
 
 
@@ -49,7 +49,12 @@ def test_gradients_flow_through_padding():
 
 @pytest.mark.parametrize(
     ("dtype", "pad", "cause"),
-    [(torch.bool, -100, "cannot hold"), (torch.int64, 0.5, "cannot hold"), (torch.int64, {"y": 0}, "do not join")],
+    [
+        (torch.bool, -100, "cannot hold"),
+        (torch.half, -1e9, "cannot hold"),
+        (torch.int64, 0.5, "cannot hold"),
+        (torch.int64, {"y": 0}, "do not join"),
+    ],
 )
 def test_a_tensor_with_no_fitting_pad_value_is_named(dtype, pad, cause):
     with pytest.raises(bm.BatchMoveError, match=f"'mask'.*{cause}"):
