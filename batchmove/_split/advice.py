@@ -20,6 +20,7 @@ Sizes = dict[Part, int]
 _SHARED = re.compile(
     r"(^|_)(adj|adjacency|laplacian|table|lookup|vocab|codebook|prototypes|class_weights?|priors?|mean|std|basis)($|_)"
 )
+_BROADCAST = re.compile(r"(^|_)(mask|pos|position|positions|bias|scale|temperature|weight)($|_)")
 _FLAT = re.compile(r"box|point|coord|xyz")
 _MOST = 12
 _OTHERWISE = "register a Handler with size, take and concat for the batch's type"
@@ -134,8 +135,9 @@ def _value_lists(tree: Tree, sizes: Sizes) -> list[List]:
 class _Planner:
     def __init__(self, size: int, sizes: Sizes, clues: list[Clue], usual: int) -> None:
         self._size, self._sizes, self._is_usual = size, sizes, size == usual
-        self._has_a_vector = any(len(part.shape or (0,)) == 1 for part, rows in sizes.items() if rows == size)
-        """Labels or lengths have only the samples' axis, so they vouch for the size."""
+        ranks = {len(part.shape or (0,)) for part, rows in sizes.items() if rows == size}
+        has_images = any(len(part.shape or ()) > 3 or _FLAT.search(name_of(part.path)) for part in sizes)
+        self._may_be_time_major = 1 in ranks and not has_images  # labels or lengths vouch for the size
         self._clues = [clue for clue in clues if size in clue.sizes and (clue.total != size or clue.kind == "offsets")]
         self._keys = {clue.part: clue for clue in self._clues if clue.kind != "lengths"}
 
@@ -160,13 +162,13 @@ class _Planner:
         clue = self._clue_for(part, shape)
         if _SHARED.search(name) and clue is None:
             plan.shared.append(part)
-        elif holds_indices(part):
+        elif holds_indices(part) or (clue is not None and shape[:2] == (clue.total, clue.total) and shape[0] > 4):
             plan.is_complete = False
         elif clue is not None:
             plan.ragged[part] = clue
         elif _FLAT.search(name):
             plan.is_complete = False
-        elif shape[1:2] == (self._size,) and self._size > 1 and (self._is_usual or self._has_a_vector):
+        elif shape[1:2] == (self._size,) and self._size > 1 and self._may_be_time_major:
             plan.axes[part] = 1
         elif self._is_usual and _has_a_shared_shape(part, name):
             plan.shared.append(part)
@@ -190,11 +192,11 @@ class _Planner:
 
 
 def _has_a_shared_shape(part: Part, name: str) -> bool:
-    """A square matrix, or a first axis of 1 that would broadcast."""
+    """A square matrix, or a mask or the like whose first axis of 1 would broadcast."""
     shape = part.shape or ()
     if len(shape) == 2 and shape[0] == shape[1] > 4:
         return True
-    return shape[:1] == (1,) and (len(shape) != 2 or "mask" in name or "pos" in name)
+    return shape[:1] == (1,) and bool(_BROADCAST.search(name))
 
 
 def _cure(tree: Tree, sizes: Sizes, odd: Part) -> str:

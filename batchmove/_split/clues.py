@@ -29,8 +29,11 @@ class Clue(NamedTuple):
     """Whether the name leaves no doubt. `batch_idx` does, but `idx` may be each sample's place in the dataset."""
 
 
-_SAMPLE_INDEX = re.compile(r"(^|_)(batch|seq|sequence|graph)_?(idx|index|indices|inds?|ids?)$")
-_ANY_INDEX = re.compile(r"(^|_)(batch|idxs?|index|indices|inds?|ids?)($|_)")
+_SAMPLE_INDEX = re.compile(r"(^|_)((batch|seq|sequence)_?(idx|index|indices|inds?)|batch_?ids?)$")
+_ANY_INDEX = re.compile(
+    r"(^|_)(batch|(image|img|sample|example|graph|segment|seq|sequence)_?(idxs?|index|indices|inds?|ids?))$"
+    r"|^_?(idx|index)(_m)?$"
+)
 _OFFSETS = re.compile(r"(^|_)(offsets?|(ind)?ptr|row_splits)($|_)|^cu_")
 _LENGTHS = re.compile(r"(^|_)(n|num|counts?|sizes|\w*lens?|\w*lengths?)($|_)")
 _GRID = re.compile(r"(^|_)(grid|grids|thw|shapes)($|_)")
@@ -43,14 +46,16 @@ def name_of(path: Path) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def may_be_a_sure_clue(name: str, is_one_row: bool) -> bool:
-    return bool(_SAMPLE_INDEX.search(name) or _OFFSETS.search(name) or (is_one_row and _POSITIONS.search(name)))
+def may_be_a_sure_clue(name: str) -> bool:
+    return any(names.search(name) for names in (_SAMPLE_INDEX, _ANY_INDEX, _OFFSETS, _POSITIONS))
 
 
 def holds_indices(part: Part) -> bool:
     """Whether it may point at other rows, as `edge_index` does, so that cutting its own rows is not enough."""
     name = name_of(part.path)
-    return bool(re.search(r"(^|_)(idxs?|index|indices|edges|faces?|pairs)($|_)", name)) and _is_integer(part)
+    return bool(
+        re.search(r"(^|_)(idxs?|index|indices|edges|faces?|pairs|senders|receivers|neighbou?rs|src|dst)($|_)", name)
+    ) and _is_integer(part)
 
 
 def find_clues(tree: Tree, parts: Iterable[Part]) -> list[Clue]:
@@ -68,9 +73,9 @@ def _clues(tree: Tree, part: Part, name: str) -> Iterator[Clue]:
             yield Clue(part, "index", range(1, _ANY_SIZE), part.shape[0], _rule("index", part), True)
         return
     count, is_one_row = numbers.size, numbers.squeeze().ndim <= 1
-    if _POSITIONS.search(name) and numbers.shape == (1, count) and numbers[0, 0] == 0:
+    if _POSITIONS.search(name) and numbers.shape in ((1, count), (count,)) and numbers.flat[0] == 0:
         lengths = f"{_lookup(tree, part.path)}.eq(0).flatten().cumsum(0).bincount()[1:]"
-        if _restarts(numbers[0]) and isinstance(part.obj, torch.Tensor):
+        if _restarts(numbers.flatten()) and isinstance(part.obj, torch.Tensor):
             yield Clue(part, "lengths", _only(int((numbers == 0).sum())), count, _function(lengths), True)
     elif is_one_row:
         yield from _row_clues(part, name, numbers.flatten())
@@ -86,10 +91,20 @@ def _row_clues(part: Part, name: str, numbers: np.ndarray) -> Iterator[Clue]:
             yield Clue(part, "offsets", _only(count - 1), int(numbers[-1]), _rule("offsets", part), True)
             yield Clue(part, "offsets", _only(count), None, _rule("offsets", part), 0 < numbers[-1] <= count)
     elif _SAMPLE_INDEX.search(name) or (_ANY_INDEX.search(name) and is_sorted):
-        is_sure = is_sorted and bool(_SAMPLE_INDEX.search(name)) and (numbers[-1] > 0 or name == "batch_idx")
+        is_sure = _is_surely_an_index(part, name, numbers, is_sorted)
         yield Clue(part, "index", range(int(numbers.max()) + 1, _ANY_SIZE), count, _rule("index", part), is_sure)
     elif _LENGTHS.search(name) and _is_integer(part):
         yield Clue(part, "lengths", _only(count), int(numbers.sum()), _rule("lengths", part))
+
+
+def _is_surely_an_index(part: Part, name: str, numbers: np.ndarray, is_sorted: bool) -> bool:
+    """`sample_idx` may be each sample's place in the dataset, but then no number is there twice."""
+    if part.shape is not None and part.shape[1:] == (1,):
+        return False  # a column, as a sample's experimental batch is
+    if _SAMPLE_INDEX.search(name):
+        return name == "batch_idx" or (is_sorted and numbers[-1] > 0)
+    has_repeats = is_sorted and numbers[0] == 0 < numbers[-1] and len(set(numbers.tolist())) < len(numbers)
+    return bool(has_repeats) and not name.endswith(("id", "ids"))
 
 
 def _restarts(positions: np.ndarray) -> bool:

@@ -25,8 +25,8 @@ def count(batch: Any, pairs_are_structure: bool) -> int | None:
     elif kind is not dict:
         return None
     sizes: set[int] = set()
-    if not _add_sizes(batch.values() if kind is dict else batch, sizes, 0) or len(sizes) != 1 or 1 in sizes:
-        return None  # with one row, it may be several sequences packed together
+    if not _add_sizes(batch, sizes, 0) or len(sizes) != 1:
+        return None
     return sizes.pop()
 
 
@@ -34,14 +34,16 @@ def _holds_only_tensors(record: dict[Any, Any]) -> bool:
     return all(type(value) is torch.Tensor for value in record.values())
 
 
-def _add_sizes(values: Any, sizes: set[int], depth: int) -> bool:
-    for value in values:
+def _add_sizes(parts: Any, sizes: set[int], depth: int) -> bool:
+    if type(parts) is dict and _needs_a_look(tuple(parts)):
+        return False
+    for value in parts.values() if type(parts) is dict else parts:
         kind = type(value)
         if kind is torch.Tensor and value.ndim:
             sizes.add(value.size(0))
         elif kind is list and sizes == {len(value)} and set(map(type, value)) == {str}:
             continue
-        elif not (kind in _SCALARS or (kind is dict and depth < 4 and _add_sizes(value.values(), sizes, depth + 1))):
+        elif not (kind in _SCALARS or (kind is dict and depth < 4 and _add_sizes(value, sizes, depth + 1))):
             return False
     return True
 
@@ -55,14 +57,14 @@ def size_to_split(batch: Any) -> int | None:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested or not value.ndim:
             return None
         sizes.add(value.size(0))
-    if len(sizes) != 1 or len(set(map(id, batch.values()))) < len(batch) or _needs_a_look(tuple(batch), 1 in sizes):
+    if len(sizes) != 1 or len(set(map(id, batch.values()))) < len(batch) or _needs_a_look(tuple(batch)):
         return None
     return sizes.pop()
 
 
 @functools.lru_cache(maxsize=256)
-def _needs_a_look(keys: tuple[Hashable, ...], may_be_packed: bool) -> bool:
-    return any(clues.may_be_a_sure_clue(clues.name_of((key,)), may_be_packed) for key in keys)
+def _needs_a_look(keys: tuple[Hashable, ...]) -> bool:
+    return any(clues.may_be_a_sure_clue(clues.name_of((key,))) for key in keys)
 
 
 def split(batch: dict[Any, torch.Tensor], sizes: list[int]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Warnings for batches whose shards may be wrong. Each function yields paths, each with its message."""
 
+import array
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,8 +11,9 @@ from batchmove._core.paths import Path, as_pattern, has_pattern, show, type_name
 from batchmove._split import advice, clues
 from batchmove._split.list_facts import may_be_a_setting
 from batchmove._split.lists import IN_DOUBT, Reading
+from batchmove._split.ragged import flat_axis
 from batchmove._split.refusals import HANDLER, says_size
-from batchmove._split.tree import MIXED, Container, List, Part, Rows, Table, Tree
+from batchmove._split.tree import Container, List, Part, Rows, Table, Tree
 
 _SIZE = re.compile(r"_*(batch_size|bsz|n(um)?_?(samples|examples|sentences|graphs))")
 
@@ -37,7 +39,8 @@ def doubts(reading: Reading, only_of_size: bool) -> Iterator[tuple[Path, str]]:
 
 def two_readings(part: List, per_sample: bool) -> str:
     samples = f"one item per sample, which makes {len(part.items)} sample(s) ({_rule(part.path, 0)})"
-    axis = 1 if part.rows == MIXED and per_sample else part.along.axis
+    is_time_major = per_sample and isinstance(part.obj, tuple) and part.rows is not None
+    axis = 1 if is_time_major else part.along.axis
     structure = f"structure, with every sample in each of its items ({_rule((*part.path, '*'), axis)})"
     if may_be_a_setting(part):
         structure = f"one value that all samples share ({_rule(part.path, None)})"
@@ -60,7 +63,9 @@ def shared_by_mistake(reached: list[Part], was_cut: Collection[Part], size: int)
                 f"{whole} whose length is the batch's size. To cut it, register {HANDLER}. {_if_shared(part.path)}",
             )
     for path, value in _values(reached):
-        if isinstance(value, torch.nn.Module) and {t.shape[:1] for t in (*value.parameters(), *value.buffers())} == {
+        if isinstance(value, range | array.array) and len(value) == size:
+            yield path, f"every shard gets the whole of {show(path)}. To cut it, make it a list. {_if_shared(path)}"
+        elif isinstance(value, torch.nn.Module) and {t.shape[:1] for t in (*value.parameters(), *value.buffers())} == {
             (size,)
         }:
             whole = f"every shard gets the whole of {show(path)}, a Module whose tensors have a row for each sample"
@@ -93,27 +98,42 @@ def _values(reached: list[Part]) -> Iterator[tuple[Path, Any]]:
 
 
 def flat_rows(tree: Tree, reached: list[Part], size: int, only_of_size: bool) -> Iterator[tuple[Path, str]]:
-    """A warning for an index or offsets with no rule, in a batch whose sizes agree all the same."""
-    if only_of_size and size != 1:
-        return
+    """A warning for an index, offsets or lengths with no rule, in a batch whose sizes agree all the same."""
     rows = [part for part in reached if isinstance(part, Rows)]
-    suspects = [part for part in rows if clues.may_be_a_sure_clue(clues.name_of(part.path), size == 1)]
-    unruled = [part for part in suspects if part.along.rule is None or not part.along.rule.is_named]
-    for clue in (clue for clue in clues.find_clues(tree, unruled) if clue.is_sure):
-        if size == 1 and clue.sizes.start > 1 and clue.total not in (None, 1):
-            yield clue.part.path, _packed(tree, rows, clue)
+    lists = [part for part in reached if isinstance(part, List) and part.rows is None and part.items]
+    suspects = [part for part in rows if clues.may_be_a_sure_clue(clues.name_of(part.path))]
+    unruled = [part for part in (*suspects, *lists) if not _has_a_rule(part)]
+    for clue in clues.find_clues(tree, unruled):
+        if _shows_other_samples(clue, rows, size):
+            yield clue.part.path, _other_samples(tree, rows, clue, size)
             return
-        if size in clue.sizes and not only_of_size and (size > 1 or clue.part.along.joining):
+        is_cut = not only_of_size and (size > 1 or clue.part.along.joining)
+        if clue.is_sure and size in clue.sizes and is_cut and clue.total in (None, size):
             yield clue.part.path, _not_renumbered(clue)
 
 
-def _packed(tree: Tree, rows: list[Rows], clue: clues.Clue) -> str:
+def _has_a_rule(part: Part) -> bool:
+    return part.along.rule is not None and bool(part.along.rule.is_named or part.along.rule.matched)
+
+
+def _shows_other_samples(clue: clues.Clue, rows: list[Rows], size: int) -> bool:
+    """Whether the batch's rows seem to be flat ones: tokens of three sequences, or the points of two clouds."""
+    count = clue.sizes.start
+    if clue.total is None or count < 2 or count == size or not (clue.is_sure or clue.kind == "lengths"):
+        return False
+    if clue.kind == "index" and 1 < size < 2 * count:
+        return False  # about one row a sample, so the size may well be right
+    return clue.total > 1 and any(part.shape and flat_axis(part.shape, clue.total) is not None for part in rows)
+
+
+def _other_samples(tree: Tree, rows: list[Rows], clue: clues.Clue, size: int) -> str:
     path, count = clue.part.path, clue.sizes.start
-    plan = advice.best_plan(tree, dict.fromkeys(rows, 1), among=[count])
-    cure = plan.sentence if plan else f"If they are samples, register {HANDLER} for the batch's type."
+    plan = advice.best_plan(tree, {part: part.rows for part in rows}, among=[count])
+    cure = plan.sentence if plan else f"If that is right, register {HANDLER} for the batch's type."
+    stays = None if isinstance(clue.part, List) and len(clue.part.items) != size else 0
     return (
-        f"this batch is read as one sample, but {show(path)} shows {count} sequences in it. {cure} "
-        f"If it is one sample, set {as_pattern(path)} to 0 in dims."
+        f"this batch is read as {size} sample(s), but {show(path)} shows {count} in it. {cure} "
+        f"If it is an ordinary value, set {as_pattern(path)} to {stays} in dims."
     )
 
 

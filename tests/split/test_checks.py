@@ -100,6 +100,11 @@ def test_a_module_that_holds_the_samples_is_not_shared_in_silence():
         bm.concat([batch(2), batch(2)])
 
 
+def test_a_range_is_not_shared_in_silence():
+    with pytest.warns(bm.BatchMoveWarning, match="whole of 'rows'"):
+        bm.split({"x": t(4), "rows": range(4)}, 2)
+
+
 def test_a_number_that_gives_the_batch_size_is_not_left_stale_in_silence():
     with pytest.warns(bm.BatchMoveWarning, match="'nsentences' seems to be the number of samples"):
         bm.split({"x": t(4), "nsentences": 4}, 2)

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import batchmove as bm
@@ -57,7 +57,6 @@ LAYOUTS = {
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=6), st.integers(1, 4))
 def test_law_a_shard_is_what_collating_its_samples_gives(layout, lengths, parts):
     flat, dims = LAYOUTS[layout]
-    assume(layout != "packed in one row" or 1 not in lengths)  # the shape (1, 1) does not say which axis has the rows
 
     def collate(samples):
         return {"y": torch.tensor([number for number, _ in samples]), **flat(samples)}
@@ -85,6 +84,17 @@ def test_an_index_need_not_be_sorted():
         ([1, 3], ["b", "d"], [0, 1]),
         ([0, 2], ["a", "c"], [0, 0]),
     ]
+
+
+def test_flat_rows_are_padded():
+    shards = [{"x": t(3, 1), "n": torch.tensor([1, 2])}, {"x": t(1, 2), "n": torch.tensor([1])}]
+    assert bm.concat(shards, dims={"x": Ragged(lengths="n")}, pad=9)["x"].tolist() == [[0, 9], [1, 9], [2, 9], [0, 1]]
+
+
+def test_an_index_that_would_overflow_is_refused():
+    shard = {"y": t(200), "x": t(1), "at": torch.tensor([199], dtype=torch.uint8)}
+    with pytest.raises(bm.BatchMoveError, match=r"'at'.*too large"):
+        bm.concat([shard, shard], dims={"x": Ragged(index="at")})
 
 
 def test_in_fields_the_path_starts_at_each_object(registry):
@@ -136,6 +146,8 @@ def test_it_takes_exactly_one_path(arguments):
         {"inputs": t(4, 9), "supervisions": {"sequence_idx": torch.arange(4)}},
         {"img": t(4, 9), "boxes": t(4, 4), "batch_idx": torch.tensor([0.0, 0, 1, 3])},
         {"y": t(4), "text": t(4), "offsets": torch.tensor([0, 2, 2, 3])},
+        {"img": t(4, 9), "boxes": t(4, 4), "image_idx": torch.tensor([0, 0, 0, 3])},
+        {"img": t(4, 9), "boxes": t(4, 4), "batch_idx": [3, 0, 0, 1]},
         {"x": t(4), "batch_idx": torch.arange(4, device="meta")},
     ],
 )
