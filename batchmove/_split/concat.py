@@ -11,6 +11,7 @@ from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED
 from batchmove._split import advice, receipts, refusals, warnings
 from batchmove._split.join import Join
+from batchmove._split.list_facts import may_be_a_setting
 from batchmove._split.lists import IN_DOUBT, KNOWN, ONLY_ONE_FITS, Reading, Verdict
 from batchmove._split.samples import SampleFinder
 from batchmove._split.tree import Container, List, Part, Rows, Tree
@@ -51,7 +52,8 @@ class Concat(Join):
         first = lists[0]
         if any(part.rows is not None for part in lists):
             return True if len({len(part.items) for part in lists}) > 1 else None
-        if self.is_shared(lists) and len(lists) > 1:
+        is_one_value_repeated = len(first.items) > 1 and all_equal(first.items) and not may_be_a_setting(first)
+        if self.is_shared(lists) and len(lists) > 1 and not is_one_value_repeated:  # as ("en", "en") is
             return False
         return not all_equal([part.obj for part in lists]) if first.is_private else None
 
@@ -102,7 +104,8 @@ class Concat(Join):
                 break
 
     def is_shared(self, parts: Sequence[Part]) -> bool:
-        return not self._repeats and all(part.obj is parts[0].obj for part in parts)
+        is_open = not self._repeats and not self.per_sample.get(parts[0].path)
+        return is_open and all(part.obj is parts[0].obj for part in parts)
 
     def is_per_sample(self, lists: list[List]) -> bool:
         differ_in_length = len({len(part.items) for part in lists}) > 1

@@ -11,12 +11,13 @@ from batchmove._core.errors import Refusal
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED
-from batchmove._split import receipts
+from batchmove._split import list_rules, receipts
 from batchmove._split.join import Join, different_things
 from batchmove._split.list_facts import collated_size, holds_records, is_alike, is_strings
-from batchmove._split.lists import Reading
 from batchmove._split.samples import SampleFinder
 from batchmove._split.tree import MIXED, Container, List, Part, Tree, descend
+
+_RULES_FOR_INPUTS = (list_rules.records_with_plain_values.__name__, list_rules.varied_shapes.__name__)
 
 
 class Scattered(NamedTuple):
@@ -46,9 +47,10 @@ class Gather(Join):
             self._known |= receipt.lists if receipt else {}
             is_readable = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))
             reading = self.finder.read(tree, self._known, size) if is_readable else None
-            self._read_per_sample |= {
-                p.path for p, v in (reading or Reading(frozenset())).verdicts.items() if v.per_sample
-            }
+            for part, verdict in reading.verdicts.items() if reading else ():
+                # Outputs by level, such as `[{"logits": ..., "stride": 8}, ...]`, may only look like samples.
+                if verdict.per_sample and (size is not None or verdict.reason not in _RULES_FOR_INPUTS):
+                    self._read_per_sample.add(part.path)
             sizes.append(reading.size if reading and size is None else size)
         self.sizes = sizes
 

@@ -1,7 +1,9 @@
 """What can be seen of a list, for the rules that decide whether it is per sample."""
 
 import collections
+import enum
 import numbers
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -12,6 +14,8 @@ from batchmove._split.tree import MIXED, Container, List, Part, Rows, Table, des
 
 FEW = 6
 """People tell this many unnamed fields apart, as in `obs, action, reward, next_obs, done = batch`, and seldom more."""
+
+_SETTING = re.compile(r"(^|_)(size|shape|hw|wh|resolution|stride|kernel|scale|mean|std|range)$")
 
 
 class Facts:
@@ -55,15 +59,35 @@ class Facts:
         return len(parts) == self.length > 0 and all(part.handler.is_one_sample(part.obj) for part in parts)
 
     @cached_property
-    def holds_plain_values(self) -> bool:
-        """Whether its items hold a bare id or label, which collating would have made a tensor or a list."""
+    def plain_values(self) -> "PlainValues | None":
+        """The bare ids, labels or names in its items, which collating would have made tensors or lists."""
         values = [dict(_plain_values(part)) for part in self.part.parts.values()]
         if not all(values) or not values:
-            return False
-        if not self.is_few or self.length == 1 or any(found != values[0] for found in values):
-            return True
-        # The same in every item, so it may be a setting, such as `pad_id` or `"modality": "text"`.
-        return isinstance(self.part.items[0], dict | tuple) and any(type(v) is not str for v in values[0].values())
+            return None
+        differing = [value for found in values for key, value in found.items() if values[0].get(key) != value]
+        if differing:
+            return PlainValues.NAMES if all(type(value) is str for value in differing) else PlainValues.NUMBERS
+        return PlainValues.SAME_TEXT if all(type(v) is str for v in values[0].values()) else PlainValues.SAME_NUMBERS
+
+    @cached_property
+    def has_three_axes(self) -> bool:
+        """Whether all its tensors have, as an image has before it is stacked with others."""
+        return {len(part.shape) for part in descend(self.part) if part.shape is not None} == {3}
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether no list of its length is beside it."""
+        return self.siblings.with_tensors(self.length) < 2 and self.length not in self.siblings.values
+
+
+class PlainValues(enum.Enum):
+    NUMBERS = enum.auto()
+    """They differ from item to item, as labels do."""
+    NAMES = enum.auto()
+    """Only strings differ. They may be file names, or the names of two cameras."""
+    SAME_NUMBERS = enum.auto()
+    SAME_TEXT = enum.auto()
+    """Such as `"modality": "text"` in every item."""
 
 
 class Siblings:
@@ -102,8 +126,8 @@ def holds_records(part: List) -> bool:
 
 
 def may_be_a_setting(part: List) -> bool:
-    """Whether it looks like `"size": (224, 224)`: a short tuple of numbers that has a name."""
-    is_named = bool(part.path) and isinstance(part.path[-1], str)
+    """Whether it looks like `"size": (224, 224)`: a short tuple of numbers with such a name."""
+    is_named = bool(part.path) and isinstance(part.path[-1], str) and bool(_SETTING.search(part.path[-1]))
     is_short_tuple = isinstance(part.obj, tuple) and 2 <= len(part.items) <= 4
     return is_named and is_short_tuple and all(isinstance(item, numbers.Real) for item in part.items)
 
@@ -132,7 +156,7 @@ def is_alike(part: List) -> bool:
         columns = [inner for inner in part.parts.values() if _column_length(inner)]
         return len(columns) < len(part.items) or len({_column_kind(column) for column in columns}) <= 1
     others = (item for key, item in part.children.items() if key not in part.parts)
-    filled = [inner for inner in part.parts.values() if inner.rows != 0]
+    filled = [inner for inner in part.parts.values() if inner.rows != 0 and getattr(inner, "children", True)]
     keys = [set(inner.children) for inner in filled if isinstance(inner, Container) and not isinstance(inner, List)]
     share_most_keys = not keys or 2 * len(set.intersection(*keys)) >= len(set.union(*keys)) + any(keys)
     return len(set(map(_kind, filled))) <= 1 and share_most_keys and all(item is None for item in others)

@@ -5,21 +5,23 @@ A rule is asked only about a list for which both readings make the batch's sizes
 
 from collections.abc import Callable
 
-from batchmove._split.list_facts import FEW, Facts, collated_size, holds_records, may_be_a_setting
-from batchmove._split.tree import MIXED
+from batchmove._split.list_facts import FEW, Facts, PlainValues, collated_size, holds_records, may_be_a_setting
 
 PER_SAMPLE, STRUCTURE = True, False
 
 
 def single_graphs(facts: Facts) -> bool | None:
-    return PER_SAMPLE if facts.holds_graphs else None
+    return PER_SAMPLE if facts.holds_graphs and not (facts.is_top and facts.is_tuple) else None
 
 
 def records_with_plain_values(facts: Facts) -> bool | None:
-    """`[(image, 3), (image, 7)]`"""
-    return (
-        PER_SAMPLE if facts.has_tensors and not (facts.is_top and facts.is_tuple) and facts.holds_plain_values else None
-    )
+    """`[(image, 3), (image, 7)]`. A few records that agree on many rows may be batches, unless their numbers differ."""
+    if facts.rows is None or (facts.is_top and facts.is_tuple) or facts.plain_values is None:
+        return None
+    if not facts.is_few or facts.plain_values is PlainValues.NUMBERS:
+        return PER_SAMPLE
+    is_a_setting = facts.plain_values is PlainValues.SAME_TEXT and not facts.has_three_axes
+    return PER_SAMPLE if facts.rows <= FEW and not is_a_setting else None
 
 
 def longer_side(facts: Facts) -> bool | None:
@@ -40,8 +42,8 @@ def lists_of_lists(facts: Facts) -> bool | None:
 
 
 def inputs_and_targets(facts: Facts) -> bool | None:
-    """The batch is a pair, or a short tuple."""
-    if not facts.is_top or not facts.is_few or not (facts.is_tuple or facts.length <= 2):
+    """The batch is a pair, or a tuple."""
+    if not facts.is_top or not (facts.is_tuple or facts.length <= 2) or _may_be_records(facts):
         return None
     are_columns = facts.columns is not None and (facts.holds_tuples or not isinstance(facts.part.items[0], list))
     return STRUCTURE if facts.has_tensors or are_columns or (facts.is_tuple and facts.part.parts) else None
@@ -80,8 +82,8 @@ def varied_shapes(facts: Facts) -> bool | None:
     if facts.rows is None or len(facts.shapes) < 3:
         return None
     if facts.is_few:
-        return PER_SAMPLE if facts.rows < facts.length and facts.siblings.with_tensors(facts.length) > 1 else None
-    return PER_SAMPLE if facts.rows <= facts.length or 2 * len(facts.shapes) > facts.length else None
+        return PER_SAMPLE if facts.rows < facts.length and _may_be_images(facts) else None
+    return PER_SAMPLE if facts.rows <= facts.length and not (facts.is_tuple and facts.stands_alone) else None
 
 
 def plain_values(facts: Facts) -> bool | None:
@@ -97,14 +99,13 @@ def plain_values(facts: Facts) -> bool | None:
 
 
 def few_fields(facts: Facts) -> bool | None:
-    """`{"views": [first, second]}`, or `[anchors, positives, negatives]`."""
-    rows = facts.rows if facts.has_tensors else facts.columns if facts.is_top and facts.holds_tuples else None
-    if rows is None or not facts.is_few or _may_be_images(facts) or (not facts.is_top and len(facts.shapes) > 2):
-        return None
-    if rows == facts.length:
-        return STRUCTURE if facts.is_tuple and facts.length == 2 else None
-    has_more_fields_than_rows = facts.length > 2 and facts.length > rows > 0 and (rows > 1 or len(facts.shapes) > 1)
-    return None if has_more_fields_than_rows and rows != MIXED else STRUCTURE
+    """`{"views": [first, second]}`, `[anchors, positives, negatives]`, or a tuple such as a model's hidden states."""
+    if facts.rows is None:
+        are_columns = facts.is_top and facts.holds_tuples and facts.is_few and (facts.columns or 0) > facts.length
+        return STRUCTURE if are_columns or (facts.is_top and facts.holds_tuples and facts.columns == 1) else None
+    if facts.is_tuple and facts.stands_alone and (facts.rows != facts.length or facts.length == 2):
+        return STRUCTURE
+    return STRUCTURE if facts.is_few and not _may_be_a_few_samples(facts, facts.rows) else None
 
 
 RULES: tuple[Callable[[Facts], bool | None], ...] = (
@@ -126,6 +127,27 @@ def when_in_doubt(facts: Facts) -> bool:
     if facts.has_tensors:
         return PER_SAMPLE if _may_be_images(facts) else STRUCTURE
     return STRUCTURE if facts.part.is_private or facts.holds_tuples else PER_SAMPLE
+
+
+def _may_be_a_few_samples(facts: Facts, rows: int) -> bool:
+    is_ragged = len(facts.shapes) > 2 and all(len(shape) <= 3 for shape in facts.shapes)
+    if _may_be_images(facts) or _may_be_records(facts):
+        return True
+    if facts.is_top:  # three RGB images have as many items as rows; three fields of three samples have too
+        return 0 < rows <= facts.length and ((facts.has_three_axes and rows > 1) or (is_ragged and rows < facts.length))
+    is_zipped = facts.is_tuple and facts.length > 2 and not facts.stands_alone
+    is_square = rows == facts.length and not (facts.is_tuple and rows == 2)
+    return is_ragged or is_zipped or is_square or 1 < rows < facts.length
+
+
+def _may_be_records(facts: Facts) -> bool:
+    """Two domains with a name each, or two clips with a file name each; one sample with its label, or one batch."""
+    is_one = facts.length == 1 and facts.plain_values is PlainValues.SAME_NUMBERS
+    return (
+        facts.has_tensors
+        and not (facts.is_top and facts.is_tuple)
+        and (is_one or facts.plain_values is PlainValues.NAMES)
+    )
 
 
 def _may_be_images(facts: Facts) -> bool:

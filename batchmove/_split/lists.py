@@ -120,11 +120,20 @@ _ORDER = [KNOWN, ONLY_ONE_FITS, *(rule.__name__ for rule in list_rules.RULES), I
 
 
 def _may_be_time_major(facts: Facts) -> bool:
-    """`(source, target)` of the shapes `(7, 32)` and `(9, 32)` fits only as two samples, but is surely 32."""
-    is_short_tuple = facts.is_top and facts.is_tuple and facts.is_few and facts.rows == MIXED
-    return is_short_tuple and len({shape[1:2] for shape in facts.shapes}) == 1 and min(map(len, facts.shapes)) > 1
+    """`(source, target)` of the shapes `(7, 32)` and `(9, 32)` fits only as two samples, but is surely 32.
+
+    So does an RNN's `(h, c)` in a batch of two.
+    """
+    widths = {shape[1] if len(shape) > 1 else None for shape in facts.shapes}
+    if not (facts.is_tuple and facts.is_few and facts.stands_alone) or len(widths) != 1 or None in widths:
+        return False
+    return facts.rows == MIXED if facts.is_top else widths == {facts.length} and facts.length > 1
 
 
 def _is_overruled(facts: Facts) -> bool:
-    """Sixteen images beside sixteen prompts fit only as three samples, if a `mean` of three numbers is there too."""
-    return facts.has_tensors and not facts.is_few and bool(facts.shapes) and list_rules.beside_values(facts) is True
+    """Sixteen images beside sixteen prompts fit only as three samples, if a `mean` of three numbers is there too.
+
+    So do four media of two kinds beside four prompts.
+    """
+    is_telling = not facts.is_few or not (facts.siblings.beside_a_tensor or facts.is_tuple)
+    return is_telling and bool(facts.shapes) and list_rules.beside_values(facts) is True

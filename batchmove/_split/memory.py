@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from batchmove._split.list_facts import is_alike
+from batchmove._split.list_facts import is_alike, is_strings
 from batchmove._split.lists import IN_DOUBT, KNOWN, ONLY_ONE_FITS, Reading
 from batchmove._split.tree import Container, List, Tree
 
@@ -61,7 +61,8 @@ def _outline(tree: Tree) -> Hashable:
 def _signature(part: List) -> Hashable:
     first = next(iter(part.parts.values()), None)
     if first is None or part.rows is None:
-        return part.path, _name(part.obj)
+        holds_strings = not part.path and is_strings(part)
+        return part.path, _name(part.obj), holds_strings
     return part.path, _name(part.obj), _name(first.obj), first.shape and len(first.shape)
 
 

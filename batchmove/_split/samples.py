@@ -20,10 +20,10 @@ class SampleFinder:
     """With no `memory`, as for the plain functions, each batch is read on its own and each doubt is a warning."""
 
     def __init__(self, current: CurrentRoutes, patterns: Sequence[Pattern], memory: ListMemory | None) -> None:
-        self.patterns = [pattern for pattern in patterns if pattern.option == "dims"]
+        self.patterns = dict.fromkeys(pattern for pattern in patterns if pattern.option == "dims")
         self.rule = compile_rule(patterns)
         self._current, self._memory = current, memory
-        self._unchecked = self.patterns  # they are held against the first batch
+        self._unchecked = list(self.patterns)  # they are held against the first batch
         self._warned: set[tuple[Path, str]] = set()
 
     @property
@@ -48,7 +48,7 @@ class SampleFinder:
         known = {part: by_path[part.path] for part in tree.lists if part.path in by_path} if by_path else {}
         recalled = self._memory.recall(tree) if self._memory else {}
         reading = _read(tree, recalled | known, size)
-        return _read(tree, known, size) if reading is None and recalled else reading
+        return _read(tree, known, size) if recalled and (reading is None or reading.size is None) else reading
 
     def learn(self, tree: Tree, reading: Reading) -> None:
         if self._memory and reading.verdicts:

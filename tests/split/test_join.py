@@ -25,6 +25,10 @@ from tests.helpers import Frozen, Plain, assert_same, t
         ([[{"boxes": t(3)}], [{"boxes": t(1)}]], [{"boxes": t(3)}, {"boxes": t(1)}]),
         ([{"y": t(2), "aux": [t(1), t(1)]}] * 2, {"y": t(2).repeat(2), "aux": [torch.zeros(2)] * 2}),
         ([Plain(x=t(1), ready=True, dtype=torch.half)] * 2, Plain(x=torch.zeros(2), ready=True, dtype=torch.half)),
+        (
+            [{"levels": [{"x": t(1, 3), "stride": n} for n in (8, 16)]}] * 2,
+            {"levels": [{"x": t(1, 3).repeat(2, 1), "stride": torch.tensor([n, n])} for n in (8, 16)]},
+        ),
         ([{"loss": torch.tensor(1.0)}], {"loss": torch.ones(1)}),
     ],
 )

@@ -21,10 +21,10 @@ BY_RULE = {
     "records_with_plain_values": ([(t(3, 8, 8), n) for n in range(4)], 4),
     "longer_side": ([(f"q{n}", f"a{n}") for n in SIXTEEN], 16),
     "lists_of_lists": ({"y": t(2), "boxes": [[t(1), t(3)], [t(4), t(5)]]}, 2),
-    "inputs_and_targets": ([t(2, 5), t(2, 5)], 2),
+    "inputs_and_targets": ([t(2, 5, 5), t(2, 5, 5)], 2),
     "beside_values": ({"images": [t(3, 8, 8)] * 16, "prompts": [f"p{n}" for n in SIXTEEN]}, 16),
     "images_and_targets": (([t(3, 4, 4), t(3, 5, 5)], [{"boxes": t(3, 4)}, {"boxes": t(3, 4)}]), 2),
-    "varied_shapes": ([t(80, 20 + n) for n in SIXTEEN], 16),
+    "varied_shapes": ([t(2, 20 + n) for n in SIXTEEN], 16),
     "plain_values": ({"x": t(2), "ids": ["a", "b"]}, 2),
     "few_fields": ({"views": [t(16, 3), t(16, 3), t(16, 3)]}, 16),
 }
@@ -67,6 +67,10 @@ def test_law_an_epoch_through_one_mover_is_cut_by_sample_with_no_warning(family,
         lambda n: [t(n, 3, 4, 4), torch.arange(n), ("name",) * n],
         lambda n: ({"ids": t(n, 2), "task": "a"}, {"ids": t(n, 3), "task": "b"}),
         lambda n: [{"ids": t(n, 2), "modality": "text"}, {"ids": t(n, 3), "modality": "text"}],
+        lambda n: tuple(t(n, width) for width in (17, 6, 1, 17, 4, 2, 3)),
+        lambda n: [t(n, 4), t(n, 4), t(n, 4)],
+        lambda n: {"hidden": tuple(t(n, 3, 4) for _ in range(13))},
+        lambda n: {"x": t(n, 2), "ids": tuple(range(5, 5 + n)), "graph_id": torch.arange(n)},
         lambda n: {"state": (t(n, 4), t(n, 4)), "y": t(n)},
         lambda n: {"x": t(n, 2), "idx": torch.arange(n), "sample_index": torch.arange(n), "lengths": torch.ones(n)},
     ],
@@ -84,6 +88,9 @@ IN_DOUBT = {
     "pairs or collated pairs": {"x": t(2), "pairs": [("q0", "a0"), ("q1", "a1")]},
     "collated chats": default_collate(CHATS),
     "a size": {"x": t(2), "size": (224, 192)},
+    "two domains or two clips": [{"x": t(16, 4), "name": "a"}, {"x": t(16, 4), "name": "b"}],
+    "spectrograms or fields": [t(80, 20 + n) for n in range(8)],
+    "the state of an RNN": {"x": t(2, 7), "state": (t(1, 2, 8), t(1, 2, 8))},
     "time-major": (t(7, 4), t(9, 4)),
 }
 
@@ -98,6 +105,38 @@ def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
     assert_same(bm.split(batch, 2, dims=taken), shards)
     with pytest.raises(AssertionError):
         assert_same(bm.split(batch, 2, dims=other), shards)
+
+
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [
+        ([{"ids": t(16, 4), "pad_id": 0}, {"ids": t(16, 5), "pad_id": 0}], 16),
+        ([{"image": t(3, 8, 8), "task": "masks"} for _ in range(2)], 2),
+        ({"levels": [t(16, 3, side, side) for side in (8, 4, 2)]}, 16),
+        ({"ids": t(4, 5), "images": [[t(3, 4, 4)], [], [t(3, 4, 4), t(3, 4, 4)], []]}, 4),
+    ],
+)
+def test_batches_that_resemble_another_kind(batch, size):
+    shards = bm.split(batch, size)
+    assert bm.batch_size(batch) == len(shards) == size
+    assert_same(bm.concat(shards), batch)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {name: [t(2, 3, side, side) for side in (8, 4, 2)] for name in ("image", "depth")},
+        {"media": [t(3, 4, 4), t(3, 5, 4, 4)] * 2, "prompts": list("abcd")},
+        tuple(zip(*[(t(1, 4), t(1, 1))] * 5, strict=True)),
+    ],
+)
+def test_a_size_that_may_be_wrong_gets_a_warning(batch):
+    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
+        bm.batch_size(batch)
+
+
+def test_one_constant_tuple_in_every_shard_is_still_per_sample():
+    assert bm.concat([{"x": t(2), "language": ("en", "en")} for _ in range(2)])["language"] == ("en",) * 4
 
 
 def test_counting_warns_only_if_the_size_is_in_doubt():
