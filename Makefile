@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
 WILD_VENV ?= .venv-wild
 
-.PHONY: demo test test-cuda test-wild lint bench
+.PHONY: demo test test-cuda test-wild lint bench bench-cost
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/text_classifier.py $(ARGS)
@@ -29,6 +29,10 @@ lint: $(VENV)/dev.installed
 
 bench: $(VENV)/dev.installed
 	set -e; for name in correctness move own_to split loader collate step; do $(BIN)/python benchmarks/$$name.py; done
+
+# A model of the copy path's cost on CUDA. It needs no card.
+bench-cost: $(CUDA_VENV)/cuda.installed
+	$(CUDA_VENV)/bin/python -m tests.drycuda benchmarks/cost.py
 
 $(VENV)/bin/python $(CUDA_VENV)/bin/python: %/bin/python:
 	$(PYTHON) -m venv $*

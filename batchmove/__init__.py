@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from batchmove._diagnostics.audit import audit as audit
     from batchmove._diagnostics.describe import describe as describe
     from batchmove._diagnostics.explain import explain as explain
+    from batchmove._diagnostics.profile import profile as profile
     from batchmove._diagnostics.saved import load_batch as load_batch
     from batchmove._functions import batch_size as batch_size
     from batchmove._functions import concat as concat
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
+    from batchmove._loaders.static_batch import StaticBatch as StaticBatch
     from batchmove._loaders.torchtext import TorchtextLoader as TorchtextLoader
     from batchmove._mover import Mover as Mover
     from batchmove._parallel import DataParallel as DataParallel
@@ -52,6 +54,7 @@ else:
         "Prefetcher": "_loaders.prefetch",
         "Ragged": "_core.ragged",
         "Registry": "_registry",
+        "StaticBatch": "_loaders.static_batch",
         "TorchtextLoader": "_loaders.torchtext",
         "audit": "_diagnostics.audit",
         "batch_size": "_functions",
@@ -63,6 +66,7 @@ else:
         "load_batch": "_diagnostics.saved",
         "move": "_functions",
         "pin": "_functions",
+        "profile": "_diagnostics.profile",
         "register": "_registry",
         "scatter": "_functions",
         "split": "_functions",
