@@ -6,11 +6,13 @@ from typing import Any, TypeVar, Unpack
 from batchmove._move.devices import DeviceLike
 from batchmove._mover import PLAIN, Options, mover_for
 from batchmove._pickles import public
+from batchmove._torch_compat import hidden_from_dynamo
 
 T = TypeVar("T")
 
 
 @public
+@hidden_from_dynamo
 def move(batch: T, device: DeviceLike, **options: Unpack[Options]) -> T:
     """The batch on `device`, with the same types. The original is not changed.
 

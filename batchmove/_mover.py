@@ -19,6 +19,7 @@ from batchmove._pickles import lasting, public
 from batchmove._pickles.old_paths import with_old_names
 from batchmove._registry import Registry
 from batchmove._spawn import Sealed
+from batchmove._torch_compat import hidden_from_dynamo
 
 T = TypeVar("T")
 DtypeRules = torch.dtype | Mapping[Any, torch.dtype | None] | None
@@ -76,6 +77,7 @@ class Mover(SharedState):
         engine = Engine(rules | {"non_blocking": non_blocking, "pack": pack, "registry": registry})
         vars(self).update(_engine=engine, _moving=engine.moving)
 
+    @hidden_from_dynamo
     def move(self, batch: T, device: DeviceLike) -> T:
         """The batch on `device`, with the same types. The original is not changed."""
         return self._moving.move(batch, device)  # type: ignore[no-any-return]
