@@ -47,15 +47,14 @@ class MoveEngine:
 
         That is for shards, which come from one device and go to another as a matter of course.
         """
-        if self.rule is None and converted is None:
-            try:
-                moved = move_flat(batch, self._current.routes, devices.target(device), self.non_blocking, self.pack)
-            except Exception:
-                moved = None  # the walk meets the same error, and can say where
-            if moved is not None:
-                return moved
         try:
-            moved = self.run(walk := self.walk_to(device), batch, is_shard=converted is not None)
+            target, routes = devices.target(device), self._current.routes
+            if self.rule is None and converted is None:
+                moved = move_flat(batch, routes, target, self.non_blocking, self.pack)
+                if moved is not None:
+                    return moved
+            walk = Move(routes, target, self.non_blocking, self.pack)
+            moved = self.run(walk, batch, (), converted is not None)
         except Exception as error:
             if str(device).partition(":")[0] == "mps":
                 refuse_float64(batch, self._current.routes, self.rule, error)

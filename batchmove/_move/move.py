@@ -20,6 +20,8 @@ from batchmove._move.own_to import call_shielded, run_within_reach
 LARGE = 1 << 20
 """Bytes in a tensor, from which uploading it needlessly on every step is worth a warning."""
 
+_OPEN = Kind.OPEN  # looking a member up in an enum is slow
+
 
 class Move(walk.Walk):
     large: list[tuple[Path, torch.Tensor]] | None = None
@@ -58,17 +60,18 @@ class Move(walk.Walk):
             del self.converted[keys[index]]
 
     def _may_hold_many(self, batch: Any) -> bool:
-        """A quick look, which saves a small batch with no nesting the search for its tensors."""
-        route = self.routes[type(batch)]
-        if self.pack or route.kind is not Kind.OPEN:
-            return bool(self.pack)
-        if route.inline is None:
+        """A quick count of the items in plain containers, which saves a small batch the search for its tensors."""
+        if self.pack:
             return True
-        children = vars(batch) if route.inline is object else batch
-        if len(children) >= upload.FEW:
-            return True
-        classes = set(map(type, children.values() if isinstance(children, dict) else children))
-        return any(self.routes[cls].kind is Kind.OPEN for cls in classes)
+        items, routes = [batch], self.routes
+        for item in items:  # which grows
+            route = routes[type(item)]
+            if route.kind is _OPEN:
+                children = vars(item) if route.inline is object else item
+                if route.inline is None or len(items) + len(children) > upload.FEW:
+                    return True
+                items += children.values() if type(children) is dict else children
+        return False
 
     def send(self, tensors: list[torch.Tensor], casts: upload.Casts) -> Sequence[int]:
         return upload.upload(tensors, casts, self.target.device, bool(self.pack), self._non_blocking)

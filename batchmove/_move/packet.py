@@ -134,14 +134,13 @@ class Packet:
             self._own = self._new_pinned(), Mark(self._stream)
 
     def send(self, tensors: Tensors) -> None:
-        """Queue the one copy, which fills `views`."""
-        with below_autograd():
-            if self._own is not None and self._own[1].event.query():
-                self._send_through(self._own[0], tensors)
-                self._own[1].event.record(self._stream)
-            else:
-                self._send_through(self._new_pinned(), tensors)
-                pinned.throttle(self.nbytes, self._stream)
+        """Queue the one copy, which fills `views`. Call it inside `below_autograd`."""
+        if self._own is not None and self._own[1].event.query():
+            self._send_through(self._own[0], tensors)
+            self._own[1].event.record(self._stream)
+        else:
+            self._send_through(self._new_pinned(), tensors)
+            pinned.throttle(self.nbytes, self._stream)
 
     def _send_through(self, host: _Pinned, tensors: Tensors) -> None:
         for group, part in zip(self._groups, host.parts, strict=True):

@@ -5,9 +5,8 @@ measured. benchmarks/cost.py shows the outcome, and benchmarks/gpu.py tries both
 """
 
 import itertools
-import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from batchmove._move.packet import Layout, Packet, Tensors
 CALL = 3.0
 SAVED_BY_TENSOR = CALL - 0.8
 """A packed tensor makes no call of its own, but takes a little more of the host's time."""
-COST_OF_PACKET = CALL + 25.0
+COST_OF_PACKET = CALL + 62.0
 COST_OF_DTYPE = CALL + 6.0
 """Each dtype has its own part of the buffer, and its own kernel to read it."""
 COST_OF_BYTE = 1.5e-4
@@ -42,46 +41,48 @@ KEPT_LAYOUTS = 64
 Casts = list[torch.dtype | None] | None
 """For each tensor, the dtype that a rule gives it. `None` if there are no rules."""
 
-Read = Callable[[Packet], Iterable[Tensors]]
+Read = Callable[[Packet], list[Tensors]]
 """Queues the copies out of a packet's views, and returns the results in the same groups."""
 
-_shape, _dtype, _nbytes = map(operator.attrgetter, ("shape", "dtype", "nbytes"))
+_EMPTY = torch.empty(0, device="cpu")
 
 
 def layout_of(tensors: Tensors, casts: Casts) -> tuple[Tensors, Layout]:
     """The tensors and their layout. Any that is more than values in host memory is replaced by an empty one."""
-    plain, strided = torch.Tensor, torch.strided  # `packing.is_packable`, without a call for each tensor
+    plain, strided = torch.Tensor, torch.strided
     tensors = [
-        t
-        if type(t) is plain and t.is_cpu and not t.requires_grad and t.layout is strided and not t.is_nested
-        else _NONE
-        for t in tensors
+        t if type(t) is plain and t.is_cpu and not t.requires_grad and t.layout is strided else _EMPTY for t in tensors
     ]
-    dtypes = list(map(_dtype, tensors))
+    try:
+        shapes = [tensor.shape for tensor in tensors]
+    except RuntimeError:  # a nested tensor has none, and is too rare to be worth asking each tensor
+        return layout_of([_EMPTY if tensor.is_nested else tensor for tensor in tensors], casts)
+    dtypes = [tensor.dtype for tensor in tensors]
     if casts is not None:
         dtypes = [cast or dtype for cast, dtype in zip(casts, dtypes, strict=True)]
-    return tensors, Layout(list(map(_shape, tensors)), list(map(plain.stride, tensors)), dtypes)
+    return tensors, Layout(shapes, [tensor.stride() for tensor in tensors], dtypes)
 
 
-_NONE = torch.empty(0, device="cpu")
-
-
-def choose(tensors: Tensors, layout: Layout, forced: bool, least: int | None) -> Iterator[list[int]]:
+def choose(tensors: Tensors, layout: Layout, forced: bool, least: int | None) -> list[list[int]]:
     """The indices of the tensors for each packet. With `least`, so many are enough, whatever the model says."""
-    sizes, largest = list(map(_nbytes, tensors)), CHUNK if forced else SMALL
+    sizes, largest = [tensor.nbytes for tensor in tensors], CHUNK if forced else SMALL
     chosen = [index for index, size in enumerate(sizes) if 0 < size <= largest]
-    if not packing.DTYPES.issuperset(layout.dtypes):
+    dtypes = set(layout.dtypes)
+    if len(chosen) < len(sizes) or not dtypes <= packing.DTYPES:
         chosen = [index for index in chosen if layout.dtypes[index] in packing.DTYPES]
-    nbytes = sum(map(sizes.__getitem__, chosen))
-    if forced or least is not None:
-        pays = len(chosen) >= (1 if forced else least or 0)
+        sizes, dtypes = [sizes[index] for index in chosen], {layout.dtypes[index] for index in chosen}
+    nbytes = sum(sizes)
+    if forced:
+        pays = bool(chosen)
+    elif least is not None:
+        pays = len(chosen) >= least
     else:
-        dtypes = len(set(map(layout.dtypes.__getitem__, chosen)))
-        pays = len(chosen) * SAVED_BY_TENSOR > COST_OF_PACKET + dtypes * COST_OF_DTYPE + nbytes * COST_OF_BYTE
-    if pays and nbytes * 8 <= CHUNK:  # no cast makes it too large
-        yield chosen
-    elif pays:
-        yield from _in_chunks(chosen, [tensors[i].numel() * layout.dtypes[i].itemsize for i in chosen])
+        pays = len(chosen) * SAVED_BY_TENSOR > COST_OF_PACKET + len(dtypes) * COST_OF_DTYPE + nbytes * COST_OF_BYTE
+    if not pays:
+        return []
+    if nbytes * 8 <= CHUNK:  # no cast can make it too large
+        return [chosen]
+    return list(_in_chunks(chosen, [tensors[index].numel() * layout.dtypes[index].itemsize for index in chosen]))
 
 
 def _in_chunks(indices: list[int], sizes: list[int]) -> Iterator[list[int]]:
@@ -99,8 +100,10 @@ def _others(count: int, chunks: list[list[int]]) -> Sequence[int]:
 
 
 def _through(packet: Packet, sources: Tensors, read: Read, results: list[Any]) -> None:
-    packet.send(sources)
-    for index, result in zip(packet.order, itertools.chain(*read(packet)), strict=True):
+    with _torch_compat.below_autograd():
+        packet.send(sources)
+        groups = read(packet)
+    for index, result in zip(packet.order, itertools.chain(*groups), strict=True):
         results[index] = result
 
 
@@ -133,7 +136,7 @@ class Packets:
                 self._kept[key] = kept
             return kept.others
 
-        kept, chunks = None, list(choose(sources, layout, forced, self._least))
+        kept, chunks = None, choose(sources, layout, forced, self._least)
         others = _others(len(sources), chunks)
         for chosen in chunks:
             _through(packet := Packet(sources, layout, chosen, stream), sources, read, tensors)
@@ -160,8 +163,8 @@ class Packets:
 _PACKETS = Packets()
 
 
-def _clones(packet: Packet) -> Iterable[Tensors]:
-    return map(_torch_compat.clone_each, packet.views)
+def _clones(packet: Packet) -> list[Tensors]:
+    return list(map(_torch_compat.clone_each, packet.views))
 
 
 @operation("packed_copy")

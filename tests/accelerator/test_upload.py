@@ -30,8 +30,8 @@ def test_many_small_tensors_take_one_copy_and_no_sync():
     [
         (lambda: many(3), {}, {"h2d": 3, "pinned_blocks": 0}),
         (lambda: many(8), {}, {"h2d": 8, "pinned_blocks": 0}),
-        (lambda: [t(50_000) for _ in range(32)], {}, {"h2d": 32}),
-        (lambda: [t(3) for _ in range(32)], {}, {"h2d": 1}),
+        (lambda: [t(50_000) for _ in range(48)], {}, {"h2d": 48}),
+        (lambda: [t(3) for _ in range(48)], {}, {"h2d": 1}),
         (lambda: many(3), {"pack": True}, {"h2d": 1, "h2d_pageable": 0}),
         (lambda: many(8), {"pack": False}, {"h2d": 8}),
         (lambda: [many(), t(100_000)], {}, {"h2d": 2, "h2d_pageable": 1}),
@@ -96,8 +96,8 @@ def test_users_code_sees_filled_tensors_and_there_is_still_one_copy(registry):
 
     registry.register(Plain, Summing())
     with costs(h2d=1):
-        moved = bm.move([Plain(x=t(3) + i) for i in range(32)], DEVICE, registry=registry)
-    assert_same([part.doubled for part in moved], [(t(3) + i) * 2 for i in range(32)])
+        moved = bm.move([Plain(x=t(3) + i) for i in range(48)], DEVICE, registry=registry)
+    assert_same([part.doubled for part in moved], [(t(3) + i) * 2 for i in range(48)])
 
 
 @only_simulated

@@ -73,6 +73,7 @@ MAKERS = objects.LOADERS | objects.OTHERS
 MAKERS |= {
     "exported": exported,
     "ragged": lambda: bm.Mover(dims={"a": bm.Ragged(offsets="b")}, pad={"a": 0}),
+    "profile": lambda: bm.profile([[1]], "cpu"),
     "shards": shards,
     "used wrapper": used_wrapper,
     "distributed wrapper": distributed_wrapper,
