@@ -22,7 +22,7 @@ from batchmove._move.own_to import run_within_reach
 from batchmove._move.pin import Pin
 from batchmove._move.rules import step_along, warn_uncastable
 from batchmove._move.warnings import RepeatedWaste
-from batchmove._torch_compat import hidden_from_dynamo
+from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 
 class MoveEngine:
@@ -41,12 +41,15 @@ class MoveEngine:
     def routes(self) -> Routes:
         return self._current.routes
 
-    @operation("move")
-    def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None) -> Any:
+    @hidden_from_dynamo
+    def move(self, batch: Any, device: DeviceLike, converted: dict[Any, Any] | None = None, label: bool = True) -> Any:
         """If `converted` is given, each moved tensor is added to it, under the id of its original.
 
         That is for shards, which come from one device and go to another as a matter of course.
         """
+        if label and is_profiling():  # `@operation`, whose own call would be a tenth of a small batch's time
+            with torch.profiler.record_function("batchmove.move"):
+                return self.move(batch, device, converted, False)
         try:
             target, routes = devices.target(device), self._current.routes
             if self.rule is None and converted is None:

@@ -23,7 +23,7 @@ SAVED_BY_TENSOR = CALL - 0.8
 COST_OF_PACKET = CALL + 62.0
 COST_OF_DTYPE = CALL + 6.0
 """Each dtype has its own part of the buffer, and its own kernel to read it."""
-COST_OF_BYTE = 1.5e-4
+COST_OF_BYTE = 1e-4
 """A packed byte is copied into the buffer and out of it, besides across."""
 
 SMALL = 16 << 10
