@@ -29,7 +29,7 @@ class Misplaced:
         self._settled: set[tuple[str, Path, Any]] = set()
 
     def check_modules(self, modules: Parts, device: torch.device, is_shard: bool) -> None:
-        """Warn if a Module in the batch is not on `device`, or is not of the dtype that a rule names for it."""
+        """Warn if a Module in the batch is not on `device`, or is not of the dtype that a rule gives it."""
         for path, module in modules:
             key = "module", _place(path), type(module)
             if key not in self._settled and (fault := self._fault_of(module, path, device, is_shard)):
@@ -49,7 +49,7 @@ class Misplaced:
             # Shards go to every device and come back, while a Module can be on only one.
             if not _is_on(tensor, device) and (tensor.is_cpu or not is_shard):
                 return f"with tensors on {tensor.device}, not {device}", repr(str(device))
-            if dtype is not None and tensor.is_floating_point() and tensor.dtype is not dtype and _names_place(rule):
+            if dtype is not None and tensor.is_floating_point() and tensor.dtype is not dtype:
                 return f"with tensors of {tensor.dtype}, not {dtype}", str(dtype)
         return None
 
@@ -78,11 +78,6 @@ class Misplaced:
 
 def _place(path: Path) -> Path:
     return tuple("*" if type(step) is int else step for step in path)
-
-
-def _names_place(rule: Rule | None) -> bool:
-    """Whether a `dtype` rule is more than a blanket, which also covers a batch's mere reference to the model."""
-    return rule is not None and any(p.option == "dtype" and not p.matches_everything for p in rule.matched)
 
 
 def _tensors_of(module: nn.Module) -> Iterable[torch.Tensor]:

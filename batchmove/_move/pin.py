@@ -11,6 +11,7 @@ from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route, Routes
 from batchmove._move import packing
 from batchmove._move.cast import cast_tensor
+from batchmove._torch_compat import is_wrapper
 
 
 def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -23,8 +24,10 @@ def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
         tensor = cast_tensor(tensor.contiguous() if is_expanded else tensor, dtype)
         try:
             return tensor.pin_memory()
-        except NotImplementedError:
-            return tensor  # a subclass that lacks the operator, such as DTensor
+        except Exception:
+            if is_wrapper(tensor):  # it lacks the operator, as DTensor does, and each says so in its own way
+                return tensor
+            raise
     if dtype is None and (not tensor.numel() or tensor.is_pinned()):
         return tensor
     return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded

@@ -42,9 +42,9 @@ def test_the_cures_for_a_module_work(registry):
     assert bm.move([nn.Linear(1, 1)], DEVICE, registry=registry)[0].weight.device == DEVICE
 
 
-def test_a_module_that_a_dtype_rule_names():
+def test_a_module_that_a_dtype_rule_covers():
     assert "not torch.float16" in warnings_of(lambda: {"pose": Pose()}, "cpu", dtype={"pose": torch.float16})[0]
-    assert warnings_of(lambda: {"model": nn.Linear(1, 1)}, "cpu", dtype=torch.float16) == []
+    assert warnings_of(lambda: {"model": nn.Linear(1, 1).half()}, "cpu", dtype=torch.float16) == []
 
 
 @pytest.mark.parametrize("prefetch", [False, True])

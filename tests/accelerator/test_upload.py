@@ -180,3 +180,19 @@ def test_another_default_device_changes_nothing():
         moved, arrived = bm.move(batch, DEVICE), pickle.loads(parcel)
     assert_same([moved, arrived], [batch, batch])
     assert arrived["key0"].is_cpu
+
+
+def test_a_wrapper_that_cannot_be_pinned_is_left_as_it_is():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise AssertionError(f"NYI: {func}")
+
+    wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, (2,))
+    assert bm.pin([wrapper, t(2)])[0] is wrapper
+
+
+def test_tensors_that_are_more_than_values_go_direct_beside_a_packet():
+    nested = torch.nested.nested_tensor([t(2), t(3)])
+    found, layout = upload.layout_of([nested, t(2).to_sparse(), t(2, 2).to_sparse_csr(), t(2).to_mkldnn(), t(2)], None)
+    assert upload.choose(found, layout, True, None) == [[4]]
