@@ -1,5 +1,7 @@
 """Time `move` on batches whose classes have a `.to` of their own, beside Lightning, which calls it unshielded.
 
+mmengine's and detectron2's run on a copy. torchrec's and PyTorch Frame's types have built-in handlers.
+
 Each row needs its library: mmengine, detectron2, torchrec or pytorch-frame. Absent ones are named and left out.
 """
 

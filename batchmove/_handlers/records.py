@@ -31,6 +31,21 @@ class Record(ExtendedHandler):
         return object_state.assign(empty_copy(obj), children)
 
 
+class SomeAttributes(ExtendedHandler):
+    """For a library's class of which we know where the tensors are. Its other attributes are carried over."""
+
+    def __init__(self, name: str, *attributes: str) -> None:
+        self.name, self._attributes = name, attributes
+
+    def flatten(self, obj: Any) -> Children:
+        return {name: value for name, value in vars(obj).items() if name in self._attributes}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        new = object.__new__(type(obj))
+        vars(new).update(vars(obj), **children)
+        return new
+
+
 class Pydantic(ExtendedHandler):
     name = "pydantic"
     _STORES = ("__pydantic_extra__", "__pydantic_private__")

@@ -12,6 +12,7 @@ from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, ExtendedHandler, Samples
 from batchmove._core.integration import Integration, library_of
 from batchmove._core.paths import type_name
+from batchmove._handlers.records import SomeAttributes
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
 
 
@@ -86,6 +87,8 @@ def _join_chunks(pyarrow: Any, arrays: list[Any]) -> Any:
 
 
 INTEGRATION = Integration(
+    # A TensorFrame's own `.to` works in place on some columns, so it would need a copy. This is quicker.
+    handlers={_named("torch_frame", "TensorFrame"): lambda cls: SomeAttributes("TensorFrame", "feat_dict", "y")},
     splitters={
         _named("pandas", "DataFrame", "Series"): _table("pandas", lambda pandas, shards: pandas.concat(shards)),
         _named("pandas", "Index"): _table("pandas", lambda _, shards: shards[0].append(shards[1:])),
@@ -97,5 +100,5 @@ INTEGRATION = Integration(
         _named("pyarrow", "ChunkedArray"): _table("pyarrow", _join_chunks),
         _named("scipy", "sparray", "spmatrix"): SparseMatrix,
         _named("torch_frame", "TensorFrame"): functools.partial(Frame, "torch_frame", lambda tf, xs: tf.cat(xs, 0)),
-    }
+    },
 )

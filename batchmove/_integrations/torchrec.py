@@ -1,4 +1,4 @@
-"""torchrec's jagged types. They move by their own `.to`."""
+"""torchrec's jagged types. The lengths that they cache stay on the host."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,18 +9,11 @@ import torch
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
-from batchmove._handlers.records import Record
+from batchmove._handlers.records import Record, SomeAttributes
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
 
 
-class _WithCaches(Splitter):
-    """Opened by attribute, since torchrec's pytree nodes drop the lengths that it caches on the host."""
-
-    def __init__(self, inner: ExtendedHandler) -> None:
-        super().__init__(Record(inner.name, object))
-
-
-class Jagged(_WithCaches):
+class Jagged(Splitter):
     """`JaggedTensor`: flat values, and a length for each sample."""
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
@@ -87,7 +80,7 @@ class KeyedJagged(Jagged):
         return new if like.length_per_key_or_none() is None else new.sync()
 
 
-class Keyed(_WithCaches):
+class Keyed(Splitter):
     """`KeyedTensor`: the features side by side in one matrix."""
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
@@ -109,10 +102,20 @@ def _check_keys(shards: Sequence[Any]) -> None:
         raise Refusal("the shards do not have the same features in the same order. Give each the same ones.")
 
 
+def _jagged_parts(cls: type) -> ExtendedHandler:
+    return SomeAttributes("torchrec", "_values", "_weights", "_lengths", "_offsets", "_inverse_indices", "_jt_dict")
+
+
 INTEGRATION = Integration(
+    handlers={
+        "torchrec.datasets.utils.Batch": lambda cls: Record("torchrec", cls),
+        "torchrec.sparse.jagged_tensor.JaggedTensor": _jagged_parts,
+        "torchrec.sparse.jagged_tensor.KeyedJaggedTensor": _jagged_parts,
+        "torchrec.sparse.jagged_tensor.KeyedTensor": _jagged_parts,
+    },
     splitters={
         "torchrec.sparse.jagged_tensor.JaggedTensor": Jagged,
         "torchrec.sparse.jagged_tensor.KeyedJaggedTensor": KeyedJagged,
         "torchrec.sparse.jagged_tensor.KeyedTensor": Keyed,
-    }
+    },
 )

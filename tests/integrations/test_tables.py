@@ -66,3 +66,10 @@ def test_a_rule_inside_a_sparse_matrix_is_refused():
 def test_frames_with_other_columns_are_refused():
     with pytest.raises(bm.BatchMoveError, match="same columns"):
         bm.concat([pd.DataFrame({"a": [1]}), pd.DataFrame({"b": [1]})])
+
+
+def test_a_tensor_frame_moves_by_its_parts_and_honours_keep():
+    batch = frame([0, 1])
+    moved = bm.move(batch, "meta", keep=["feat_dict.categorical"])
+    assert [x.device.type for x in (*moved.feat_dict.values(), *batch.feat_dict.values())] == ["meta", *["cpu"] * 3]
+    assert moved.col_names_dict == batch.col_names_dict and moved.get_col_feat("a").is_meta

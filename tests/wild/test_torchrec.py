@@ -42,3 +42,11 @@ def test_features_with_batch_sizes_of_their_own_are_refused():
     )
     with pytest.raises(bm.BatchMoveError, match="batch sizes of their own"):
         bm.split(uneven, 2)
+
+
+def test_moving_keeps_the_lengths_that_are_cached_on_the_host():
+    batch = keyed_jagged([0, 1, 2, 3])
+    batch.to_dict()
+    moved = bm.move(batch, "meta")
+    assert moved.length_per_key_or_none() == [6, 4] and moved.values().is_meta and batch.values().is_cpu
+    assert moved.to_dict()["tags"].values().is_meta
