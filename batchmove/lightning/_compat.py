@@ -27,7 +27,7 @@ class Needs(NamedTuple):
     feature: str
     """As messages call it: "cannot {feature}"."""
     names: tuple[str, ...]
-    """Attribute paths that start at `trainer`, or at `combined`, which is a CombinedLoader."""
+    """Attribute paths that start at `trainer`, at `combined`, which is a CombinedLoader, or at a data `fetcher`."""
     essential: bool = False
     """Whether values would be wrong without the feature. Then a missing name is an error, and otherwise a warning."""
 
@@ -50,7 +50,10 @@ RESUMING = Needs(
     "save and resume the exact place of batchmove's loaders",
     (
         "combined._mode",
-        "combined._iterator",
+        "combined._iterator._consumed",
+        "fetcher.fetched",
+        "fetcher.done",
+        "fetcher.batches",
         "trainer.fit_loop._combined_loader",
         "trainer.fit_loop._combined_loader_states_to_load",
         "trainer.fit_loop._data_fetcher",
@@ -89,7 +92,12 @@ def all_needs() -> list[Needs]:
 
 
 def missing_names(trainer: Any, needs: Needs) -> list[str]:
-    roots = SimpleNamespace(trainer=trainer, combined=package_of(trainer).utilities.CombinedLoader([]))
+    package = package_of(trainer)
+    roots = SimpleNamespace(
+        trainer=trainer,
+        combined=iter(package.utilities.CombinedLoader([], "max_size_cycle")),
+        fetcher=getattr(package.loops.fetchers, "_PrefetchDataFetcher", object)(),
+    )
 
     def first_missing(name: str) -> str | None:
         for start in itertools.accumulate(name.split("."), "{}.{}".format):

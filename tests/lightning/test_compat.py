@@ -15,7 +15,7 @@ from tests.helpers import t
 from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
 PACKAGES = ("pytorch_lightning", "lightning_fabric")
-PUBLIC = {"trainer", "combined", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
+PUBLIC = {"trainer", "combined", "fetcher", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
 IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in (_compat.PREDICTION_INDICES, _compat.IDLE_RANKS)]
 NAMES = sorted({step for needs in IN_A_FIT for name in needs.names for step in name.split(".")} - PUBLIC)
 
