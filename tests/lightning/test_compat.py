@@ -81,8 +81,8 @@ def test_without_a_name_there_is_an_error_or_one_warning_and_no_wrong_value(rena
     assert all(re.search(message, text) for text in ours)
 
 
-@pytest.mark.parametrize("name", ["_run", "_results", "_extract_batch_size", "_evaluation_loop"])
-def test_other_private_names_do_not_matter(renamed, name):
+@pytest.mark.parametrize("name", ["_run", "_results", "_extract_batch_size", "_evaluation_loop", "batch_to_device"])
+def test_names_that_a_fit_does_not_need_do_not_matter(renamed, name):
     fit_and_check_the_values(renamed(name))
 
 
@@ -114,7 +114,7 @@ def test_without_the_sampler_setting_the_check_for_a_hidden_dataloader_says_that
     assert sum(bool(re.search(rf"has no \S*{name}.*cannot check", str(warning.message))) for warning in caught) == 1
 
 
-@pytest.mark.parametrize("name", ["setup_environment", "process_dataloader", "batch_to_device", "convert_input"])
+@pytest.mark.parametrize("name", ["setup_environment", "process_dataloader", "convert_input"])
 def test_without_a_public_method_there_is_a_clear_error(renamed, name):
     pl = renamed(name, PACKAGES)
     with pytest.raises(bm.BatchMoveError, match=rf"Lightning {pl.__version__} has no \w+\.{name}"):
