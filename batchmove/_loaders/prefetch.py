@@ -104,7 +104,7 @@ class _Iteration:
             self._queue.put(batch, owner._prefix())
         except Exception as error:
             # Drawing goes on: a loader may talk to the other ranks for each batch, and they would wait for us.
-            drawn = drawn._replace(error=error)
+            drawn = _Drawn(drawn.state, drawn.accelerate_status, error)
         self._drawn.append(drawn)
 
     def _finish(self) -> NoReturn:
