@@ -9,7 +9,9 @@ import pytest
 from tests.helpers import ROOT, run
 
 
-@pytest.mark.parametrize("name", ["correctness", "move", "own_to", "split", "loader", "collate", "step"])
+@pytest.mark.parametrize(
+    "name", ["correctness", "move", "own_to", "split", "loader", "dataset_loader", "collate", "step"]
+)
 def test_it_prints_a_table(name):
     assert "| --- |" in run(f"benchmarks/{name}.py", "--quick")
 
