@@ -107,7 +107,7 @@ def public_surface():
 
 
 def test_the_public_names_and_signatures_are_pinned():
-    """Lines may be added to the fixture. Changing or removing one breaks users' programs."""
+    """Names and optional arguments may be added to the fixture. Any other change breaks users' programs."""
     assert list(public_surface()) == (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
 
 
