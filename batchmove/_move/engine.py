@@ -1,6 +1,7 @@
 """`MoveEngine`: moving, casting and pinning under one set of rules."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -69,7 +70,9 @@ class MoveEngine:
     @operation("pin")
     def pin(self, batch: Any) -> Any:
         can_pin = devices.streaming_accelerator() is not None
-        pinned = self._convert(Pin, batch) if can_pin else self.cast(batch)
+        modules: list[tuple[Path, Any]] = []
+        pinned = self._convert(functools.partial(Pin, modules=modules), batch) if can_pin else self.cast(batch)
+        self._misplaced.check_unpinned(modules)
         self._check_patterns(batch)
         return pinned
 
@@ -78,7 +81,7 @@ class MoveEngine:
         """Apply the `dtype` rules where the batch is."""
         return self._convert(Cast, batch) if self._casts else batch
 
-    def _convert(self, walk: type[Cast | Pin], batch: Any) -> Any:
+    def _convert(self, walk: Callable[[Routes], Cast | Pin], batch: Any) -> Any:
         return run_within_reach(lambda: walk(self.routes), batch, self.rule, self.routes)
 
     def walk_to(self, device: DeviceLike, prefix: Path = ()) -> Move:
@@ -101,7 +104,7 @@ class MoveEngine:
             self._waste.uploaded(walk.large)
         if walk.modules:
             self._misplaced.check_modules(walk.modules, walk.target.device, is_shard)
-        if walk.kept and not is_shard and walk.target.device.type not in ("cpu", "meta"):
+        if walk.kept and not is_shard and walk.target.device.type != "cpu":
             self._misplaced.check_kept(walk.kept, walk.target.device, self._current.routes)
         return moved
 
@@ -111,7 +114,7 @@ class MoveEngine:
         places = list(places_in(batch, self.routes, self.rule, enter=self._is_opened))
         modules = [(p.path, p.obj) for p in places if p.route.kind is Kind.SHARED and self._is_opened(p)]
         self._misplaced.check_modules([pair for pair in modules if isinstance(pair[1], torch.nn.Module)], device, False)
-        if device.type not in ("cpu", "meta"):
+        if device.type != "cpu":
             self._misplaced.check_kept([(p.path, p.obj) for p in places if p.kept], device, self.routes)
 
     def _is_opened(self, place: Place) -> bool:

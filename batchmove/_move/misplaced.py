@@ -41,6 +41,16 @@ class Misplaced:
                     f" If it is meant to stay, pass keep=[{as_pattern(path)}]."
                 )
 
+    def check_unpinned(self, modules: Parts) -> None:
+        for path, module in modules:
+            key = "unpinned", _place(path), type(module)
+            if key not in self._settled and any(t.is_cpu and not t.is_pinned() for t in _tensors_of(module)):
+                self._settle(key)
+                warn(
+                    f"{show(path)} is a Module ({type_name(module)}), which is shared state, so it is not pinned. If "
+                    f"each batch has its own, register a Handler for it. If not, pass keep=[{as_pattern(path)}]."
+                )
+
     def _fault_of(self, module: nn.Module, path: Path, device: torch.device, is_shard: bool) -> tuple[str, str] | None:
         """What is wrong with the module, and the argument of `.to` that would put it right."""
         rule = step_along(self._rule, path)

@@ -6,7 +6,7 @@ import torch
 
 from batchmove._core import walk
 from batchmove._core.errors import Refusal
-from batchmove._core.paths import as_pattern, type_name
+from batchmove._core.paths import Path, as_pattern, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route, Routes
 from batchmove._move import packing
@@ -36,8 +36,14 @@ def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
 class Pin(walk.Walk):
     verb = "pin"
 
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: Routes, modules: list[tuple[Path, Any]]) -> None:
+        """The Modules that it meets are added to `modules`."""
         super().__init__(routes.opening, _pin)
+        self._modules = modules
+
+    def share(self, obj: Any) -> None:
+        if isinstance(obj, torch.nn.Module):
+            self._modules.append((self.path, obj))
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         raise Refusal(

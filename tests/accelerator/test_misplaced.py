@@ -77,3 +77,15 @@ def test_a_dtype_rule_warns_only_if_it_names_nothing_but_integers(rule, count):
     messages = warnings_of(lambda: batch, dtype={rule: torch.float16})
     assert len(messages) == count and all(f'"{rule}" casts nothing' in message for message in messages)
     assert warnings_of(lambda: batch, dtype={rule: None}) == []
+
+
+def test_a_module_is_not_left_unpinned_in_silence():
+    mover, batch = bm.Mover(), {"pose": torch.nn.Linear(1, 1)}
+    with pytest.warns(bm.BatchMoveWarning, match=r"'pose' is a Module.*not pinned") as warned:
+        mover.pin(batch), mover.pin(batch)
+    assert len(warned) == 1 and bm.pin(batch, keep=["pose"]) is batch
+
+
+def test_a_part_that_is_on_meta_already_is_too_late_to_keep():
+    with pytest.warns(bm.BatchMoveWarning, match="too late for 'lengths'"):
+        bm.Mover(keep=["lengths"])({"lengths": torch.ones(1, device="meta")}, "meta")

@@ -9,12 +9,11 @@ FLAT_ROWS = {"size": "refused", "split": "refused", "concat": "refused"}  # and 
 NEEDS_A_HANDLER = {"split": "refused", "advice": "refused", "concat": "refused"}
 EXPECTED = {
     "dgl_batch": {"pin": "WRONG"},  # its edges are stored in C, where only DGL can pin them
-    "flair_linked_corpus": {"pin": "refused", "cast": "refused"},
     "hf_flattening": {"size": "warned", "split": "unsplit", "concat": "refused"},
     "hf_flattening_cu_seq_lens": FLAT_ROWS,
     "hf_images_not_one_each": FLAT_ROWS | NEEDS_A_HANDLER,
     "hf_qwen_vl_grid": FLAT_ROWS,
-    "kornia_poses": dict.fromkeys(["meta", "sim", "prefetch", "split", "concat"], "warned"),
+    "kornia_poses": dict.fromkeys(["meta", "sim", "pin", "cast", "prefetch", "split", "concat"], "warned"),
     "lhotse_asr": {"split": "warned", "concat": "warned"},
     "lhotse_several_supervisions": FLAT_ROWS,
     "pyg_link_sampling": {"split": "refused", "advice": "refused"},
