@@ -37,6 +37,12 @@ def test_a_slow_step_gets_no_advice_about_the_loader():
     assert report.advice == ["The step takes most of the time. No setting of the loader or the move would help."]
 
 
+def test_one_pause_during_a_move_is_not_taken_for_its_cost(registry):
+    pauses = iter([0, 0, 1, 0, 0])
+    registry.register(range, lambda obj, device: time.sleep(next(pauses, 0)) or obj)
+    assert bm.profile([range(1)] * 5, "cpu", mover=bm.Mover(registry=registry)).seconds["move"] < 0.25
+
+
 def test_many_small_tensors_from_a_worker():
     samples = [{f"key{n}": t(2) for n in range(200)}] * 12
     assert "PackedCollate" in str(bm.profile(DataLoader(samples, 2, num_workers=1), "cpu"))

@@ -1,6 +1,7 @@
 """Run a loader for a few batches, with a clock on each part of the step."""
 
 import contextlib
+import statistics
 import sys
 import time
 import warnings
@@ -115,4 +116,6 @@ def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], obj
     timed = rows[1:] or rows
     *means, receiving = (sum(column) / len(timed) for column in zip(*timed, strict=True))
     seconds = dict(zip(PARTS, means, strict=True))
+    # Workers deliver in bursts, so loading needs the mean. One pause of the garbage collector would swamp a move's.
+    seconds["move"] = statistics.median(row[1] for row in timed)
     return Run(loader, target, mover, seconds, len(timed), sum(rows[0][:3]), receiving, last_two)

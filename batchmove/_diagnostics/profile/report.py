@@ -13,17 +13,20 @@ def duration(seconds: float) -> str:
 @dataclass(frozen=True, repr=False)
 class Profile:
     seconds: dict[str, float]
-    """The mean for one batch of "load", "move" and "step". The last is 0 if there was no step."""
+    """For one batch: the mean of "load", the median of "move", and the mean of "step", or 0 if there was none."""
     advice: list[str]
     batches: int
-    """How many batches the means cover."""
+    """How many batches the figures cover."""
     first: float
     """Seconds for the first batch, which include starting the workers and the device."""
     device: str
 
     def __repr__(self) -> str:
         total = sum(self.seconds.values()) or 1.0
-        lines = [f"The mean of {self.batches} on {self.device}. The first batch took {duration(self.first)}.", ""]
+        lines = [
+            f"For one batch, from {self.batches} on {self.device}. The first batch took {duration(self.first)}.",
+            "",
+        ]
         for name, seconds in self.seconds.items():
             row = f"{duration(seconds):>11} {seconds / total:5.0%}  {'#' * round(30 * seconds / total)}"
             lines.append(f"{name:5}{row if seconds or name != 'step' else '  not given'}".rstrip())
