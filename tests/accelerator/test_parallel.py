@@ -66,7 +66,7 @@ def test_outputs_and_gradients_equal_those_on_one_device(kind, size, device_ids)
 
 @several_devices
 def test_a_host_batch_goes_straight_to_each_device_packed():
-    parallel = bm.DataParallel(nn.Identity())
+    parallel = bm.DataParallel(nn.Identity(), mover=bm.Mover(pack=True))
     with costs(h2d=len(DEVICES), h2d_pageable=0, host_syncs=0):
         args, kwargs = parallel.scatter((t(16), t(16)), {"a": t(16), "b": t(16)}, parallel.device_ids)
     assert [shard[0].device for shard in args] == [shard["b"].device for shard in kwargs] == DEVICES
