@@ -59,6 +59,7 @@ def test_it_learns_the_same_as_on_the_cpu():
 
 def test_each_device_gets_one_pinned_copy_and_the_host_never_waits():
     parallel = on_four_devices(Regression(3, 1))
+    parallel.mover = bm.Mover(pack=True)  # by default, so few tensors go directly
     with drycuda.counting() as calls:
         parallel.scatter((make_batch(8),), {}, parallel.device_ids)
     assert [calls[name] for name in ("h2d", "h2d_pageable", "d2h", "host_syncs")] == [4, 0, 0, 0]
