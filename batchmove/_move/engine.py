@@ -105,7 +105,7 @@ class MoveEngine:
         if walk.modules:
             self._misplaced.check_modules(walk.modules, walk.target.device, is_shard)
         if walk.kept and not is_shard and walk.target.device.type != "cpu":
-            self._misplaced.check_kept(walk.kept, walk.target.device, self._current.routes)
+            self._misplaced.check_kept(walk.kept, walk.target.device)
         return moved
 
     def check_without_moving(self, batch: Any, device: torch.device) -> None:
@@ -115,7 +115,7 @@ class MoveEngine:
         modules = [(p.path, p.obj) for p in places if p.route.kind is Kind.SHARED and self._is_opened(p)]
         self._misplaced.check_modules([pair for pair in modules if isinstance(pair[1], torch.nn.Module)], device, False)
         if device.type != "cpu":
-            self._misplaced.check_kept([(p.path, p.obj) for p in places if p.kept], device, self.routes)
+            self._misplaced.check_kept([(p.path, p.obj) for p in places if p.kept], device)
 
     def _is_opened(self, place: Place) -> bool:
         return not place.kept and self.routes[type(place.obj)].call is None

@@ -11,7 +11,7 @@ from batchmove._core.errors import warn
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
 from batchmove._core.patterns import Rule
-from batchmove._core.routes import Routes
+from batchmove._handlers.storage import STORAGE_ROUTES
 from batchmove._move.rules import step_along
 
 Parts = Iterable[tuple[Path, Any]]
@@ -63,14 +63,14 @@ class Misplaced:
                 return f"with tensors of {tensor.dtype}, not {dtype}", str(dtype)
         return None
 
-    def check_kept(self, parts: Parts, device: torch.device, routes: Routes) -> None:
+    def check_kept(self, parts: Parts, device: torch.device) -> None:
         """Warn if a part that `keep` should hold on the host was on the accelerator `device` before the move."""
         for path, part in parts:
             key = "kept", _place(path), type(part)
             if key in self._settled:
                 continue
             rule = step_along(self._rule, path)
-            is_late = rule is not None and rule.keep and _holds_tensor_on(part, device, routes)  # not a type's own rule
+            is_late = rule is not None and rule.keep and _holds_tensor_on(part, device)  # not a type's own rule
             if is_late or not isinstance(part, torch.Tensor):  # a container is looked into only once
                 self._settle(key)
             if is_late:
@@ -99,9 +99,11 @@ def _is_on(tensor: torch.Tensor, device: torch.device) -> bool:
     return tensor.device.type == device.type and (device.index is None or tensor.device.index in (None, device.index))
 
 
-def _holds_tensor_on(part: Any, device: torch.device, routes: Routes) -> bool:
+def _holds_tensor_on(part: Any, device: torch.device) -> bool:
+    """It looks at what Python stores, so that no handler, and no code of the user's, runs on a kept part."""
+
     def is_near(place: Any) -> bool:
         return len(place.path) < 8 and not (isinstance(place.obj, dict | list | tuple) and len(place.obj) > 10_000)
 
-    places = itertools.islice(places_in(part, routes, enter=is_near), _LOOKS)
+    places = itertools.islice(places_in(part, STORAGE_ROUTES, enter=is_near), _LOOKS)
     return any(isinstance(place.obj, torch.Tensor) and _is_on(place.obj, device) for place in places)
