@@ -3,11 +3,13 @@
 import collections
 import copy
 import dataclasses
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
 from batchmove._core.errors import require_int
@@ -24,7 +26,13 @@ def has_usable_state(source: Any) -> bool:
     has_methods = all(callable(getattr(type(source), name, None)) for name in ("state_dict", "load_state_dict"))
     if not has_methods or isinstance(source, torch.nn.Module) or library_of(type(source)) == "batchmove":
         return False
-    return not _has_shuffle_buffer(source.dataset if isinstance(source, DataLoader) else source)
+    stream = source.dataset if isinstance(source, DataLoader) else source
+    return not (_is_old_hugging_face_stream(stream) or _has_shuffle_buffer(stream))
+
+
+def _is_old_hugging_face_stream(stream: Any) -> bool:
+    """In datasets 4.1, the state after `map`, `filter` or `batch` runs ahead of the rows given. In 5.2 it is exact."""
+    return library_of(type(stream)) == "datasets" and TorchVersion(sys.modules["datasets"].__version__) < "5.2"
 
 
 def _has_shuffle_buffer(stream: Any) -> bool:
