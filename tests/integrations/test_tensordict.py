@@ -29,12 +29,13 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_moves_with_its_metadata(kind):
     batch = KINDS[kind]()
+    was_locked = batch.is_locked
     moved = bm.move(batch, "meta", dtype=torch.float16)
     assert type(moved) is type(batch) and batch.get("x").is_cpu and moved.get("x").dtype is torch.float16
     assert (moved.batch_size, moved.names, moved.is_locked) == (batch.batch_size, batch.names, batch.is_locked)
     assert moved.device == (batch.device and torch.device("meta"))
     assert all(leaf.is_meta for leaf in moved[1:].values(True, True))
-    assert not moved.unlock_().is_locked and batch.is_locked == (kind in ("locked", "consolidated"))
+    assert not moved.unlock_().is_locked and batch.is_locked == was_locked
 
 
 def test_a_kept_entry_leaves_it_without_one_device():
