@@ -109,7 +109,7 @@ class Checks:
 
     def prefetched(self):
         simdev.reset()
-        batches = bm.Prefetcher([self.fresh() for _ in range(3)], "sim:0")
+        batches = bm.Prefetcher([self.fresh() for _ in range(3)], "sim:0", mover=bm.Mover())  # a Mover warns once
         return [text for batch in batches for text in self.against_truth(batch, device="sim")]
 
     def by_name(self):

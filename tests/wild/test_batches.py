@@ -20,6 +20,7 @@ EXPECTED = {
     "pyg_node_sampling": {"split": "refused", "advice": "refused"},
     "schnetpack_atoms": FLAT_ROWS | NEEDS_A_HANDLER,
     "speechbrain_padded": NEEDS_A_HANDLER,
+    "torch_dtensor": {"pin": "WRONG"},  # torch has no operator that pins one
     "ultralytics_as_many_boxes_as_images": {"split": "warned", "concat": "refused"},
     "ultralytics_flat": FLAT_ROWS,
 }
