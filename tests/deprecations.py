@@ -11,6 +11,8 @@ import warnings
 
 _CATEGORIES = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
 _WORDS = re.compile("deprecat|will be removed", re.IGNORECASE)  # torch gives many as a UserWarning
+_FORK = "is multi-threaded, use of fork()"
+"""Python 3.12 on says so when any DataLoader forks under pytest-xdist. The package starts no thread of its own."""
 _GO_BETWEENS = {*sys.stdlib_module_names, "typing_extensions", "_py_warnings"}
 
 
@@ -42,7 +44,7 @@ def watching():
 
     def note(message, category, *where):
         is_deprecation = issubclass(category, _CATEGORIES) or _WORDS.search(str(message))
-        if is_deprecation and _is_ours(sys._getframe(1)):
+        if is_deprecation and _FORK not in str(message) and _is_ours(sys._getframe(1)):
             found.append(f"{category.__name__}: {message}")
         show(message, category, *where)
 
