@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.torch_version import TorchVersion
-from torch.utils.data import DataLoader
 
 from batchmove._core.errors import require_int
 from batchmove._core.integration import library_of
 from batchmove._loaders.fingerprint import digest
+from batchmove._loaders.sources import dataset_of
 
 _KEPT = 16
 """More states than anyone reads batches ahead. If one does, the resume reads and skips, which is just as exact."""
@@ -26,7 +26,7 @@ def has_usable_state(source: Any) -> bool:
     has_methods = all(callable(getattr(type(source), name, None)) for name in ("state_dict", "load_state_dict"))
     if not has_methods or isinstance(source, torch.nn.Module) or library_of(type(source)) == "batchmove":
         return False
-    stream = source.dataset if isinstance(source, DataLoader) else source
+    stream = dataset_of(source)
     return not (_is_old_hugging_face_stream(stream) or _has_shuffle_buffer(stream))
 
 

@@ -20,6 +20,11 @@ def length_of(source: Any) -> int | None:
         return None
 
 
+def dataset_of(source: Any) -> Any:
+    """A DataLoader's dataset. Any other source is its own."""
+    return source.dataset if isinstance(source, DataLoader) else source
+
+
 def samplers_of(source: Any) -> list[Any]:
     batch_sampler = getattr(source, "batch_sampler", None)
     found = [getattr(source, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
@@ -47,11 +52,10 @@ def own_share(source: Any) -> tuple[int, int] | None:
     """The rank and the world size by which the source is seen to shard itself."""
     if isinstance(engine := loader_engine(source), PlannedEngine):
         return engine.find_ranks()[:2] if engine.shard else None
-    dataset = source.dataset if isinstance(source, DataLoader) else source
     # Those of torch's DistributedSampler, of accelerate's samplers, and of Hugging Face's `split_dataset_by_node`.
     suspects = [(sampler, "rank", "num_replicas") for sampler in samplers_of(source)]
     suspects += [(sampler, "process_index", "num_processes") for sampler in samplers_of(source)]
-    suspects += [(getattr(dataset, "_distributed", None), "rank", "world_size")]
+    suspects += [(getattr(dataset_of(source), "_distributed", None), "rank", "world_size")]
     shares = ((getattr(owner, rank, None), getattr(owner, size, None)) for owner, rank, size in suspects)
     return next(((rank, size) for rank, size in shares if isinstance(rank, int) and isinstance(size, int)), None)
 
