@@ -4,18 +4,13 @@ import pytest
 
 from tests.cuda.scripts import ddp_fit
 from tests.drycuda import processes
-from tests.helpers import by_rank
 
 both_fits = pytest.mark.parametrize("fit", ["plain", "prefetched"])
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("ranks")
-    processes.run(ddp_fit.__file__, directory, processes=ddp_fit.RANKS)
-    reports = by_rank(directory)
-    assert len(reports) == ddp_fit.RANKS
-    return reports
+    return processes.reports_of(ddp_fit, tmp_path_factory.mktemp("ranks"))
 
 
 def rows_of_each_step(ranks, fit):

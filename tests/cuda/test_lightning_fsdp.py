@@ -5,7 +5,6 @@ import torch
 
 from tests.cuda.scripts import sharded_fit
 from tests.drycuda import processes
-from tests.helpers import by_rank
 
 FULL, HALF = ([f"cuda torch.{dtype}", "cpu", 1001, f"torch.{dtype}"] for dtype in ("float32", "bfloat16"))
 # What the step gets, and what the network inside it gets.
@@ -18,11 +17,7 @@ EXPECTED = dict.fromkeys(sharded_fit.FITS, (HALF, HALF)) | {
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("ranks")
-    processes.run(sharded_fit.__file__, directory, processes=sharded_fit.RANKS)
-    reports = by_rank(directory)
-    assert len(reports) == sharded_fit.RANKS
-    return reports
+    return processes.reports_of(sharded_fit, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("fit", EXPECTED)

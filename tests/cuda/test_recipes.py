@@ -5,7 +5,6 @@ import torch
 
 from tests.cuda.scripts import recipes
 from tests.drycuda import processes
-from tests.helpers import by_rank
 
 each_recipe = pytest.mark.parametrize(
     "recipe", ["accelerate", "The Hugging Face Trainer", "Fabric", "FSDP2 in a plain loop"]
@@ -14,11 +13,7 @@ each_recipe = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("ranks")
-    processes.run(recipes.__file__, directory, processes=recipes.RANKS, HF_HUB_OFFLINE="1")
-    reports = by_rank(directory)
-    assert len(reports) == recipes.RANKS
-    return reports
+    return processes.reports_of(recipes, tmp_path_factory.mktemp("ranks"), HF_HUB_OFFLINE="1")
 
 
 @each_recipe

@@ -6,7 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tests import drycuda
-from tests.helpers import finish, free_port, start
+from tests.helpers import by_rank, finish, free_port, start
 
 _WITH_COMPUTE = (
     "import runpy, sys, tests.drycuda.compute; del sys.argv[0]; runpy.run_path(sys.argv[0], None, '__main__')"
@@ -30,6 +30,14 @@ def run(script, *arguments, processes=1, compute=True, timeout=240, code=0, **en
         finally:
             _end(started)
     return [output.result() for output in outputs]
+
+
+def reports_of(script, directory, **environment):
+    """Run the module `script` on its `RANKS` ranks, and return the report that each wrote to `directory`."""
+    run(script.__file__, directory, processes=script.RANKS, **environment)
+    reports = by_rank(directory)
+    assert len(reports) == script.RANKS
+    return reports
 
 
 def _rank_variables(processes):
