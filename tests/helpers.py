@@ -150,7 +150,7 @@ def start(*arguments, cwd=ROOT, python=sys.executable, **environment):
     return subprocess.Popen(
         [python, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | loopback | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | environment,
+        env=os.environ | loopback | {"PYTHONPATH": _IMPORT_PATH, "OMP_NUM_THREADS": "1"} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -158,6 +158,7 @@ def start(*arguments, cwd=ROOT, python=sys.executable, **environment):
     )
 
 
+_IMPORT_PATH = f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'startup'}"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
