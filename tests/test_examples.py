@@ -28,8 +28,14 @@ def test_the_graph_classifier_learns():
     assert "accuracy: 100%" in run("examples/graph_classifier.py")
 
 
-def test_the_plain_loop_sees_each_example_once():
-    assert sum(map(int, re.findall(r"saw (\d+) examples in epoch 1", torchrun(2, "examples/plain_loop.py")))) == 1001
+def test_the_plain_loop_sees_each_example_once_and_leaves_no_thread_to_abort_its_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "from examples import plain_loop\n"
+        "from tests import gloo_threads\n"
+        "plain_loop.main()\n"
+        "assert gloo_threads.states() == []\n"
+    )
+    assert sum(map(int, re.findall(r"saw (\d+) examples in epoch 1", torchrun(2, script)))) == 1001
 
 
 @pytest.mark.parametrize(
