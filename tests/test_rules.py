@@ -109,3 +109,17 @@ def test_a_mover_is_immutable_and_picklable():
 def test_a_mistyped_wildcard_warns_beside_a_pattern_that_matches():
     with pytest.warns(bm.BatchMoveWarning, match="lenghts"):
         bm.move({"a": t(2), "lengths": t(2)}, "meta", keep=["a", "**.lenghts"])
+
+
+def test_the_work_for_many_rules_grows_with_their_number():
+    class Counted(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(1)
+            return str.__eq__(self, other)
+
+    comparisons = []
+    many = {Counted(f"part{n}"): t(1, 2) for n in range(400)}
+    assert bm.batch_size(many, dims={f"part{n}": 1 for n in range(400)}) == 2
+    assert len(comparisons) < 40 * len(many)

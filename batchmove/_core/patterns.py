@@ -105,7 +105,7 @@ def parse_pad(pad: object) -> tuple[Pattern, ...]:
 class Rule:
     """What the patterns say about one place in a batch. `None` stands for "nothing, here or below"."""
 
-    __slots__ = ("_keys", "_next", "axis", "cursors", "dtype", "is_named", "keep", "matched")
+    __slots__ = ("_for_any_key", "_for_key", "_next", "axis", "cursors", "dtype", "is_named", "keep", "matched")
 
     def __init__(self, cursors: tuple[_Cursor, ...]) -> None:
         self.cursors = cursors
@@ -116,7 +116,15 @@ class Rule:
         self.axis: int | Ragged | None = first["dims"].value if "dims" in first else UNSET
         # {"images": 0} names the list at `images`, and so makes it per sample. {"**": 0} names nothing.
         self.is_named = "dims" in first and first["dims"].steps[-1:] != ("**",)
-        self._keys = {key for p, used in cursors if used < len(p.steps) for key in _spellings(p.steps[used])}
+        # Positions in `cursors`, so that a step looks only at the patterns that it can advance.
+        self._for_any_key: list[int] = []
+        self._for_key: dict[Hashable, list[int]] = {}
+        for position, (pattern, used) in enumerate(cursors):
+            if pattern.steps[used : used + 1] in ((), ("*",), ("**",)):
+                self._for_any_key.append(position)
+            else:
+                for key in _spellings(pattern.steps[used]):
+                    self._for_key.setdefault(key, []).append(position)
         self._next: dict[Hashable, Rule | None] = {}
 
     @property
@@ -131,7 +139,7 @@ class Rule:
         return any(set(pattern.steps[used:]) - {"**"} for pattern, used in self.cursors)
 
     def step(self, key: Hashable) -> "Rule | None":
-        if key not in self._keys:
+        if key not in self._for_key:
             if type(key) is Argument:
                 return self
             if isinstance(key, enum.Enum):
@@ -144,14 +152,13 @@ class Rule:
             return rule
 
     def _advance(self, key: Hashable) -> Iterable[_Cursor]:
-        for pattern, used in self.cursors:
+        for position in sorted(self._for_any_key + self._for_key.get(key, [])):
+            pattern, used = self.cursors[position]
             if used == len(pattern.steps):
                 if pattern.option in ("dtype", "pad"):  # it holds for everything below its match
                     yield pattern, used
-            elif pattern.steps[used] == "**":
-                yield pattern, used
-            elif pattern.steps[used] == "*" or key in _spellings(pattern.steps[used]):
-                yield pattern, used + 1
+            else:
+                yield pattern, used if pattern.steps[used] == "**" else used + 1
 
 
 def _spellings(step: Hashable) -> tuple[Hashable, ...]:
