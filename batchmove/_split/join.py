@@ -14,7 +14,8 @@ from batchmove._core.errors import BatchMoveError, Refusal, ShardError
 from batchmove._core.handler import Along
 from batchmove._core.paths import Path, reraise, shorten, show, type_name
 from batchmove._core.patterns import Rule
-from batchmove._split import padding, ragged, refusals
+from batchmove._handlers.user import UserHandler
+from batchmove._split import carried, padding, ragged, refusals
 from batchmove._split.samples import SampleFinder
 from batchmove._split.scan import ITEMS
 from batchmove._split.split import point_back
@@ -103,7 +104,7 @@ class Join:
         return first.handler.concat(pad(values, first.along.axis), first.along)
 
     def _rebuild(self, parts: list[Container], path: Path) -> Any:
-        first, handler = parts[0], parts[0].handler
+        first = parts[0]
         for part in parts:
             if odd := part.children.keys() ^ first.children.keys():
                 raise Refusal(f"only some shards have {shorten(min(map(repr, odd)))}. Give each the same keys.")
@@ -113,8 +114,14 @@ class Join:
                 values, found = [p.children[name] for p in parts], [p.parts.get(name) for p in parts]
                 children[name] = self._join(values, found, path if name is ITEMS else (*path, name), first)
         self._at = path
-        if all(children[name] is child for name, child in first.children.items()):
-            return first.obj
+        is_unchanged = all(children[name] is child for name, child in first.children.items())
+        joined = first.obj if is_unchanged else self._remade(parts, children)
+        if isinstance(first.handler, UserHandler):
+            self.finder.warn(carried.lost_state(parts, joined, self.finder.routes))
+        return joined
+
+    def _remade(self, parts: list[Container], children: dict[Any, Any]) -> Any:
+        first, handler = parts[0], parts[0].handler
         joined = handler.rebuild(first.obj, children)
         if (name := handler.traits.size_attribute) is not None:
             object_state.assign(joined, {name: sum(getattr(part.obj, name, 0) for part in parts)})

@@ -109,3 +109,22 @@ def test_a_number_that_gives_the_batch_size_is_not_left_stale_in_silence():
     with pytest.warns(bm.BatchMoveWarning, match="'nsentences' seems to be the number of samples"):
         bm.split({"x": t(4), "nsentences": 4}, 2)
     assert bm.split({"x": t(4), "batch_size": 4}, 2, dims={"batch_size": None})[1]["batch_size"] == 4
+
+
+class OnlyX(bm.Handler):
+    def flatten(self, obj):
+        return {"x": obj.x}
+
+    def rebuild(self, obj, children):
+        return Plain(**vars(obj) | children)
+
+
+@pytest.mark.parametrize("handler", [bm.Fields("x"), OnlyX()])
+@pytest.mark.parametrize("join", [bm.concat, lambda shards, **options: bm.gather(shards, "cpu", **options)])
+@pytest.mark.parametrize("later", [{"rest": ["b"]}, {"rest": t(1)}, {}, {"rest": ["a"], "more": 1}], ids=str)
+def test_what_a_handler_does_not_name_is_not_dropped_in_silence(handler, join, later):
+    registry = bm.Registry()
+    registry.register(Plain, handler)
+    assert join([Plain(x=t(1), rest=["a"]), Plain(x=t(1), rest=["a"])], registry=registry).rest == ["a"]
+    with pytest.warns(bm.BatchMoveWarning, match="differ in '(rest|more)'.*does not name it"):
+        join([Plain(x=t(1), rest=["a"]), Plain(x=t(1), **later)], registry=registry)
