@@ -9,7 +9,7 @@ import torch
 
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, ExtendedHandler, Samples
-from batchmove._handlers import nested_tensors, tensor_subclasses
+from batchmove._handlers import nested_tensors, sparse_tensors, tensor_subclasses
 
 
 class TensorRows(ExtendedHandler):
@@ -30,8 +30,7 @@ class TensorRows(ExtendedHandler):
         if obj.is_nested:
             return nested_tensors.take_each(obj, bounds, along)
         if obj.layout is not torch.strided:
-            coo = obj.to_sparse_coo()
-            return [relayout(coo.index_select(axis, torch.arange(a, b, device=obj.device)), obj) for a, b in spans]
+            return sparse_tensors.take_each(obj, bounds, axis)
         if tensor_subclasses.has_state(obj):
             return [tensor_subclasses.take(obj, a, b, axis) for a, b in spans]
         if bounds[0] == 0 and bounds[-1] == obj.size(axis):
@@ -47,7 +46,7 @@ class TensorRows(ExtendedHandler):
             joined = (np.ma if isinstance(first, np.ma.MaskedArray) else np).concatenate(shards, axis)
             return joined if type(joined) is type(first) else joined.view(type(first))
         if first.layout is not torch.strided:
-            return relayout(torch.cat([shard.to_sparse_coo() for shard in shards], axis), first)
+            return sparse_tensors.concat(shards, axis)
         if tensor_subclasses.has_state(first):
             return tensor_subclasses.concat(shards, axis)
         return torch.cat(list(shards), axis)
@@ -68,13 +67,3 @@ def _checked_axis(shards: Sequence[Any], axis: int) -> int:
             "axis, name it in dims (output_dims in DataParallel)."
         )
     return axis
-
-
-def relayout(coo: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A sparse COO tensor in the layout of `like`."""
-    if like.layout is torch.sparse_coo:
-        return coo.coalesce() if like.is_coalesced() else coo
-    blocks = like.values().shape[1:3] if like.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
-    if blocks is not None and any(size % block for size, block in zip(coo.shape, blocks, strict=False)):
-        raise Refusal(f"that would cut through its blocks of {tuple(blocks)}. Use the COO or CSR layout.")
-    return coo.to_sparse(layout=like.layout, blocksize=blocks)

@@ -126,6 +126,23 @@ def test_rows_of_every_layout(rows):
     assert_same(bm.concat(shards).x, rows)
 
 
+@pytest.mark.parametrize(
+    ("layout", "blocks"),
+    [(torch.sparse_csr, None), (torch.sparse_csc, None), (torch.sparse_bsr, (2, 2)), (torch.sparse_bsc, (2, 1))],
+)
+def test_a_stack_of_compressed_matrices_is_cut_between_them(layout, blocks):
+    def sparse(dense):
+        return dense.to_sparse(layout=layout, blocksize=blocks)
+
+    dense = torch.stack([(torch.eye(4) * (n + 1)).roll(2 * n, 0) for n in range(5)])
+    assert_same(bm.split(sparse(dense), 2), [sparse(dense[:3]), sparse(dense[3:])])
+    assert_same(bm.concat(bm.split(sparse(dense), [1, 0, 4])), sparse(dense))
+    with pytest.raises(bm.BatchMoveError, match="inside its matrices"):
+        bm.split(sparse(dense), 2, dims={"": 1})
+    with pytest.raises(bm.BatchMoveError, match="number of values"):
+        bm.concat([sparse(dense), sparse(dense + 1)])
+
+
 def test_a_packed_sequence_is_cut_by_sequence():
     packed = rnn.pack_sequence([t(1), t(3), t(2)], enforce_sorted=False)
     assert_same(rnn.unpack_sequence(bm.split(packed, 2)[0]), [t(1), t(3)])

@@ -12,7 +12,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import Bounds
 from batchmove._core.patterns import Rule
-from batchmove._handlers.tensors import relayout
+from batchmove._handlers.sparse_tensors import relayout
 from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse
 from batchmove._integrations.pyg.stores import items_of, record_of, stores_of
 

@@ -10,7 +10,8 @@ from batchmove._core.equality import all_equal
 from batchmove._core.errors import Refusal, warn
 from batchmove._core.handler import Along
 from batchmove._core.patterns import Rule
-from batchmove._handlers.tensors import TENSOR_ROWS, relayout
+from batchmove._handlers.sparse_tensors import relayout
+from batchmove._handlers.tensors import TENSOR_ROWS
 from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, nodes_of, recorded_names, rewrap
 from batchmove._integrations.pyg.shares import Division, Share, dense
 from batchmove._integrations.pyg.stores import items_of, stores_of
