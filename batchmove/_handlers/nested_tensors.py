@@ -15,6 +15,8 @@ from batchmove._core.handler import Along, Bounds
 
 def take_each(tensor: Any, bounds: Bounds, along: Along) -> list[torch.Tensor]:
     _check_axis(along)
+    if (axis := _jagged_axis(tensor)) > 1:
+        return [piece.transpose(1, axis) for piece in take_each(tensor.transpose(1, axis), bounds, along)]
     spans = list(itertools.pairwise(bounds))
     if not _is_packed(tensor):
         rows = list(tensor.unbind())
@@ -32,6 +34,8 @@ def take_each(tensor: Any, bounds: Bounds, along: Along) -> list[torch.Tensor]:
 
 def concat(shards: Sequence[Any], along: Along) -> torch.Tensor:
     _check_axis(along)
+    if (axis := _jagged_axis(shards[0])) > 1:
+        return concat([shard.transpose(1, axis) for shard in shards], along).transpose(1, axis)
     if not all(map(_is_packed, shards)):
         rows = [row for shard in shards for row in shard.unbind()]
         return torch.nested.as_nested_tensor(rows, layout=shards[0].layout)
@@ -48,9 +52,15 @@ def _jagged(values: torch.Tensor, offsets: torch.Tensor, starts: list[int]) -> t
     return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
 
 
+def _jagged_axis(tensor: Any) -> int:
+    """It is 2 after the transposition that attention makes, to `(batch, heads, tokens, width)`."""
+    sizes = tensor.shape if tensor.layout is torch.jagged else ()
+    return next((axis for axis, size in enumerate(sizes) if not isinstance(size, int)), 1)
+
+
 def _is_packed(tensor: Any) -> bool:
-    """Whether it is jagged on its second axis, with no gaps between its samples."""
-    return tensor.layout is torch.jagged and tensor.lengths() is None and not isinstance(tensor.size(1), int)
+    """Whether it is jagged, with no gaps between its samples."""
+    return tensor.layout is torch.jagged and tensor.lengths() is None
 
 
 def _check_axis(along: Along) -> None:

@@ -114,16 +114,18 @@ def test_kept_parts_are_still_split():
         t(5, 2).to_sparse(),
         t(5, 2).to_sparse_csr(),
         torch.nested.nested_tensor([t(n) for n in range(1, 6)], layout=torch.jagged),
+        torch.nested.nested_tensor([t(n, 2, 3) for n in range(1, 6)], layout=torch.jagged).transpose(1, 2),
         np.arange(10).reshape(5, 2),
         rnn.pack_sequence([t(n) for n in (5, 4, 4, 2, 1)]),
         rnn.pack_sequence([t(n, 2) for n in (1, 4, 2, 4, 3)], enforce_sorted=False),
     ],
-    ids=["coo", "csr", "nested", "array", "packed", "packed unsorted"],
+    ids=["coo", "csr", "nested", "nested by head", "array", "packed", "packed unsorted"],
 )
 def test_rows_of_every_layout(rows):
     shards = bm.split(Frozen(rows, t(5)), 2)
     assert [bm.batch_size(shard.x) for shard in shards] == [3, 2]
     assert_same(bm.concat(shards).x, rows)
+    assert_same(bm.concat(bm.split(rows, 5)), rows)
 
 
 @pytest.mark.parametrize(
