@@ -111,13 +111,22 @@ class _Remake:
         if isinstance(first, Distribution):
             return self.distribution(values, axis)
         if isinstance(first, list):
-            return [self._value(list(column), axis) for column in zip(*values, strict=True)]
+            return self._chain(list(zip(*values, strict=True)), axis)
         if isinstance(first, Transform):
             fresh = [_torch_compat.without_cache(transform) for transform in values]
             return self._object(fresh, lambda name, value: axis)
         if type(first) in (int, float) and not all_equal(values):
             raise Refusal(f"the shards differ in a setting, which is {first} in the first. Give each the same one.")
         return first
+
+    def _chain(self, columns: list[tuple[Any, ...]], axis: int) -> list[Any]:
+        """Transforms, from the last one back. One that reshapes a draw has the samples on another axis before it."""
+        chain = []
+        for column in reversed(columns):
+            if isinstance(column[0], Transform):
+                axis += column[0].codomain.event_dim - column[0].domain.event_dim
+            chain.append(self._value(list(column), axis))
+        return chain[::-1]
 
 
 def _axis_of(owner: Distribution, name: str, value: Any, axis: int) -> int | None:

@@ -65,3 +65,15 @@ def test_one_with_no_batch_shape_is_shared():
 def test_shards_with_other_settings_are_refused():
     with pytest.raises(bm.BatchMoveError, match="differ in a setting"):
         bm.concat([d.Multinomial(count, logits=SHARED) for count in (5, 6)])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_transform_before_a_reshape_is_cut_by_sample(size):
+    def make(shift):
+        steps = [torch.distributions.AffineTransform(shift, 2.0), torch.distributions.ReshapeTransform((4,), (2, 2))]
+        return torch.distributions.TransformedDistribution(torch.distributions.Normal(shift * 0, 1.0), steps)
+
+    shift, draw = torch.rand(size, 4), torch.ones(2, 2)
+    shards = bm.split(make(shift), [1, size - 1])
+    assert torch.equal(shards[1].log_prob(draw), make(shift[1:]).log_prob(draw))
+    assert torch.equal(bm.concat([make(shift[:1]), make(shift[1:])]).log_prob(draw), make(shift).log_prob(draw))
