@@ -175,15 +175,15 @@ def _column_length(part: Part) -> int | None:
         return part.length
     if not isinstance(part, List):
         return None
-    is_column = part.rows == MIXED or (part.rows is None and len(set(map(_value_kind, part.items))) <= 1)
+    is_column = part.rows == MIXED or (part.rows is None and len(set(map(value_kind, part.items))) <= 1)
     return len(part.items) if is_column else None
 
 
 def _column_kind(column: Part) -> object:
-    return _value_kind(column.items[0]) if isinstance(column, List) else type(column.obj)
+    return value_kind(column.items[0]) if isinstance(column, List) else type(column.obj)
 
 
-def _value_kind(value: Any) -> type:
+def value_kind(value: Any) -> type:
     return float if isinstance(value, numbers.Real) else type(value)
 
 

@@ -1,19 +1,30 @@
 """`ListMemory`: how the lists of earlier batches were read, so that a short last batch is read as the full ones."""
 
+import itertools
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from batchmove._split.list_facts import is_alike, is_strings
+from batchmove._split.list_facts import FEW, is_alike, value_kind
 from batchmove._split.lists import IN_DOUBT, KNOWN, ONLY_ONE_FITS, Reading
-from batchmove._split.tree import Container, List, Tree
+from batchmove._split.tree import Container, List, Part, Tree
 
 _MOST = 4096
+
+Shape = tuple[int | None, ...]
+"""`None` is an axis whose size varies."""
 
 
 class _Lesson(NamedTuple):
     per_sample: bool
     length: int | None
     """The length of the list, if the lesson holds only for that. Five class names say nothing of a list of eight."""
+    shape: Shape
+    """What the samples had in common. Spectrograms of `(80, None)` say nothing of a pair of `(32, 10)`."""
+
+    def holds_for(self, part: List, shape: Shape) -> bool:
+        if self.length not in (None, len(part.items)) or _common([self.shape, shape]) != self.shape:
+            return False
+        return not self.per_sample or part.rows is None or is_alike(part)
 
 
 class ListMemory:
@@ -26,12 +37,14 @@ class ListMemory:
     def recall(self, tree: Tree) -> dict[List, bool]:
         outline, known = _outline(tree), {}
         for part in tree.lists if self._lessons else ():
-            lesson = self._lessons.get((outline, _signature(part)))
-            if lesson is None or lesson.length not in (None, len(part.items)):
-                continue
-            if not lesson.per_sample or part.rows is None or is_alike(part):
-                known[part] = lesson.per_sample
+            answers = {self._answer((outline, mark), part, shape) for mark, shape in _marks(part, FEW).items()}
+            if answers in ({True}, {False}):
+                known[part] = True in answers
         return known
+
+    def _answer(self, key: Hashable, part: List, shape: Shape) -> bool | None:
+        lesson = self._lessons.get(key)
+        return lesson.per_sample if lesson is not None and lesson.holds_for(part, shape) else None
 
     def learn(self, tree: Tree, reading: Reading) -> None:
         if any(verdict.reason == IN_DOUBT for verdict in reading.verdicts.values()):
@@ -44,26 +57,63 @@ class ListMemory:
             if verdict.reason == KNOWN or could_be_either or not part.items:
                 continue
             is_certain = verdict.reason == ONLY_ONE_FITS and reading.is_confirmed and bool(part.parts)
+            length = None if verdict.per_sample or (is_certain and not _is_bare(part)) else len(part.items)
             self.knows_a_batch_of_samples |= verdict.per_sample and part is tree.top
-            length = None if verdict.per_sample or is_certain else len(part.items)
-            self._lessons[outline, _signature(part)] = _Lesson(verdict.per_sample, length)
+            for mark, shape in _marks(part, len(part.items)).items():
+                self._keep((outline, mark), _Lesson(verdict.per_sample, length, shape))
+
+    def _keep(self, key: Hashable, lesson: _Lesson) -> None:
+        earlier = self._lessons.get(key)
+        if not lesson.per_sample:
+            lesson = lesson._replace(shape=())  # fields have the batch's size, and its padding
+        elif earlier is not None and earlier.per_sample:
+            lesson = lesson._replace(shape=_common([earlier.shape, lesson.shape]))
+        self._lessons[key] = lesson
 
 
 def _outline(tree: Tree) -> Hashable:
     """What batches of one structure have in common at the top, whatever their size."""
     top = tree.top
-    has_keys = isinstance(top, Container) and not isinstance(top, List)
-    return _name(tree.batch if top is None else top.obj), frozenset(top.children) if isinstance(
-        top, Container
-    ) and has_keys else None
+    keys = frozenset(top.children) if type(top) is Container else None
+    return _name(tree.batch if top is None else top.obj), keys
 
 
-def _signature(part: List) -> Hashable:
-    first = next(iter(part.parts.values()), None)
-    if first is None or part.rows is None:
-        holds_strings = not part.path and is_strings(part)
-        return part.path, _name(part.obj), holds_strings
-    return part.path, _name(part.obj), _name(first.obj), first.shape and len(first.shape)
+def _is_bare(part: List) -> bool:
+    """Whether no name leads to it, so that unrelated batches have a list at the same path."""
+    return not any(isinstance(step, str) for step in part.path)
+
+
+def _marks(part: List, count: int) -> dict[Hashable, Shape]:
+    """What the list is known by. A bare one is known by the kinds of its first `count` items, each with a shape."""
+    place = part.path, _name(part.obj)
+    if not _is_bare(part):
+        first = None if part.rows is None else next(iter(part.parts.values()), None)
+        return {(place, first and (_name(first.obj), len(first.shape or ()))): ()}
+    shapes: dict[Hashable, list[Shape]] = {}
+    for key, item in itertools.islice(part.children.items(), count):
+        inner = part.parts.get(key)
+        if item is not None and not (isinstance(inner, List) and not inner.items):
+            shapes.setdefault((place, _kind(item, inner)), []).append(_shape(inner))
+    return {mark: _common(found) for mark, found in shapes.items()}
+
+
+def _kind(item: Any, part: Part | None, depth: int = 2) -> Hashable:
+    if part is None:
+        return value_kind(item).__qualname__
+    if not isinstance(part, Container) or not depth:
+        return _name(item), part.shape and (len(part.shape), item.dtype)
+    if isinstance(part, List):
+        first = itertools.islice(part.children.items(), FEW)
+        return _name(item), frozenset(_kind(child, part.parts.get(key), depth - 1) for key, child in first)
+    return _name(item), frozenset((key, _kind(inner.obj, inner, depth - 1)) for key, inner in part.parts.items())
+
+
+def _shape(part: Part | None) -> Shape:
+    return (len(part.items),) if isinstance(part, List) else (part and part.shape) or ()
+
+
+def _common(shapes: list[Shape]) -> Shape:
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False))
 
 
 def _name(obj: object) -> str:

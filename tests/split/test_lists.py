@@ -193,3 +193,31 @@ def test_samples_that_lead_through_their_corpus_are_cut():
 def test_sentences_whose_tokens_have_vectors_of_one_width_are_samples():
     batch = [Plain(tokens=[Plain(form=word, vector=t(6)) for word in text.split()]) for text in ("a b", "c d", "e f")]
     assert bm.split(batch, 3) == [[sentence] for sentence in batch]
+
+
+UNRELATED = {
+    "another width": ([t(n, 80) for n in (5, 7, 9)], [t(32, 10), t(32, 4)], 32),
+    "other channels": ([t(8, 20 + n) for n in SIXTEEN], [t(32, 10), t(32, 10)], 32),
+    "another dtype": ([t(n).long() for n in (5, 7, 9)], [t(32), t(32)], 32),
+    "other records": ([{"x": t(n)} for n in (5, 7, 9)], [{"ids": t(32, 4)}, {"ids": t(32, 6)}], 32),
+    "samples, then batches": ([(t(3, 4), n) for n in SIXTEEN], [(t(32, 4), t(32)), (t(32, 4), t(32))], 32),
+    "texts": ([(f"q{n}", f"a{n}") for n in SIXTEEN], [tuple("abcdefgh"), tuple("ijklmnop")], 8),
+    "words": ([["a"] * (n + 1) for n in SIXTEEN], [list("abcdefgh"), list(range(8))], 8),
+    "fields, then samples": ([t(32, 10), t(32)], [t(8, 20 + n) for n in SIXTEEN], 16),
+    "batches, then samples": ([(t(32, 4), t(32))] * 3, [(t(3, 4), n) for n in range(3)], 3),
+}
+
+
+@pytest.mark.parametrize("name", UNRELATED)
+def test_a_mover_does_not_read_a_bare_list_as_it_read_an_unrelated_one(name):
+    (earlier, batch, size), mover = UNRELATED[name], bm.Mover()
+    mover.split(earlier, 2)
+    assert mover.batch_size(batch) == size
+    assert_same(mover.split(batch, 2), bm.split(batch, 2))
+
+
+def test_an_axis_that_varies_only_between_batches_is_still_remembered():
+    mover = bm.Mover()
+    for width in (4, 6):
+        mover.batch_size([t(n, width) for n in (5, 7, 9)])
+    assert mover.batch_size([t(5, 8)]) == 1
