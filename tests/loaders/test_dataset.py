@@ -93,6 +93,37 @@ def test_padding_is_under_a_tenth_and_the_batches_change_each_epoch(options, wor
     assert len(set(map(frozenset, batches)) & set(map(frozenset, later))) < len(later) / 2
 
 
+def padding(batches, lengths):
+    return 1 - lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches)
+
+
+def everyones_batches(lengths, world_size, epoch, **options):
+    loaders = [
+        bm.DatasetLoader(range(len(lengths)), lengths=lengths, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for loader in loaders:
+        loader.set_epoch(epoch)
+    return flat(loader.rows() for loader in loaders)
+
+
+@pytest.mark.parametrize(("count", "spread", "world_size"), [(2000, 1.5, 64), (5003, 2, 8)])
+def test_the_room_in_an_epochs_steps_goes_to_the_longest_rows(count, spread, world_size):
+    lengths = skewed(count, spread)
+    first, second = (everyones_batches(lengths, world_size, epoch, batch_size=16, shuffle=True) for epoch in (0, 1))
+    assert len(first) == math.ceil(count / 16 / world_size) * world_size
+    assert max(padding(first, lengths), padding(second, lengths)) < 0.1
+    assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < len(first) / 2
+
+
+@pytest.mark.parametrize("count", range(280, 400, 8))
+def test_shuffling_does_not_take_the_padding_over_a_tenth(count):
+    lengths = np.random.default_rng(count).integers(1000, 50_000, count)
+    longest_first = np.argsort(-lengths)
+    floor = padding(np.split(longest_first, range(32, count, 32)), lengths)
+    assert floor > 0.099 or padding(everyones_batches(lengths, 1, 0, batch_size=32, shuffle=True), lengths) < 0.1
+
+
 def test_a_budget_is_filled():
     lengths = np.minimum(skewed(20_000, 0.5), 500)
     assert len(bm.DatasetLoader(range(20_000), max_tokens=2048, lengths=lengths)) < 1.1 * lengths.sum() / 2048

@@ -1,22 +1,20 @@
 """Which rows of a map-style dataset form each batch of an epoch."""
 
-import bisect
 import functools
 import itertools
-import math
 
 import numpy as np
 
 from batchmove._core.errors import warn
 from batchmove._loaders import plan
+from batchmove._loaders.dataset import bucketing
+from batchmove._loaders.dataset.bucketing import MOST_PADDING, Buckets, Cuts, Limits
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.row_epochs import RowEpochs, list_rows
 
 # These are part of the stored state's format, since they decide the order.
-_BUCKET = 1.03
+_MIXING, _LESS_MIXING = 1.03, (1.01, 1.001)
 """A shuffled epoch mixes the rows whose lengths are within this factor, which costs at most 3% of padding."""
-_MOST_PADDING = 0.1
-_MOST_PADDING_IN_A_SHORTENED_BATCH = 0.06
 _FEW_BATCHES = 10
 """With fewer, more steps would cost more than the padding that they save."""
 
@@ -24,7 +22,7 @@ _FEW_BATCHES = 10
 class DatasetEpochs(RowEpochs):
     """With lengths, the rows are sorted with the longest first and then cut, and it is the batches that are shuffled.
 
-    The cuts depend on the lengths alone, so every epoch has the same number of batches.
+    The cuts depend on the lengths and the world size alone, so every epoch has the same number of batches.
     """
 
     def __init__(
@@ -39,50 +37,31 @@ class DatasetEpochs(RowEpochs):
     ) -> None:
         super().__init__(shuffles=shuffle, drop_last=drop_last, has_budget=max_tokens is not None)
         self.size, self._row_lengths = size, lengths
-        self._most_rows, self._max_tokens = batch_size or max(1, size), max_tokens
+        self._limits = Limits(batch_size or max(1, size), max_tokens)
+        self._layouts: dict[int, tuple[Buckets, Cuts]] = {}
 
     @property
     def _lengths(self) -> Rows | None:
         return self._row_lengths
 
     @functools.cached_property
-    def _buckets(self) -> tuple[Rows, Rows]:
-        """Each row's bucket, where 0 holds the longest rows; and the longest length in each bucket."""
+    def _buckets(self) -> Buckets:
         assert self._row_lengths is not None
-        distinct, index = np.unique(-self._row_lengths, return_inverse=True)
-        distinct = -distinct
-        grades = np.floor(np.log(distinct + 0.5) / math.log(_BUCKET)) if self._shuffles else distinct
-        _, firsts, bucket_of = np.unique(-grades, return_index=True, return_inverse=True)
-        # NumPy sorts 16-bit keys in linear time.
-        return bucket_of.astype(np.min_scalar_type(len(firsts)))[index], distinct[firsts]
+        return Buckets(self._row_lengths, _MIXING if self._shuffles else None)
 
     @functools.cached_property
-    def _cuts(self) -> list[int]:
-        """Where the sorted rows are cut to fit `max_tokens`."""
-        assert self._row_lengths is not None and self._max_tokens is not None
-        buckets, longest = self._buckets
-        widths = np.repeat(longest, np.bincount(buckets))
-        self._warn_of_long_rows(self._row_lengths, self._max_tokens)
-        cuts = self._cut(widths, self._max_tokens, None)
-        padded = np.diff(cuts) @ widths[cuts[:-1]]
-        if len(cuts) > _FEW_BATCHES and self._row_lengths.sum() <= (1 - _MOST_PADDING) * padded:
-            return self._cut(widths, self._max_tokens, np.concatenate([[0], np.cumsum(widths)]))
-        return cuts
+    def _cuts(self) -> Cuts:
+        """Those that decide the number of steps. Only under a token budget is a step added to save padding."""
+        cuts = bucketing.full(widths := self._buckets.widths(), self._limits)
+        if not self._has_budget:
+            return cuts
+        self._warn_of_long_rows()
+        is_wasteful = len(cuts) > _FEW_BATCHES and self._buckets.padding(cuts) >= MOST_PADDING
+        return bucketing.shortened(widths, self._limits) if is_wasteful else cuts
 
-    def _cut(self, widths: Rows, max_tokens: int, tokens_before: Rows | None) -> list[int]:
-        """Fill each batch. With `tokens_before` (each row), stop short where the next rows are much shorter."""
-        cuts = [0]
-        while (start := cuts[-1]) < self.size:
-            width = int(widths[start])
-            rows = max(1, min(max_tokens // max(1, width), self._most_rows, self.size - start))
-            if tokens_before is not None:
-                too_padded = functools.partial(_is_too_padded, tokens_before[start:], width)
-                rows = bisect.bisect_left(range(1, rows + 1), True, key=too_padded)
-            cuts.append(start + rows)
-        return cuts
-
-    @staticmethod
-    def _warn_of_long_rows(lengths: Rows, max_tokens: int) -> None:
+    def _warn_of_long_rows(self) -> None:
+        lengths, max_tokens = self._row_lengths, self._limits.tokens
+        assert lengths is not None and max_tokens is not None
         if len(rows := np.flatnonzero(lengths > max_tokens)):
             warn(
                 f"max_tokens is {max_tokens}, but the length is up to {lengths.max()} in the dataset's "
@@ -90,24 +69,40 @@ class DatasetEpochs(RowEpochs):
                 "Truncate or remove them, or raise max_tokens."
             )
 
+    def _layout(self, count: int) -> tuple[Buckets, Cuts]:
+        """Rows are mixed less than usual only if that brings the padding within bounds."""
+        assert self._row_lengths is not None
+        usual = self._cuts_into(count, self._buckets)
+        if self._shuffles and 0 <= self._buckets.padding(usual) - MOST_PADDING < _MIXING - 1:
+            for buckets in (Buckets(self._row_lengths, factor) for factor in _LESS_MIXING):
+                if buckets.padding(cuts := self._cuts_into(count, buckets)) < MOST_PADDING:
+                    return buckets, cuts
+        return self._buckets, usual
+
+    def _cuts_into(self, count: int, buckets: Buckets) -> Cuts:
+        """The batches are of even size, unless that pads too much."""
+        if self._drop_last:
+            return self._cuts if self._has_budget else [*range(0, self.size, self._limits.rows), self.size]
+        even = bucketing.split_evenly(widths := buckets.widths(), self._cuts, count)
+        if buckets.padding(even) < MOST_PADDING:
+            return even
+        return min(even, bucketing.split_tightly(widths, self._cuts, count, self._limits), key=buckets.padding)
+
     def steps(self, world_size: int) -> int:
-        batches = len(self._cuts) - 1 if self._has_budget else self._steps(self.size, self._most_rows)
+        batches = len(self._cuts) - 1 if self._has_budget else self._steps(self.size, self._limits.rows)
         return self._steps(batches, world_size)
 
     def _epoch(self, seed: int, epoch: int, world_size: int) -> list[Rows]:
-        rng = plan.generator(seed, epoch, 0)
+        rng, count = plan.generator(seed, epoch, 0), self.steps(world_size) * world_size
         rows = rng.permutation(self.size) if self._shuffles else np.arange(self.size)
         if self._drop_last and not self._has_budget:
             # Before sorting, or it would always be the longest rows that are dropped.
-            rows = rows[: self.steps(world_size) * world_size * self._most_rows]
+            rows = rows[: count * self._limits.rows]
         if self._row_lengths is None:
-            return plan.make_batches(rows, self._most_rows, None, None)
-        rows = rows[np.argsort(self._buckets[0][rows], kind="stable")]
-        # The short batch takes the longest rows, whose lengths differ most.
-        cuts = self._cuts if self._has_budget else [0, *reversed(range(len(rows), 0, -self._most_rows))]
-        batches = [rows[start:stop] for start, stop in itertools.pairwise(cuts)]
+            return plan.make_batches(rows, self._limits.rows, None, None)
+        if count not in self._layouts:
+            self._layouts[count] = self._layout(count)
+        buckets, cuts = self._layouts[count]
+        rows = buckets.sort(rows)
+        batches = [rows[start:stop] for start, stop in itertools.pairwise(cuts) if start < len(rows)]
         return [batches[index] for index in rng.permutation(len(batches)).tolist()] if self._shuffles else batches
-
-
-def _is_too_padded(tokens_before: Rows, width: int, rows: int) -> bool:
-    return bool(tokens_before[rows] - tokens_before[0] < (1 - _MOST_PADDING_IN_A_SHORTENED_BATCH) * rows * width)
