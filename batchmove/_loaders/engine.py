@@ -11,8 +11,9 @@ import torch
 from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.operations import operation
 from batchmove._loaders.positions import Cursor, Next, Position
-from batchmove._loaders.ranks import Placement, Ranks, connected
+from batchmove._loaders.ranks import ALONE, Placement, Ranks, connected
 from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Trainer
+from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 END: Any = object()
 """The default for `next(batches, END)`, since a batch may be `None`."""
@@ -71,6 +72,10 @@ class LoaderEngine(abc.ABC):
     @abc.abstractmethod
     def describe(self, cursor: Cursor) -> str:
         """Where the last batch before `cursor` came from."""
+
+    def describe_next(self, cursor: Cursor, ranks: Ranks) -> str | None:
+        """Where the batch after `cursor` comes from, if an error in making it should say so."""
+        return None
 
     @property
     def equal_steps(self) -> bool:
@@ -215,20 +220,19 @@ class Iteration:
         self._engine, self._loader = engine, loader
         self._cursor: Cursor | None = None
         self._batches: Iterator[Any] = iter(())
-        self._has_failed = False
+        self._has_failed, self._ranks = False, ALONE
 
     def __iter__(self) -> Self:
         return self
 
-    @operation("load")
+    @hidden_from_dynamo
     def __next__(self) -> Any:
+        # The usual step calls no other function of ours: with small batches, each would cost 3% of the throughput.
         try:
-            if self._cursor is None:
-                batch = self._begin()
-            else:
-                batch = self._go_on(self._cursor) if self._has_failed else next(self._batches, END)
-        except BaseException:
-            self._has_failed = self._cursor is not None
+            is_usual = not (self._cursor is None or self._has_failed or is_profiling())
+            batch = next(self._batches, END) if is_usual else self._draw()
+        except BaseException as error:
+            self._note_failure(error)
             raise
         cursor = self._cursor
         assert cursor is not None
@@ -238,6 +242,20 @@ class Iteration:
         cursor.step += 1
         cursor.drawn += 1
         return batch
+
+    @operation("load")
+    def _draw(self) -> Any:
+        if self._cursor is None:
+            return self._begin()
+        return self._go_on(self._cursor) if self._has_failed else next(self._batches, END)
+
+    def _note_failure(self, error: BaseException) -> None:
+        if (cursor := self._cursor) is None:
+            return
+        self._has_failed = True
+        is_in_a_batch = isinstance(error, Exception) and cursor.step < (cursor.steps or 0)
+        if is_in_a_batch and (origin := self._engine.describe_next(cursor, self._ranks)):
+            error.add_note(f"batchmove: raised while loading {origin}.")
 
     def _begin(self) -> Any:
         engine = self._engine

@@ -17,7 +17,9 @@ def generator(seed: int, *stream: int) -> np.random.Generator:
 
 
 def _chunks(rows: Rows, size: int) -> list[Rows]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+    whole = len(rows) - len(rows) % size
+    full = list(rows[:whole].reshape(-1, size)) if whole else []  # faster than slicing
+    return [*full, rows[whole:]] if whole < len(rows) else full
 
 
 def make_batches(order: Rows, size: int, pool_keys: Rows | None, rng: np.random.Generator | None) -> list[Rows]:
@@ -46,15 +48,18 @@ def split_largest(batches: Sequence[Rows], count: int) -> list[Rows]:
 
 
 class Deal(NamedTuple):
-    steps: list[list[Rows]]
-    """For each step, the batch of each rank."""
+    batches: list[Rows]
+    """Each rank's batch for the first step, then each rank's for the second, and so on."""
+    world_size: int
     repeats: int
     """How many batches at the very end repeat earlier rows, because there were too few rows to go round."""
 
+    def share(self, rank: int) -> list[Rows]:
+        return self.batches[rank :: self.world_size]
+
     def rest(self, done: int) -> list[Rows]:
         """The batches that are left after `done` steps."""
-        batches = [batch for step in self.steps[done:] for batch in step]
-        return batches[: max(0, len(batches) - self.repeats)]
+        return self.batches[done * self.world_size : len(self.batches) - self.repeats]
 
 
 def deal(
@@ -71,16 +76,16 @@ def deal(
     count = steps * world_size
     batches = split_largest(batches, count)
     if not batches:
-        return Deal([], 0)
+        return Deal([], world_size, 0)
     repeats = count - len(batches)
     if repeats or rng is None or lengths is None or world_size == 1:
         batches += [batches[index % len(batches)] for index in range(repeats)]
-        return Deal([batches[start : start + world_size] for start in range(0, count, world_size)], repeats)
+        return Deal(batches, world_size, repeats)
     starts = np.cumsum([0, *map(len, batches[:-1])])
     longest = np.maximum.reduceat(lengths[np.concatenate(batches)], starts)
     groups = np.argsort(longest, kind="stable").reshape(steps, world_size)
     groups = rng.permuted(groups[np.argsort(groups.min(axis=1))], axis=1)  # steps keep the batches' own order
-    return Deal([[batches[index] for index in group] for group in groups.tolist()], 0)
+    return Deal([batches[index] for index in groups.ravel().tolist()], world_size, 0)
 
 
 def keep_fullest(batches: Sequence[Rows], count: int, lengths: Rows) -> list[Rows]:

@@ -59,16 +59,15 @@ class RowEpochs(abc.ABC):
 
     def steps_in_stretch(self, seed: int, cursor: Cursor) -> int:
         """The steps that the epoch has at the cursor's world size, after its earlier stretches."""
-        return (
-            len(self._deal(seed, cursor, cursor.world_size).steps) if cursor.earlier else self.steps(cursor.world_size)
-        )
+        size = cursor.world_size
+        return len(self._deal(seed, cursor, size).share(0)) if cursor.earlier else self.steps(size)
 
     def share(self, seed: int, cursor: Cursor, rank: int) -> list[Rows]:
         """The rows of each of this rank's steps."""
         key = seed, cursor.epoch, tuple(cursor.earlier), cursor.world_size, rank
         if key != self._last_share[0]:
             deal = self._deal(seed, cursor, cursor.world_size)
-            self._last_share = key, [step[rank] for step in deal.steps], deal.repeats
+            self._last_share = key, deal.share(rank), deal.repeats
         return self._last_share[1]
 
     def open(self, seed: int, cursor: Cursor, ranks: Ranks) -> list[Rows]:

@@ -241,6 +241,14 @@ def test_a_bad_batch_names_its_rows_and_can_be_skipped():
     assert rows(batches) == [[5]]
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}], ids=["alone", "worker"])
+def test_a_stop_iteration_from_the_data_does_not_end_the_epoch(options):
+    loader = bm.DatasetLoader([[1], [], [3]], 1, collate_fn=lambda samples: next(iter(samples[0])), **options)
+    with pytest.raises(bm.BatchMoveError, match="raised StopIteration") as caught:
+        list(loader)
+    assert "row 1" in notes(caught.value)
+
+
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda values: np.array(values, np.float32)])
 def test_lengths_may_be_any_sequence_of_whole_numbers(kind):
     assert rows(bm.DatasetLoader(range(4), 2, lengths=kind([1, 5, 0, 7]))) == [[3, 1], [0, 2]]

@@ -14,8 +14,8 @@ def test_law_every_row_once_and_equal_steps(size, batch_size, world_size, shuffl
     batches = plan.make_batches(plan.generator(seed).permutation(size), batch_size, lengths, rng)
     steps = math.ceil(len(batches) / world_size)
     deal = plan.deal(batches, world_size, steps, lengths, rng)
-    dealt = [batch for step in deal.steps for batch in step]
-    assert [len(step) for step in deal.steps] == [world_size] * steps
+    dealt = deal.batches
+    assert [len(deal.share(rank)) for rank in range(world_size)] == [steps] * world_size
     assert all(1 <= len(batch) <= batch_size for batch in dealt)
     assert deal.repeats == max(0, steps * world_size - size)
     assert sorted(row for batch in deal.rest(0) for row in batch) == list(range(size))
@@ -31,6 +31,6 @@ def test_the_batches_of_a_step_are_of_similar_length():
     lengths = plan.generator(0).integers(1, 1000, 3200)
     rng = plan.generator(1)
     deal = plan.deal(plan.make_batches(rng.permutation(3200), 8, lengths, rng), 4, 100, lengths, rng)
-    longest = np.array([[lengths[batch].max() for batch in step] for step in deal.steps])
+    longest = np.array([lengths[batch].max() for batch in deal.batches]).reshape(-1, 4)
     assert np.ptp(longest, axis=1).mean() < 20
     assert abs(np.corrcoef(longest[:, 0], np.arange(100))[0, 1]) < 0.3  # and the steps are not sorted

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from batchmove._core import object_state
 from batchmove._core.integration import library_of
 from batchmove._loaders.collate import PackedCollate
 from batchmove._pickles import lasting
@@ -25,12 +26,17 @@ def collate_samples(samples: Any) -> Any:
     return default_collate(samples)
 
 
-def _holds_a_graph(sample: Any, depth: int = 2) -> bool:
+def _holds_a_graph(sample: Any) -> bool:
     """As in `graph`, `(graph, label)` or `{"pair": (graph, graph)}`."""
-    if any(library_of(cls) == "torch_geometric" for cls in type(sample).__mro__):
-        return True
-    if not depth or not isinstance(sample, Mapping | list | tuple):
-        return False
-    members = sample.values() if isinstance(sample, Mapping) else sample
-    one_of_each_type = {type(member): member for member in members}
-    return any(_holds_a_graph(member, depth - 1) for member in one_of_each_type.values())
+    kind = _kind(type(sample))
+    if kind is None or kind == "graph":
+        return kind is not None
+    members = sample.values() if kind == "mapping" else sample
+    return any(map(_kind, map(type, members))) and any(map(_holds_a_graph, members))
+
+
+@object_state.per_class
+def _kind(cls: type) -> str | None:
+    if any(library_of(base) == "torch_geometric" for base in cls.__mro__):
+        return "graph"
+    return "mapping" if issubclass(cls, Mapping) else "sequence" if issubclass(cls, list | tuple) else None

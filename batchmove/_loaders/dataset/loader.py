@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from batchmove._core import object_state
-from batchmove._core.errors import UsageError, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
 from batchmove._loaders.base import Loader
 from batchmove._loaders.dataset import lengths as lengths_argument
@@ -20,7 +21,6 @@ from batchmove._loaders.plan import Rows
 from batchmove._loaders.planned import PlannedEngine, seed_fields
 from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Placement, Ranks
-from batchmove._loaders.row_epochs import list_rows
 from batchmove._loaders.sources import length_of
 from batchmove._pickles import public
 
@@ -115,23 +115,33 @@ class _DatasetEngine(PlannedEngine):
         self._dataloader = None
 
     def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        share, step = self.plan().open(self.chosen_seed, cursor, ranks), cursor.step
-        while step < len(share):
-            dataloader = self.dataloader()
-            self._steps.batches, self._workers_serve = share[step:], cursor
-            batches = iter(dataloader)
-            # Persistent workers serve one iteration at a time. If a peek has taken them, we take them back.
-            while step < len(share) and (self._workers_serve is cursor or not dataloader.persistent_workers):
-                yield _next_batch(batches, share[step])
-                step += 1
+        share = self.plan().open(self.chosen_seed, cursor, ranks)
+        read = self._sharing_workers if self.dataloader().persistent_workers else self._start
+        return itertools.chain(read(share, cursor), _refusing_an_early_end(share, cursor))
+
+    def _start(self, share: list[Rows], cursor: Cursor) -> Iterator[Any]:
+        self._steps.batches, self._workers_serve = share[cursor.step :], cursor
+        return iter(self.dataloader() if self._steps.batches else ())
+
+    def _sharing_workers(self, share: list[Rows], cursor: Cursor) -> Iterator[Any]:
+        """Persistent workers serve one iteration at a time. If a peek has taken them, we take them back."""
+        batches = self._start(share, cursor)
+        while cursor.step < len(share):
+            if self._workers_serve is not cursor:
+                batches = self._start(share, cursor)
+            yield next(batches)
+
+    def describe_next(self, cursor: Cursor, ranks: Ranks) -> str:
+        return self.plan().describe(self.chosen_seed, cursor.at(cursor.step + 1), ranks.rank)
 
 
-def _next_batch(batches: Iterator[Any], rows: Rows) -> Any:
-    try:
-        return next(batches)
-    except Exception as error:
-        error.add_note(f"batchmove: raised while loading the dataset's {list_rows(rows.tolist())}.")
-        raise
+def _refusing_an_early_end(share: list[Rows], cursor: Cursor) -> Iterator[Any]:
+    if cursor.step < len(share):
+        raise BatchMoveError(
+            "the dataset or the collate_fn raised StopIteration, which would end the epoch early. Look for a call of "
+            "next() on an iterator that is used up."
+        )
+    yield from ()
 
 
 @public
