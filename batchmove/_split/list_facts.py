@@ -3,13 +3,15 @@
 import collections
 import enum
 import numbers
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from batchmove._core.equality import all_equal
 from batchmove._split.tree import MIXED, Container, List, Part, Rows, Table, descend
 
 FEW = 6
@@ -61,12 +63,16 @@ class Facts:
     @cached_property
     def plain_values(self) -> "PlainValues | None":
         """The bare ids, labels or names in its items, which collating would have made tensors or lists."""
-        values = [dict(_plain_values(part)) for part in self.part.parts.values()]
-        if not all(values) or not values:
-            return None
+        records = [_record_values(part) for part in self.part.parts.values()]
+        values = [_scalars(record) for record in records]
+        has_scalars = bool(values) and all(values)
         differing = [value for found in values for key, value in found.items() if values[0].get(key) != value]
-        if differing:
+        if has_scalars and differing:
             return PlainValues.NAMES if all(type(value) is str for value in differing) else PlainValues.NUMBERS
+        if any(_is_a_detail([one.get(key) for one in records], self.rows) for key in next(iter(records), ())):
+            return PlainValues.NAMES
+        if not has_scalars:
+            return None
         return PlainValues.SAME_TEXT if all(type(v) is str for v in values[0].values()) else PlainValues.SAME_NUMBERS
 
     @cached_property
@@ -84,7 +90,7 @@ class PlainValues(enum.Enum):
     NUMBERS = enum.auto()
     """They differ from item to item, as labels do."""
     NAMES = enum.auto()
-    """Only strings differ. They may be file names, or the names of two cameras."""
+    """Only strings, paths, flags or short lists differ. They may be file names, or the names of two cameras."""
     SAME_NUMBERS = enum.auto()
     SAME_TEXT = enum.auto()
     """Such as `"modality": "text"` in every item."""
@@ -137,7 +143,11 @@ def collated_size(part: List) -> int | None:
 
     From two samples with three tags each it makes `[(a1, b1), (a2, b2), (a3, b3)]`.
     """
-    sizes = {_collated_column(item) for item in part.items} if isinstance(part.obj, list) else set()
+    return _collated_rows(part.items) if isinstance(part.obj, list) else None
+
+
+def _collated_rows(items: Iterable[Any]) -> int | None:
+    sizes = set(map(_collated_column, items))
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -187,17 +197,37 @@ def value_kind(value: Any) -> type:
     return float if isinstance(value, numbers.Real) else type(value)
 
 
-def _plain_values(item: Part) -> Iterator[tuple[Any, Any]]:
-    """The numbers and strings in a record, or in the records in it, such as a sentence's tokens."""
+def _record_values(item: Part) -> dict[Any, Any]:
+    """The values in a record, or in the records in it, such as a sentence's tokens. Each is under its path."""
 
     def enter(inner: Container) -> bool:
-        may_be_per_row = inner is not item and isinstance(inner, List) and len(inner.items) == item.rows
-        return len(inner.path) < len(item.path) + 2 and not may_be_per_row
+        return len(inner.path) < len(item.path) + 2 and not (inner is not item and _may_be_per_row(inner, item))
 
-    for part in descend(item, enter):
-        if isinstance(part, Container) and (part is item or not isinstance(part, List)):
-            for key, value in part.children.items():
-                if isinstance(value, torch.Tensor) and not value.ndim:
-                    yield (part.path[len(item.path) :], key), id(value)
-                elif isinstance(value, numbers.Real | str) and not isinstance(value, bool):
-                    yield (part.path[len(item.path) :], key), value
+    return {
+        (part.path[len(item.path) :], key): value
+        for part in descend(item, enter)
+        if isinstance(part, Container) and (part is item or not isinstance(part, List))
+        for key, value in part.children.items()
+        if key not in part.parts or (isinstance(part.parts[key], List) and part.parts[key].rows is None)
+    }
+
+
+def _may_be_per_row(part: Part, item: Part) -> bool:
+    return isinstance(part, List) and len(part.items) == item.rows
+
+
+def _scalars(values: dict[Any, Any]) -> dict[Any, Any]:
+    """The numbers and strings. A tensor with no axes stands for a number, which need not be on the host."""
+    return {
+        key: id(value) if isinstance(value, torch.Tensor) else value
+        for key, value in values.items()
+        if isinstance(value, numbers.Real | str | torch.Tensor) and not isinstance(value, bool)
+    }
+
+
+def _is_a_detail(column: list[Any], rows: int | None) -> bool:
+    """Whether the records differ in a path, a flag or a list such as a size, which collating would have made rows."""
+    if all(isinstance(value, list | tuple) for value in column):
+        is_per_row = all(rows in (len(value), _collated_rows(value)) for value in column)
+        return not is_per_row and not all_equal(column)
+    return all(isinstance(value, os.PathLike | bytes | bool | enum.Enum) for value in column) and not all_equal(column)

@@ -16,7 +16,7 @@ def single_graphs(facts: Facts) -> bool | None:
 
 def records_with_plain_values(facts: Facts) -> bool | None:
     """`[(image, 3), (image, 7)]`. A few records that agree on many rows may be batches, unless their numbers differ."""
-    if facts.rows is None or (facts.is_top and facts.is_tuple) or facts.plain_values is None:
+    if facts.rows is None or (facts.is_top and facts.is_tuple and facts.is_few) or facts.plain_values is None:
         return None
     if not facts.is_few or facts.plain_values is PlainValues.NUMBERS:
         return PER_SAMPLE

@@ -1,5 +1,7 @@
 """Ways to collate samples into lists. A right shard is what collating its own samples gives."""
 
+import pathlib
+
 import torch
 from torch.utils.data import default_collate
 
@@ -12,6 +14,7 @@ def sample(random, number):
     return {
         "id": number,
         "name": f"s{number}",
+        "path": pathlib.Path(f"{number}.png"),
         "label": random.randint(0, 9),
         "size": (random.randint(5, 99), random.randint(5, 99)),
         "image": rand(3, 8, 8),
@@ -107,6 +110,11 @@ FAMILIES = {
     "pairs of sequences": as_rows("tokens", "reply"),
     "texts with labels": as_rows("name", "label"),
     "records": as_records("image", "label", "name"),
+    "images with paths": as_rows("image", "path"),
+    "images with captions": as_rows("image", "captions"),
+    "records with sizes": as_records("image", "size"),
+    "records with words": as_records("stereo", "words"),
+    "a tuple of records": lambda samples: tuple(as_records("image", "label")(samples)),
     "records of sequences": as_records("tokens", "reply"),
     "only tokens": bare("tokens"),
     "only photos": bare("photo"),
