@@ -48,6 +48,16 @@ class Facts:
         return not self.is_tuple and all(isinstance(item, tuple) for item in self.part.items)
 
     @property
+    def holds_lists_of_photos(self) -> bool:
+        return self.columns is not None and any(map(_holds_photos, self.part.parts.values()))
+
+    @property
+    def holds_lists_of_lists(self) -> bool:
+        return all(
+            isinstance(inner, List) and len(inner.parts) == len(inner.items) for inner in self.part.parts.values()
+        )
+
+    @property
     def holds_two_texts(self) -> bool:
         """`[sources, targets]`, or else two sentences with the same number of words."""
         items = self.part.parts.values()
@@ -185,8 +195,15 @@ def _column_length(part: Part) -> int | None:
         return part.length
     if not isinstance(part, List):
         return None
-    is_column = part.rows == MIXED or (part.rows is None and len(set(map(value_kind, part.items))) <= 1)
-    return len(part.items) if is_column else None
+    if part.rows is None:
+        return len(part.items) if len(set(map(value_kind, part.items))) <= 1 else None
+    return len(part.items) if part.rows == MIXED or len(part.items) > FEW or _holds_photos(part) else None
+
+
+def _holds_photos(part: Part) -> bool:
+    """Whether it has images of three sizes or more, which are seldom the fields of one sample."""
+    shapes = {inner.shape or () for inner in part.parts.values()} if isinstance(part, List) else set()
+    return len(shapes) > 2 and all(len(shape) == 3 for shape in shapes)
 
 
 def _column_kind(column: Part) -> object:

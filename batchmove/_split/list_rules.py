@@ -30,15 +30,15 @@ def longer_side(facts: Facts) -> bool | None:
         return None
     if not facts.is_few:
         return PER_SAMPLE
-    return (
-        STRUCTURE if facts.has_tensors or facts.holds_tuples or facts.holds_two_texts else None
-    )  # numbers may be tokens
+    may_be_tokens = not (facts.has_tensors or facts.holds_tuples or facts.holds_two_texts or facts.holds_lists_of_lists)
+    return None if may_be_tokens else STRUCTURE
 
 
 def lists_of_lists(facts: Facts) -> bool | None:
     """`{"boxes": [[a, b], [c, d]]}`, where either this list or those in it must be per sample."""
     must_be_one = facts.has_tensors and not facts.rows_fit
-    return PER_SAMPLE if must_be_one and (not facts.is_top or facts.holds_tuples or not facts.is_few) else None
+    are_samples = facts.holds_tuples and not facts.holds_lists_of_photos
+    return PER_SAMPLE if must_be_one and (not facts.is_top or are_samples or not facts.is_few) else None
 
 
 def inputs_and_targets(facts: Facts) -> bool | None:
@@ -133,6 +133,8 @@ def _may_be_a_few_samples(facts: Facts, rows: int) -> bool:
     is_ragged = len(facts.shapes) > 2 and all(len(shape) <= 3 for shape in facts.shapes)
     if _may_be_images(facts) or _may_be_records(facts):
         return True
+    if facts.is_top and not facts.is_tuple and 1 < (facts.columns or 0) < facts.length:
+        return True  # `[[source, target], [source, target], [source, target]]`
     if facts.is_top:  # three RGB images have as many items as rows; three fields of three samples have too
         return 0 < rows <= facts.length and ((facts.has_three_axes and rows > 1) or (is_ragged and rows < facts.length))
     is_zipped = facts.is_tuple and facts.length > 2 and not facts.stands_alone

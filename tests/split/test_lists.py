@@ -91,6 +91,7 @@ IN_DOUBT = {
     "two domains or two clips": [{"x": t(16, 4), "name": "a"}, {"x": t(16, 4), "name": "b"}],
     "spectrograms or fields": [t(80, 20 + n) for n in range(8)],
     "the state of an RNN": {"x": t(2, 7), "state": (t(1, 2, 8), t(1, 2, 8))},
+    "three pairs or three columns": [[t(n), t(n + 1)] for n in (2, 4, 6)],
     "time-major": (t(7, 4), t(9, 4)),
 }
 
@@ -112,6 +113,7 @@ def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
     [
         ([{"ids": t(16, 4), "pad_id": 0}, {"ids": t(16, 5), "pad_id": 0}], 16),
         ([{"image": t(3, 8, 8), "task": "masks"} for _ in range(2)], 2),
+        ([tuple(t(channels, 4 + n, 4) for n in range(4)) for channels in (3, 1)], 4),
         ({"levels": [t(16, 3, side, side) for side in (8, 4, 2)]}, 16),
         ({"ids": t(4, 5), "images": [[t(3, 4, 4)], [], [t(3, 4, 4), t(3, 4, 4)], []]}, 4),
     ],
