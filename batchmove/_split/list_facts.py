@@ -68,7 +68,7 @@ class Facts:
     @property
     def holds_graphs(self) -> bool:
         parts = self.part.parts.values()
-        return len(parts) == self.length > 0 and all(part.handler.is_one_sample(part.obj) for part in parts)
+        return len(parts) == self.length > 0 and all(_is_or_has_one_graph(part, self.length) for part in parts)
 
     @cached_property
     def plain_values(self) -> "PlainValues | None":
@@ -139,6 +139,15 @@ def is_strings(part: List) -> bool:
 def holds_records(part: List) -> bool:
     items = part.parts.values()
     return bool(items) and all(isinstance(item, Container) and not isinstance(item, List) for item in items)
+
+
+def _is_or_has_one_graph(part: Part, samples: int) -> bool:
+    """`(graph, label)` and `(graph, graph)` are samples. A list of graphs, or a longer tuple of them, is a column."""
+    if not isinstance(part, Container):
+        return part.handler.is_one_sample(part.obj)
+    graphs = sum(inner.handler.is_one_sample(inner.obj) for inner in part.parts.values())
+    is_column = isinstance(part, List) and graphs == len(part.items)
+    return graphs > 0 and not (is_column and (isinstance(part.obj, list) or graphs > max(2, samples)))
 
 
 def may_be_a_setting(part: List) -> bool:
