@@ -55,11 +55,10 @@ def beside_values(facts: Facts) -> bool | None:
         return None
     if facts.length in facts.siblings.values and facts.rows not in facts.siblings.strings:
         return PER_SAMPLE if facts.rows not in facts.siblings.values or not facts.is_few else None
-    return (
-        STRUCTURE
-        if facts.rows in facts.siblings.strings and (facts.is_few or facts.length not in facts.siblings.strings)
-        else None
-    )
+    if facts.rows in facts.siblings.strings:
+        return STRUCTURE if facts.is_few or facts.length not in facts.siblings.strings else None
+    is_confirmed = facts.rows in facts.siblings.values and (facts.rows or 0) > FEW  # a few numbers may be a mean
+    return STRUCTURE if is_confirmed and facts.length not in facts.siblings.values else None
 
 
 def images_and_targets(facts: Facts) -> bool | None:

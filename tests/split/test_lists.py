@@ -117,6 +117,7 @@ def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
         ([(graph(3), t(1)) for _ in range(4)], 4),
         ([(graph(3), graph(4)) for _ in range(3)], 3),
         ([(graph(3),) * 4, (graph(4),) * 4], 4),
+        ({"frames": [t(16, 3, 4, 4) for _ in range(8)], "labels": list(SIXTEEN)}, 16),
         ({"levels": [t(16, 3, side, side) for side in (8, 4, 2)]}, 16),
         ({"ids": t(4, 5), "images": [[t(3, 4, 4)], [], [t(3, 4, 4), t(3, 4, 4)], []]}, 4),
     ],
