@@ -29,8 +29,17 @@ class Facts:
         self.is_tuple = isinstance(part.obj, tuple)
         self.has_tensors = part.rows is not None
         self.is_few = self.length <= FEW
-        self.rows_fit = True
-        """Whether its items' rows could be the batch's samples, as far as the other parts go."""
+        self.sizes = frozenset[int]()
+        """The batch sizes that the other parts allow."""
+
+    @property
+    def rows_fit(self) -> bool:
+        return self.rows in self.sizes
+
+    @property
+    def may_be_collated(self) -> bool:
+        """Whether it fits as what `default_collate` makes of each sample's list of strings."""
+        return collated_size(self.part) in self.sizes
 
     @cached_property
     def shapes(self) -> set[tuple[int, ...]]:

@@ -26,6 +26,9 @@ def records_with_plain_values(facts: Facts) -> bool | None:
 
 def longer_side(facts: Facts) -> bool | None:
     """Sixteen pairs of strings are sixteen samples, and so are two tuples of sixteen strings."""
+    if not facts.is_top and not facts.has_tensors and facts.may_be_collated:
+        is_short = (collated_size(facts.part) or 0) <= FEW
+        return None if facts.is_few == is_short else is_short
     if not facts.is_top or facts.columns is None or facts.is_few == (facts.columns <= FEW):
         return None
     if not facts.is_few:
@@ -94,7 +97,7 @@ def plain_values(facts: Facts) -> bool | None:
         and facts.columns is not None
         and (facts.holds_tuples or (facts.holds_two_texts and facts.columns > 1))
     )
-    return None if could_be_columns or collated_size(facts.part) == facts.length else PER_SAMPLE
+    return None if could_be_columns or facts.may_be_collated else PER_SAMPLE
 
 
 def few_fields(facts: Facts) -> bool | None:

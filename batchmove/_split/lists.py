@@ -109,7 +109,7 @@ class _Reader:
         if not fits_as_samples or not both(sizes, self._fit.as_structure[part]):
             is_doubtful = _may_be_time_major(facts) if fits_as_samples else _is_overruled(facts)
             return Verdict(fits_as_samples, IN_DOUBT if is_doubtful else ONLY_ONE_FITS, sizes)
-        facts.rows_fit = facts.rows in sizes
+        facts.sizes = sizes
         for rule in list_rules.RULES:
             if (answer := rule(facts)) is not None:
                 return Verdict(answer, rule.__name__, sizes)

@@ -81,6 +81,8 @@ FAMILIES = {
     "collated sizes": collated(as_records, "image", "size"),
     "collated pairs": collated(as_rows, "pair", "label"),
     "collated chats": collated(as_records, "label", "chat"),
+    "collated chats alone": collated(as_records, "chat"),
+    "pairs of strings alone": as_dict("pair"),
     "collated texts": collated(as_rows, "name", "name"),
     "zipped detection": zipped("photo", "target"),
     "zipped detection with ids": zipped("photo", "target", "id"),
