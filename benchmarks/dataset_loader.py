@@ -20,7 +20,7 @@ def seconds(batches: Iterable[Any], clock: Callable[[], float]) -> float:
 
 
 def throughput(quick: bool) -> None:
-    count = 256 if quick else 20_000
+    count = 256 if quick else 8192
     datasets = {
         "integers": range(count),
         "128 floats and a label": TensorDataset(torch.rand(count, 128), torch.arange(count)),
@@ -32,12 +32,35 @@ def throughput(quick: bool) -> None:
             loaders = {"torch": DataLoader, "ours": bm.DatasetLoader}
             clock = time.perf_counter if workers else time.process_time
             made = {key: make(dataset, batch_size, **options) for key, make in loaders.items()}
-            rounds = [{key: seconds(made[key], clock) for key in made} for _ in range(1 if quick else 15)]
-            best = {key: min(times[key] for times in rounds) for key in made}
-            speeds = (f"{count / best[key] / 1e3:.0f}" for key in loaders)
-            rows.append([name, batch_size, workers, *speeds, common.verdict(best["torch"] / best["ours"], 0.95)])
+            rounds = [{key: seconds(made[key], clock) for key in made} for _ in range(1 if quick else 60)]
+            speeds = (f"{count / min(times[key] for times in rounds) / 1e3:.0f}" for key in loaders)
+            ratio = float(np.median([times["torch"] / times["ours"] for times in rounds]))
+            rows.append([name, batch_size, workers, *speeds, common.verdict(ratio, 0.95)])
     header = ["Samples", "Batch size", "Workers", "DataLoader", "DatasetLoader", "Ratio"]
     common.report("Shuffled epochs, thousands of samples a second (of CPU time, without workers)", header, rows)
+
+
+def padding(batches: list[Any]) -> float:
+    return float(1 - sum(batch.sum() for batch in batches) / sum(len(batch) * batch.max() for batch in batches))
+
+
+def padding_beside_a_sort(quick: bool) -> None:
+    rng, rows = np.random.default_rng(0), []
+    cases = {
+        "500, uniform": rng.integers(1, 500, 500),
+        "2,000, log-normal": 1 + rng.lognormal(3.5, 1, 2000).astype(int),
+        "20,000, log-normal": 1 + rng.lognormal(3.5, 1, 20_000).astype(int),
+        "20,000, Pareto": (10 * (1 + rng.pareto(1.5, 20_000))).astype(int),
+    }
+    for name, lengths in list(cases.items())[: 1 if quick else None]:
+        shares = [padding(np.split(np.sort(lengths), range(32, len(lengths), 32)))]
+        for world_size in (1, 2, 8, 64):
+            options = {"lengths": lengths, "shuffle": True, "world_size": world_size}
+            ranks = (bm.DatasetLoader(range(len(lengths)), 32, rank=rank, **options) for rank in range(world_size))
+            shares.append(padding([lengths[batch] for loader in ranks for batch in loader.rows()]))
+        rows.append([name, *(f"{share:.1%}" for share in shares)])
+    header = ["Rows and their lengths", "A full sort", "1 rank", "2 ranks", "8 ranks", "64 ranks"]
+    common.report("Padding in a shuffled epoch with `batch_size=32, lengths`", header, rows)
 
 
 def planning(quick: bool) -> None:
@@ -56,9 +79,8 @@ def planning(quick: bool) -> None:
             for _ in range(2):
                 next(iter(loader))
                 marks.append(time.process_time())
-            batches = [lengths[batch] for batch in loader.rows()]
-            padding = 1 - sum(batch.sum() for batch in batches) / sum(len(batch) * batch.max() for batch in batches)
-            rows.append([name, world_size, *(f"{taken:.1f}" for taken in np.diff(marks)), f"{padding:.1%}"])
+            share = padding([lengths[batch] for batch in loader.rows()])
+            rows.append([name, world_size, *(f"{taken:.1f}" for taken in np.diff(marks)), f"{share:.1%}"])
     header = ["Options", "Ranks", "First epoch", "Later epochs", "Padding"]
     common.report(f"CPU seconds to the first batch of {count:,} shuffled rows, with log-normal lengths", header, rows)
 
@@ -66,6 +88,7 @@ def planning(quick: bool) -> None:
 def main() -> None:
     quick = common.parser(__doc__).parse_args().quick
     throughput(quick)
+    padding_beside_a_sort(quick)
     planning(quick)
 
 
