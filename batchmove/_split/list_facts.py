@@ -100,6 +100,11 @@ class Facts:
         return {len(part.shape) for part in descend(self.part) if part.shape is not None} == {3}
 
     @property
+    def values_fit_both_ways(self) -> bool:
+        """Two lists of 16 captions beside two tensors of 16 rows may be two views of 16 samples, or two samples."""
+        return self.is_few and self.siblings.widths.get(self.length) == {self.rows}
+
+    @property
     def stands_alone(self) -> bool:
         """Whether no list of its length is beside it."""
         return self.siblings.with_tensors(self.length) < 2 and self.length not in self.siblings.values
@@ -126,6 +131,8 @@ class Siblings:
         self.values: set[int] = set()
         """The batch sizes at which one of the lists of plain values would be per sample."""
         self.strings: set[int] = set()
+        self.widths: dict[int, set[int | None]] = {}
+        """For the lists of plain values of each length, the length that their items have in common."""
         self.tensors: collections.Counter[int] = collections.Counter()
         self.records: collections.Counter[int] = collections.Counter()
         for part in lists:
@@ -136,9 +143,15 @@ class Siblings:
                 collated = collated_size(part)
                 self.values |= {len(part.items)} | ({collated} if collated else set())
                 self.strings |= {collated or len(part.items)} if collated or is_strings(part) else set()
+                self.widths.setdefault(len(part.items), set()).add(None if collated else _width(part))
 
     def with_tensors(self, length: int) -> int:
         return self.tensors[length] + self.records[length]
+
+
+def _width(part: List) -> int | None:
+    widths = {len(item) if isinstance(item, list) else None for item in part.items}
+    return widths.pop() if len(widths) == 1 else None
 
 
 def is_strings(part: List) -> bool:

@@ -54,7 +54,7 @@ def inputs_and_targets(facts: Facts) -> bool | None:
 
 def beside_values(facts: Facts) -> bool | None:
     """Sixteen images beside sixteen prompts; or eight frames of sixteen rows, beside sixteen ids."""
-    if not facts.has_tensors or facts.rows == facts.length:
+    if not facts.has_tensors or facts.rows == facts.length or facts.values_fit_both_ways:
         return None
     if facts.length in facts.siblings.values and facts.rows not in facts.siblings.strings:
         return PER_SAMPLE if facts.rows not in facts.siblings.values or not facts.is_few else None
@@ -133,7 +133,7 @@ def when_in_doubt(facts: Facts) -> bool:
 
 def _may_be_a_few_samples(facts: Facts, rows: int) -> bool:
     is_ragged = len(facts.shapes) > 2 and all(len(shape) <= 3 for shape in facts.shapes)
-    if _may_be_images(facts) or _may_be_records(facts):
+    if _may_be_images(facts) or _may_be_records(facts) or facts.values_fit_both_ways:
         return True
     if facts.is_top and not facts.is_tuple and 1 < (facts.columns or 0) < facts.length:
         return True  # `[[source, target], [source, target], [source, target]]`

@@ -134,6 +134,7 @@ def test_batches_that_resemble_another_kind(batch, size):
         {name: [t(2, 3, side, side) for side in (8, 4, 2)] for name in ("image", "depth")},
         {"media": [t(3, 4, 4), t(3, 5, 4, 4)] * 2, "prompts": list("abcd")},
         tuple(zip(*[(t(1, 4), t(1, 1))] * 5, strict=True)),
+        {"views": [t(16, 3, 4, 4), t(16, 3, 4, 4)], "captions": [[f"{view}{n}" for n in SIXTEEN] for view in "ab"]},
     ],
 )
 def test_a_size_that_may_be_wrong_gets_a_warning(batch):
