@@ -95,9 +95,9 @@ class Facts:
         return PlainValues.SAME_TEXT if all(type(v) is str for v in values[0].values()) else PlainValues.SAME_NUMBERS
 
     @cached_property
-    def has_three_axes(self) -> bool:
-        """Whether all its tensors have, as an image has before it is stacked with others."""
-        return {len(part.shape) for part in descend(self.part) if part.shape is not None} == {3}
+    def axes(self) -> set[int]:
+        """The numbers of axes of all its tensors. An image has three before it is stacked with others."""
+        return {len(part.shape) for part in descend(self.part) if part.shape is not None}
 
     @property
     def values_fit_both_ways(self) -> bool:
@@ -278,4 +278,5 @@ def _is_a_detail(column: list[Any], rows: int | None) -> bool:
     if all(isinstance(value, list | tuple) for value in column):
         is_per_row = all(rows in (len(value), _collated_rows(value)) for value in column)
         return not is_per_row and not all_equal(column)
-    return all(isinstance(value, os.PathLike | bytes | bool | enum.Enum) for value in column) and not all_equal(column)
+    flags = (bool, enum.Enum) if len(column) > FEW else ()  # a few may mark whole batches, as `"labelled": True` does
+    return all(isinstance(value, (os.PathLike, bytes, *flags)) for value in column) and not all_equal(column)

@@ -20,8 +20,9 @@ def records_with_plain_values(facts: Facts) -> bool | None:
         return None
     if not facts.is_few or facts.plain_values is PlainValues.NUMBERS:
         return PER_SAMPLE
-    is_a_setting = facts.plain_values is PlainValues.SAME_TEXT and not facts.has_three_axes
-    return PER_SAMPLE if facts.rows <= FEW and not is_a_setting else None
+    is_a_setting = facts.plain_values is PlainValues.SAME_TEXT and facts.axes != {3}
+    may_be_cameras = facts.rows == facts.length and facts.siblings.beside_a_tensor and min(facts.axes, default=0) > 3
+    return PER_SAMPLE if facts.rows <= FEW and not (is_a_setting or may_be_cameras) else None
 
 
 def longer_side(facts: Facts) -> bool | None:
@@ -138,7 +139,7 @@ def _may_be_a_few_samples(facts: Facts, rows: int) -> bool:
     if facts.is_top and not facts.is_tuple and 1 < (facts.columns or 0) < facts.length:
         return True  # `[[source, target], [source, target], [source, target]]`
     if facts.is_top:  # three RGB images have as many items as rows; three fields of three samples have too
-        return 0 < rows <= facts.length and ((facts.has_three_axes and rows > 1) or (is_ragged and rows < facts.length))
+        return 0 < rows <= facts.length and ((facts.axes == {3} and rows > 1) or (is_ragged and rows < facts.length))
     is_zipped = facts.is_tuple and facts.length > 2 and not facts.stands_alone
     is_square = rows == facts.length and not (facts.is_tuple and rows == 2)
     return is_ragged or is_zipped or is_square or 1 < rows < facts.length
