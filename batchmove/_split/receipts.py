@@ -5,6 +5,7 @@ says which, and a list cannot be tagged. So `split` leaves a receipt with one te
 long as that tensor does. For a shard without one, such as a copy, `concat` goes by the evidence, and warns in doubt.
 """
 
+import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,13 +22,14 @@ class Receipt(NamedTuple):
     """Whether each list is per sample."""
 
 
-_RECEIPTS: dict[int, tuple[weakref.ref[Any], Receipt]] = {}
+_RECEIPTS: dict[int, tuple[int, Receipt, weakref.ref[Any]]] = {}
+_numbers = itertools.count()
 
 
 def leave(tensor: Any, receipt: Receipt) -> None:
     if type(tensor).__weakrefoffset__:
         key, forget = id(tensor), _RECEIPTS.pop
-        _RECEIPTS[key] = weakref.ref(tensor, lambda _: forget(key, None)), receipt
+        _RECEIPTS[key] = next(_numbers), receipt, weakref.ref(tensor, lambda _: forget(key, None))
 
 
 def carry(moved: Mapping[int, Any]) -> None:
@@ -38,8 +40,10 @@ def carry(moved: Mapping[int, Any]) -> None:
 
 
 def find(tree: Tree) -> Receipt | None:
+    """The latest, since a dataset's own tensor may still have one from an earlier batch."""
+    latest, receipt = -1, None
     for part in tree.parts if _RECEIPTS else ():
         found = None if isinstance(part, Container) else _RECEIPTS.get(id(part.obj))
-        if found is not None and found[1].path == part.path:
-            return found[1]
-    return None
+        if found is not None and found[0] > latest and found[1].path == part.path:
+            latest, receipt = found[:2]
+    return receipt

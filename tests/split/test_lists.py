@@ -192,6 +192,13 @@ def test_concat_does_not_depend_on_other_splits():
     assert_same(bm.concat(shards), batch)
 
 
+def test_concat_goes_by_the_latest_split_of_a_datasets_own_tensors():
+    images = [t(3, 4, 4) + n for n in range(2)]
+    bm.split((images, [t(5), t(7)]), 2, dims={"0": 0})
+    batch = (images, [t(2, 5), t(2, 5), t(2, 5)])
+    assert_same(bm.concat(bm.split(batch, 2)), batch)
+
+
 def test_samples_that_lead_through_their_corpus_are_cut():
     corpus = [Plain(vector=t(3), following=None)]
     for _ in range(400):
