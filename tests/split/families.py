@@ -70,6 +70,10 @@ def bare(key):
     return lambda samples: column(samples, key)
 
 
+def _texts(kind, samples):
+    return kind([s["pair"][side] for s in samples] for side in (0, 1))
+
+
 FAMILIES = {
     "tensors and names": as_dict("+image", "+label", "name"),
     "collated triple": collated(as_rows, "image", "label", "name"),
@@ -88,6 +92,8 @@ FAMILIES = {
     "zipped detection with ids": zipped("photo", "target", "id"),
     "photos and masks zipped into a list": lambda samples: list(zipped("photo", "mask")(samples)),
     "lists of token ids": as_columns(list, "ids", "ids"),
+    "labels and a pair of texts": lambda samples: as_dict("label")(samples) | {"pair": _texts(tuple, samples)},
+    "labels and two texts": lambda samples: [[s["label"] for s in samples], _texts(list, samples)],
     "zipped images": zipped("image", "label"),
     "zipped sequences": zipped("tokens", "reply"),
     "zipped texts": zipped("name", "label"),
