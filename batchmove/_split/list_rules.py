@@ -98,7 +98,8 @@ def plain_values(facts: Facts) -> bool | None:
         and facts.columns is not None
         and (facts.holds_tuples or (facts.holds_two_texts and facts.columns > 1))
     )
-    return None if could_be_columns or facts.may_be_collated else PER_SAMPLE
+    could_be_two_texts = facts.holds_two_texts and facts.columns in facts.sizes and (facts.columns or 0) > FEW
+    return None if could_be_columns or could_be_two_texts or facts.may_be_collated else PER_SAMPLE
 
 
 def few_fields(facts: Facts) -> bool | None:

@@ -136,6 +136,7 @@ def test_batches_that_resemble_another_kind(batch, size):
         {name: [t(2, 3, side, side) for side in (8, 4, 2)] for name in ("image", "depth")},
         {"media": [t(3, 4, 4), t(3, 5, 4, 4)] * 2, "prompts": list("abcd")},
         tuple(zip(*[(t(1, 4), t(1, 1))] * 5, strict=True)),
+        {"pair": tuple([f"{side}{n}" for n in SIXTEEN] for side in "qa")},
         {"views": [t(16, 3, 4, 4), t(16, 3, 4, 4)], "captions": [[f"{view}{n}" for n in SIXTEEN] for view in "ab"]},
     ],
 )
@@ -194,8 +195,8 @@ def test_concat_does_not_depend_on_other_splits():
 
 def test_concat_goes_by_the_latest_split_of_a_datasets_own_tensors():
     images = [t(3, 4, 4) + n for n in range(2)]
-    bm.split((images, [t(5), t(7)]), 2, dims={"0": 0})
-    batch = (images, [t(2, 5), t(2, 5), t(2, 5)])
+    bm.split((images, [t(5), t(7)]), 2)
+    batch = (images, [t(2, 5)])
     assert_same(bm.concat(bm.split(batch, 2)), batch)
 
 
