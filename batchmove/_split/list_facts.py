@@ -205,7 +205,7 @@ def is_alike(part: List) -> bool:
     """Whether the items could be samples of one dataset, however much their sizes differ."""
     if part.rows is None:
         columns = [inner for inner in part.parts.values() if _column_length(inner)]
-        return len(columns) < len(part.items) or len({_column_kind(column) for column in columns}) <= 1
+        return len(columns) < len(part.items) or len(set(map(_column_kind, columns)) - {None}) <= 1
     others = (item for key, item in part.children.items() if key not in part.parts)
     filled = [inner for inner in part.parts.values() if inner.rows != 0 and getattr(inner, "children", True)]
     keys = [set(inner.children) for inner in filled if isinstance(inner, Container) and not isinstance(inner, List)]
@@ -227,7 +227,7 @@ def _column_length(part: Part) -> int | None:
     if not isinstance(part, List):
         return None
     if part.rows is None:
-        return len(part.items) if len(set(map(value_kind, part.items))) <= 1 else None
+        return len(part.items) if len(_kinds_inside(part)) <= 1 else None
     return len(part.items) if part.rows == MIXED or len(part.items) > FEW or _holds_photos(part) else None
 
 
@@ -238,7 +238,16 @@ def _holds_photos(part: Part) -> bool:
 
 
 def _column_kind(column: Part) -> object:
-    return value_kind(column.items[0]) if isinstance(column, List) else type(column.obj)
+    return next(iter(_kinds_inside(column)), None) if isinstance(column, List) else type(column.obj)
+
+
+def _kinds_inside(part: List) -> set[object]:
+    """Those of its items. A list of words is of another kind than a list of numbers, and an empty one of neither."""
+    return {
+        (list, value_kind(item[0])) if type(item) is list else value_kind(item)
+        for item in part.items
+        if type(item) is not list or item
+    }
 
 
 def value_kind(value: Any) -> type:

@@ -116,6 +116,8 @@ def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
         ([{"ids": t(16, 4), "pad_id": 0}, {"ids": t(16, 5), "pad_id": 0}], 16),
         ([{"image": t(3, 8, 8), "task": "masks"} for _ in range(2)], 2),
         ([tuple(t(channels, 4 + n, 4) for n in range(4)) for channels in (3, 1)], 4),
+        ([[["a"], ["b", "c"], []], [[1], [2, 3], []]], 3),
+        ([(["a", "b", "c"], [1, 2, 3])], 1),
         ([(graph(3), t(1)) for _ in range(4)], 4),
         ([(graph(3), graph(4)) for _ in range(3)], 3),
         ([(graph(3),) * 4, (graph(4),) * 4], 4),
