@@ -28,7 +28,7 @@ from batchmove._move.outline import Slot, refuse
 _TURNS = 3
 _ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled kernels count on
 
-_form = operator.attrgetter("shape", "dtype", "layout", "is_cpu", "requires_grad")
+_form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 
 
 @dataclass
@@ -44,12 +44,11 @@ class FixedTensors:
             _check_kind(slot.path, slot.tensor)
         self._paths = [slot.path for slot in slots]
         self._classes = [type(slot.tensor) for slot in slots]
-        self._forms = [(slot.tensor.shape, slot.tensor.dtype, torch.strided, True, False) for slot in slots]
+        self._forms = [(slot.tensor.shape, slot.tensor.dtype, True, False) for slot in slots]
         firsts: dict[tuple[int, torch.dtype], int] = {}
         self._first = [firsts.setdefault((id(slot.tensor), slot.dtype), n) for n, slot in enumerate(slots)]
         """For each slot, the first that holds the same tensor."""
         self._distinct = list(firsts.values())
-        self._is_simple = len(firsts) == len(slots) and set(self._classes) <= {torch.Tensor}
         self._turns: collections.deque[_Turn] = collections.deque()
         with torch.inference_mode(False):
             templates = [_template(slots[index]) for index in self._distinct]
@@ -58,6 +57,7 @@ class FixedTensors:
         by_slot = dict(zip(self._distinct, typed, strict=True))
         self.tensors = [by_slot[first] for first in self._first]
         """The tensor for each slot."""
+        self._is_simple = bool(self._turns) and len(firsts) == len(slots) and set(self._classes) <= {torch.Tensor}
 
     def _allocate(self, templates: list[torch.Tensor], target: Target) -> list[torch.Tensor]:
         sizes = [(template.nbytes + _ALIGN - 1) & -_ALIGN for template in templates]
@@ -73,9 +73,7 @@ class FixedTensors:
 
     def fill(self, found: list[Any]) -> None:
         """Copy what a batch has in each slot, on the caller's stream. If that does not fit, nothing is changed."""
-        if self._is_simple and self._fits_from_host(found):
-            self._from_host(found, None)
-        else:
+        if not (self._is_simple and self._try_from_host(found)):
             self._check(found)
             self._from_anywhere([found[index].as_subclass(torch.Tensor) for index in self._distinct])
             for fixed, source in zip(self.tensors, found, strict=True):
@@ -84,11 +82,14 @@ class FixedTensors:
         # So that autograd refuses a backward pass which needs the values that have just been overwritten.
         torch.autograd.graph.increment_version(self._plain)
 
-    def _fits_from_host(self, found: list[Any]) -> bool:
+    def _try_from_host(self, found: list[Any]) -> bool:
+        """The quick way, for plain host tensors that fit. Whatever fails here is left to `_check`, which says why."""
         try:
-            return list(map(type, found)) == self._classes and list(map(_form, found)) == self._forms
-        except RuntimeError:  # a nested tensor has no shape
+            if fits := list(map(type, found)) == self._classes and list(map(_form, found)) == self._forms:
+                self._from_host(found, None)
+        except RuntimeError:  # a nested tensor has no shape, and a sparse one cannot be written to the pinned buffer
             return False
+        return fits
 
     def _check(self, found: list[Any]) -> None:
         for path, new, cls, form, first in zip(
@@ -125,9 +126,6 @@ class FixedTensors:
                 fixed.copy_(source, True)
 
     def _from_host(self, sources: list[torch.Tensor], wanted: list[bool] | None) -> None:
-        if not self._turns:
-            self._from_anywhere(sources)
-            return
         self._follow_caller()
         turn = self._turns[0]
         if turn.copied is not None:

@@ -152,3 +152,13 @@ def test_the_tensors_are_independent_and_autograd_sees_a_load():
 def test_it_cannot_be_pickled():
     with pytest.raises(bm.BatchMoveError, match="cannot be pickled"):
         pickle.dumps(bm.StaticBatch(t(1), DEVICE))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.nested.as_nested_tensor])
+def test_another_layout_is_refused_before_any_tensor_is_written(convert):
+    static = bm.StaticBatch([t(3), t(2, 2)], DEVICE)
+    loaded = static.load([t(3), t(2, 2)])
+    with pytest.raises(bm.BatchMoveError, match="'1' is not a plain dense"):
+        static.load([t(3) + 1, convert(t(2, 2))])
+    assert_same([tensor.cpu() for tensor in loaded], [t(3), t(2, 2)])
