@@ -23,7 +23,7 @@ def _environment():
 def _no_deprecations():
     with deprecations.watching() as found:
         yield
-    assert not found, f"batchmove uses something that is deprecated: {found[0]}"
+    assert not found, found[0]
 
 
 @pytest.fixture

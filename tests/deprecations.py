@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 
+COMPLAINT = "batchmove uses something that is deprecated:"
 _CATEGORIES = (DeprecationWarning, PendingDeprecationWarning, FutureWarning)
 _WORDS = re.compile("deprecat|will be removed", re.IGNORECASE)  # torch gives many as a UserWarning
 _FORK = "is multi-threaded, use of fork()"
@@ -37,19 +38,30 @@ def _is_ours(frame):
     return innermost == "batchmove" or (innermost in ("torch", "lightning", "numpy") and rest[:1] == ["batchmove"])
 
 
-@contextlib.contextmanager
-def watching():
-    """Gives a list of the deprecations that the package causes in the block."""
-    found, show = [], warnings.showwarning
+def _watch(report):
+    show = warnings.showwarning
 
     def note(message, category, *where):
         is_deprecation = issubclass(category, _CATEGORIES) or _WORDS.search(str(message))
         if is_deprecation and _FORK not in str(message) and _is_ours(sys._getframe(1)):
-            found.append(f"{category.__name__}: {message}")
+            report(f"{COMPLAINT} {category.__name__}: {message}")
         show(message, category, *where)
 
     warnings.showwarning = note
+
+
+@contextlib.contextmanager
+def watching():
+    """Gives a list of the deprecations that the package causes in the block."""
+    found, show = [], warnings.showwarning
+    _watch(found.append)
     try:
         yield found
     finally:
         warnings.showwarning = show
+
+
+def print_from_now_on():
+    """For a process that a test has started. `tests.helpers.finish` looks for the complaint in its output."""
+    warnings.simplefilter("default", DeprecationWarning)
+    _watch(lambda complaint: print(complaint, file=sys.stderr, flush=True))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+from tests import deprecations
 
 try:
     from torchtext import data
@@ -169,6 +172,7 @@ def finish(process, code=0, timeout=240):
         os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"it hung:\n{process.communicate()[0]}") from None
     assert process.returncode == code, output
+    assert not re.search(f"^{deprecations.COMPLAINT}", output, re.MULTILINE), output
     return output
 
 

@@ -48,3 +48,11 @@ def test_the_projects_settings_make_it_an_error_even_if_exceptions_are_caught(tm
     )
     output = run("-m", "pytest", "-c", ROOT / "pyproject.toml", "-p", "tests.conftest", tmp_path, code=1)
     assert "batchmove uses something that is deprecated: UserWarning: numel" in output
+
+
+@pytest.mark.parametrize("category", ["DeprecationWarning", "FutureWarning"])
+def test_it_is_an_error_in_another_process_too(category):
+    code = f"import warnings; exec('warnings.warn(\"old\", {category})', {{'__name__': NAME, 'warnings': warnings}})"
+    run("-c", code.replace("NAME", "'accelerate.other'"))
+    with pytest.raises(AssertionError, match=f"deprecated: {category}: old"):
+        run("-c", code.replace("NAME", "'batchmove.new'"))

@@ -2,6 +2,7 @@
 
 import atexit
 
-from tests import gloo_threads
+from tests import deprecations, gloo_threads
 
 atexit.register(gloo_threads.wait_until_idle)  # the first to be registered is the last to run
+deprecations.print_from_now_on()
