@@ -4,19 +4,22 @@ A shortcut answers only where the tree could give no other answer and no warning
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from batchmove._split import clues
+from batchmove._split.list_facts import FEW
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def count(batch: Any, pairs_are_structure: bool) -> int | None:
-    """For dicts of tensors, scalars and names, and for a pair such as `[inputs, labels]`."""
+    """For dicts of tensors, scalars and names, and for `[inputs, labels]` or `[images, labels, names]`."""
     kind = type(batch)
+    if (kind is list or kind is tuple) and 2 < len(batch) <= FEW:
+        return _count_unlike_fields(batch)
     if kind is list or kind is tuple:
         if len(batch) != 2 or not pairs_are_structure:
             return None
@@ -28,6 +31,22 @@ def count(batch: Any, pairs_are_structure: bool) -> int | None:
     if not _add_sizes(batch, sizes, 0) or len(sizes) != 1:
         return None
     return sizes.pop()
+
+
+def _count_unlike_fields(fields: Sequence[Any]) -> int | None:
+    """Tensors of several kinds, or tensors beside names, cannot be samples."""
+    kinds: set[object] = set()
+    sizes: set[int] = set()
+    for field in fields:
+        if type(field) is torch.Tensor and field.ndim:
+            kinds.add((field.ndim, field.dtype))
+            sizes.add(field.size(0))
+        elif type(field) in (list, tuple) and set(map(type, field)) == {str}:
+            kinds.add(str)
+            sizes.add(len(field))
+        else:
+            return None
+    return (sizes.pop() or None) if len(kinds) > 1 and len(sizes) == 1 else None
 
 
 def _holds_only_tensors(record: dict[Any, Any]) -> bool:
