@@ -144,7 +144,10 @@ class Packet:
 
     def _send_through(self, host: _Pinned, tensors: Tensors) -> None:
         for group, part in zip(self._groups, host.parts, strict=True):
-            group.write(part, tensors)
+            try:
+                group.write(part, tensors)
+            except RuntimeError:  # `cat` refuses float8 beside another dtype, and float16 under the host's autocast
+                copy_each(list(group.views(part, tensors)), group.members(tensors))
         copy_each([self._buffer], [host.buffer], True)
 
     def _new_pinned(self) -> _Pinned:

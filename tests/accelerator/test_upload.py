@@ -196,3 +196,13 @@ def test_tensors_that_are_more_than_values_go_direct_beside_a_packet():
     nested = torch.nested.nested_tensor([t(2), t(3)])
     found, layout = upload.layout_of([nested, t(2).to_sparse(), t(2, 2).to_sparse_csr(), t(2).to_mkldnn(), t(2)], None)
     assert upload.choose(found, layout, True, None) == [[4]]
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (4, 3)], [(3,), (2, 2)]], ids=["rows", "any"])
+@pytest.mark.parametrize("source", [torch.float16, torch.float8_e4m3fn])
+def test_dtypes_that_torch_cannot_concatenate_are_still_packed(shapes, source):
+    batch = [t(*shape).to(dtype) for shape in shapes * 10 for dtype in (source, torch.float32)]
+    for _ in range(3):
+        with torch.autocast("cpu", torch.bfloat16), costs(h2d=1):
+            moved = bm.move(batch, DEVICE, dtype=torch.float32)
+        assert_same(moved, [tensor.float() for tensor in batch])
