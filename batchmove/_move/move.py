@@ -89,7 +89,8 @@ class Move(walk.Walk):
         return obj
 
     def guessed_at(self, tensor: torch.Tensor) -> None:
-        if not tensor.is_nested and tensor.numel() * tensor.itemsize >= LARGE and tensor.is_cpu:
+        count = 0 if tensor.is_nested else tensor.numel()  # a tracer's is no int, and comparing it would bind the trace
+        if type(count) is int and count * tensor.itemsize >= LARGE and tensor.is_cpu:
             self.large = self.large or []
             self.large.append((self.path, tensor))
 

@@ -9,7 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import batchmove as bm
 from tests.accelerator.device import DEVICE, only_simulated
-from tests.helpers import Frozen, t
+from tests.helpers import Frozen, Plain, t
 
 COUNT = 40
 
@@ -45,6 +45,17 @@ def test_a_traced_move_reads_its_new_inputs(trace):
     traced = trace()
     for start in (100, 200):
         assert traced(*inputs(start)).tolist() == [3 * (start + n + 1) for n in range(COUNT)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "error::torch.jit.TracerWarning")
+def test_a_trace_through_a_plain_object_holds_for_any_size():
+    class Doubles(torch.nn.Module):
+        def forward(self, x):
+            return bm.move(Plain(x=x), DEVICE).x * 2
+
+    exported = torch.export.export(Doubles(), (t(8),), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=False)
+    for traced in (exported.module(), torch.jit.trace(Doubles(), t(8))):
+        assert traced(t(1 << 20)).shape == (1 << 20,)
 
 
 def test_real_tensors_under_fake_mode_spoil_no_later_move():
