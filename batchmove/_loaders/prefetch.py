@@ -27,6 +27,7 @@ from batchmove._move.read_ahead import CopyQueue
 from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Portable
+from batchmove._torch_compat import hidden_from_dynamo
 
 _DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the last one knows best
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
@@ -61,6 +62,7 @@ class _Iteration:
     def __iter__(self) -> Self:
         return self
 
+    @hidden_from_dynamo
     def __next__(self) -> Any:
         owner = self._owner
         try:
@@ -119,6 +121,7 @@ class _Iteration:
         finally:
             del error  # its traceback holds this frame
 
+    @hidden_from_dynamo
     def close(self) -> None:
         self._queue.close()
         self._drawn.clear()
@@ -162,6 +165,7 @@ class Prefetcher(Portable, SharedState):
         self._streams: dict[int, torch.Stream] = {}
         self._iterations: weakref.WeakSet[_Iteration] = weakref.WeakSet()
 
+    @hidden_from_dynamo
     def __iter__(self) -> Iterator[Any]:
         self._check_sharding()
         device = self._device or devices.streaming_accelerator()
