@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, NoReturn, Self, cast
 import torch
 from torch.utils.data import DataLoader
 
+from batchmove._core import object_state
 from batchmove._core.errors import UsageError, require_int, warn
 from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
 from batchmove._loaders import accelerate_loaders, ranks
-from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.base import END, Loader, loader_engine
 from batchmove._loaders.sources import forward_epoch, is_iterable, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
@@ -44,9 +45,12 @@ class _Drawn(NamedTuple):
 
 def _may_refill(loader: object) -> bool:
     """Whether the loader may overwrite a batch when it makes the next. A list or a worker process cannot."""
-    if (engine := loader_engine(loader)) is not None:
+    iterated_by = object_state.definer(type(loader), "__iter__")  # a subclass's own may do anything
+    if iterated_by is Loader and (engine := loader_engine(loader)) is not None:
         return not engine.makes_new_batches
-    return not (isinstance(loader, list | tuple) or (isinstance(loader, DataLoader) and loader.num_workers > 0))
+    if isinstance(loader, DataLoader) and (iterated_by is DataLoader or accelerate_loaders.is_prepared(loader)):
+        return not loader.num_workers
+    return iterated_by not in (list, tuple)
 
 
 class _Iteration:

@@ -200,3 +200,17 @@ def test_a_kept_vocabulary_or_corpus_is_not_copied():
     source = ({"x": t(1), "vocabulary": vocabulary, "corpus": corpus} for _ in range(2))
     for result in bm.Prefetcher(source, mover=bm.Mover(keep=["vocabulary", "corpus"])):
         assert result["vocabulary"] is vocabulary and result["corpus"] is corpus
+
+
+@pytest.mark.parametrize(
+    ("base", "options"),
+    [(list, {}), (DataLoader, {"num_workers": 1}), (bm.DatasetLoader, {"batch_size": 1, "num_workers": 1})],
+)
+def test_a_subclass_that_refills_a_buffer_in_its_own_iter(base, options):
+    class Refilling(base):
+        def __iter__(self):
+            buffer = bm.pin(t(100_000))
+            return (buffer.fill_(int(number)) for number in super().__iter__())
+
+    results = [x.clone() for x in bm.Prefetcher(Refilling(range(5), **options))]
+    assert [x.cpu()[0].item() for x in results] == [0, 1, 2, 3, 4]
