@@ -19,7 +19,7 @@ from batchmove._move.engine import MoveEngine
 from batchmove._move.marks import Mark, wait
 from batchmove._move.move import Move
 from batchmove._move.side_upload import SideUpload
-from batchmove._move.snapshot import Snapshot
+from batchmove._move.snapshot import Snapshot, copy_of
 from batchmove._move.upload import Casts
 
 
@@ -68,7 +68,7 @@ def _convert_and_let_go(
     """For a tensor that the side stream did not take: one that is on the device already, say."""
     upload.borrow(tensor)
     result = target.non_blocking(tensor, dtype)
-    return result.clone() if result is tensor else result
+    return copy_of(result) if result is tensor else result
 
 
 class _Ready(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Route, Routes
 from batchmove._core.walk import HUGE, Walk
+from batchmove._handlers.tensor_subclasses import with_state_of
 
 _LONGEST = 1024
 """Items in a container, above which it is taken for a table such as a vocabulary, and not for part of the batch."""
@@ -18,8 +19,14 @@ class _TooLarge(Exception):
     pass
 
 
-def _clone(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return tensor.clone()
+def copy_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A clone with the same type and attributes. A Parameter is the model's, and no buffer of the source's."""
+    return tensor if isinstance(tensor, torch.nn.Parameter) else with_state_of(tensor, tensor.clone())
+
+
+def _copy_of_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A file that is mapped for reading cannot be refilled, and may be larger than memory."""
+    return array if isinstance(array, np.memmap) and array.mode == "r" else array.copy(order="K")
 
 
 class Snapshot(Walk):
@@ -28,7 +35,7 @@ class Snapshot(Walk):
     verb = "copy"
 
     def __init__(self, routes: Routes) -> None:
-        super().__init__(routes.opening, _clone)
+        super().__init__(routes.opening, copy_of)
         self._parts: list[Any] = []  # so that no other object takes an id that the walk remembers
 
     def of(self, part: Any) -> Any:
@@ -50,7 +57,7 @@ class Snapshot(Walk):
 
     def leave(self, obj: Any) -> Any:
         """An array, or what a type's own rule keeps, such as the `batch_sizes` of a `PackedSequence`."""
-        return obj.copy() if isinstance(obj, np.ndarray) else self.visit(obj, self.routes[type(obj)], None)
+        return _copy_of_array(obj) if isinstance(obj, np.ndarray) else self.visit(obj, self.routes[type(obj)], None)
 
     def left_behind(self, reason: str) -> None:
         """It was meant to stay."""

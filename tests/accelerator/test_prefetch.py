@@ -3,6 +3,7 @@ import pickle
 import threading
 from collections import OrderedDict, deque
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
@@ -214,3 +215,21 @@ def test_a_subclass_that_refills_a_buffer_in_its_own_iter(base, options):
 
     results = [x.clone() for x in bm.Prefetcher(Refilling(range(5), **options))]
     assert [x.cpu()[0].item() for x in results] == [0, 1, 2, 3, 4]
+
+
+def test_what_is_copied_against_a_refill_keeps_its_form():
+    class Boxes(torch.Tensor):
+        pass
+
+    boxes, weight = t(4).as_subclass(Boxes), torch.nn.Parameter(t(2).to(DEVICE))
+    boxes.canvas = 3
+    source = {"boxes": boxes, "weight": weight, "columns": t(2, 3).numpy().T}
+    (result,) = bm.Prefetcher(iter([source]), mover=bm.Mover(keep=["boxes"]))
+    assert result["boxes"].canvas == 3 and result["weight"] is weight and result["columns"].flags.f_contiguous
+
+
+def test_a_mapped_corpus_is_not_read_into_memory(tmp_path):
+    np.save(tmp_path / "corpus.npy", np.arange(9))
+    corpus = np.load(tmp_path / "corpus.npy", mmap_mode="r")
+    (result,) = bm.Prefetcher(iter([Plain(x=t(1), corpus=corpus)]))
+    assert result.corpus is corpus
