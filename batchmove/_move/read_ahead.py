@@ -128,6 +128,8 @@ class CopyQueue:
 
     def close(self) -> None:
         """Abandon what was read ahead. Its memory may be reused only behind the copies that fill it."""
+        if not self._queue:  # the last batch was handed over, and the source's next epoch must not overwrite it
+            self.release_source()
         while self._queue:
             self._queue[-1].stream.wait_event(self._queue[-1].copied.event)
             self._queue.pop()

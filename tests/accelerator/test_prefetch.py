@@ -233,3 +233,16 @@ def test_a_mapped_corpus_is_not_read_into_memory(tmp_path):
     corpus = np.load(tmp_path / "corpus.npy", mmap_mode="r")
     (result,) = bm.Prefetcher(iter([Plain(x=t(1), corpus=corpus)]))
     assert result.corpus is corpus
+
+
+def test_an_epoch_that_a_trainer_cuts_short_is_not_overwritten_by_the_next():
+    class Limited(bm.Prefetcher):
+        def _batches_wanted(self):
+            return 2
+
+    buffer, results = bm.pin(t(100_000)), []
+    for start in (0, 10):
+        batches = iter(Limited(buffer.fill_(start + number) for number in range(5)))
+        results += [next(batches).clone(), next(batches).clone()]
+        del batches
+    assert [x.cpu()[0].item() for x in results] == [0, 1, 10, 11]
