@@ -28,6 +28,10 @@ def test_slow_loading_is_found_and_workers_are_advised(capsys):
     assert str(pickle.loads(pickle.dumps(report))) == str(report)
 
 
+def test_the_advice_is_for_the_dataloader_inside_an_iterable_loader():
+    assert "num_workers=" in str(bm.profile(bm.IterableLoader(DataLoader(Slow(), 2)), "cpu", batches=3))
+
+
 def test_a_slow_step_gets_no_advice_about_the_loader():
     seen = []
     report = bm.profile(

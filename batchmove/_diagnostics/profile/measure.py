@@ -13,6 +13,8 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.iterable import IterableLoader
+from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import on_host
 from batchmove._move.devices import Target
 from batchmove._mover import Mover
@@ -24,6 +26,7 @@ _TRIALS = 5
 @dataclass(frozen=True)
 class Run:
     loader: Any
+    """The one that has the settings, inside any of our wrappers."""
     target: Target
     mover: Mover
     seconds: dict[str, float]
@@ -85,6 +88,11 @@ class _Progress:
             print(" " * 60, end="\r", file=sys.stderr, flush=True)
 
 
+def _unwrapped(loader: Any) -> Any:
+    loader = innermost(loader)
+    return _unwrapped(loader.source) if isinstance(loader, IterableLoader) else loader
+
+
 def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int) -> Run:
     rows: list[tuple[float, float, float, float]] = []
     last_two: list[Any] = []
@@ -118,4 +126,4 @@ def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], obj
     seconds = dict(zip(PARTS, means, strict=True))
     # Workers deliver in bursts, so loading needs the mean. One pause of the garbage collector would swamp a move's.
     seconds["move"] = statistics.median(row[1] for row in timed)
-    return Run(loader, target, mover, seconds, len(timed), sum(rows[0][:3]), receiving, last_two)
+    return Run(_unwrapped(loader), target, mover, seconds, len(timed), sum(rows[0][:3]), receiving, last_two)
