@@ -32,6 +32,20 @@ def test_the_advice_is_for_the_dataloader_inside_an_iterable_loader():
     assert "num_workers=" in str(bm.profile(bm.IterableLoader(DataLoader(Slow(), 2)), "cpu", batches=3))
 
 
+def test_batches_that_workers_made_during_a_slow_first_step_do_not_hide_slow_loading():
+    def report(batches):
+        pauses = iter([0.6])
+        loader = DataLoader(Slow(), 2, num_workers=1, prefetch_factor=10)
+        return bm.profile(loader, "cpu", step=lambda batch: time.sleep(next(pauses, 0.002)), batches=batches)
+
+    assert "batches=13" in str(few := report(10)) and "No setting" not in str(few)
+    assert report(20).seconds["load"] > 0.025
+
+
+def test_the_start_of_the_workers_is_not_taken_for_slow_loading():
+    assert "The loop waits" not in str(bm.profile(DataLoader(Slow(), 2, num_workers=1), "cpu", batches=1))
+
+
 def test_a_slow_step_gets_no_advice_about_the_loader():
     seen = []
     report = bm.profile(

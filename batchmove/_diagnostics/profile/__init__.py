@@ -50,4 +50,5 @@ def profile(
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     own_mover = with_options(checked_mover("mover", mover))  # the caller's must not use up its warnings here
     run = measure(innermost(loader), devices.target(device), own_mover, step, count)
-    return Profile(run.seconds, advise(run, isinstance(loader, Prefetcher)), run.batches, run.first, str(run.device))
+    advice, first = advise(run, isinstance(loader, Prefetcher)), run.rows[0]
+    return Profile(run.seconds, advice, len(run.timed), first.load + first.move + first.step, str(run.device))

@@ -26,8 +26,9 @@ SEGMENT = 3e-4
 
 
 def advise(run: Run, is_prefetched: bool) -> list[str]:
-    advice: list[str] = []
-    if _is_worth(run, run.seconds["load"] / 2):
+    advice = list(_too_few_batches(run))
+    is_start_up = run.workers and len(run.rows) == 1
+    if not is_start_up and _is_worth(run, run.seconds["load"] / 2):
         advice += _loading(run)
     if _is_worth(run, run.seconds["move"]):
         advice += [*_keeping(run), *_pinning(run), *_prefetching(run, is_prefetched)]
@@ -52,6 +53,18 @@ def _places(run: Run, which: int = -1) -> list[Place]:
 def _dense(places: list[Place]) -> list[Place]:
     tensors = (place for place in places if isinstance(place.obj, torch.Tensor))
     return [p for p in tensors if p.obj.is_cpu and p.obj.layout is torch.strided and not p.obj.is_nested]
+
+
+def _too_few_batches(run: Run) -> Iterator[str]:
+    if not run.workers or run.steady:
+        return
+    # The wait for the first batch was at least the time in which a worker makes one.
+    longest_wait = run.rows[0].load / run.workers - run.seconds["move"] - run.seconds["step"]
+    if _is_worth(run, longest_wait):
+        yield (
+            f"These batches are too few to judge loading, since the workers have a head start of {run.head_start}. "
+            f"Profile more: batches={run.head_start + 2 * run.workers}."
+        )
 
 
 def _loading(run: Run) -> Iterator[str]:

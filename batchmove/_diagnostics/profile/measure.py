@@ -1,13 +1,14 @@
 """Run a loader for a few batches, with a clock on each part of the step."""
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +20,16 @@ from batchmove._loaders.sources import on_host
 from batchmove._move.devices import Target
 from batchmove._mover import Mover
 
-PARTS = ("load", "move", "step")
 _TRIALS = 5
+
+
+class _Row(NamedTuple):
+    """The seconds that one batch took."""
+
+    load: float
+    move: float
+    step: float
+    receiving: float
 
 
 @dataclass(frozen=True)
@@ -29,13 +38,43 @@ class Run:
     """The one that has the settings, inside any of our wrappers."""
     target: Target
     mover: Mover
-    seconds: dict[str, float]
-    batches: int
-    first: float
-    receiving: float
-    """Of the seconds to load, those in which the loop's own thread was busy."""
+    rows: list[_Row]
     last_two: list[Any]
     """The last batches as they were loaded, to try other settings on."""
+
+    @property
+    def workers(self) -> int:
+        workers = getattr(self.loader, "num_workers", 0)
+        return workers if isinstance(workers, int) else 0
+
+    @property
+    def head_start(self) -> int:
+        """The first batch, and those that workers can make during its step, which is often very slow."""
+        return 1 + self.workers * ((self.workers and getattr(self.loader, "prefetch_factor", None)) or 2)
+
+    @property
+    def timed(self) -> list[_Row]:
+        return self.rows[1:] or self.rows
+
+    @property
+    def steady(self) -> list[_Row]:
+        """The batches that show the pace of loading. Workers deliver in bursts, so each counts equally often."""
+        rows = self.rows[self.head_start :]
+        return rows[len(rows) % (self.workers or 1) :]
+
+    @functools.cached_property
+    def seconds(self) -> dict[str, float]:
+        return {
+            "load": statistics.fmean(row.load for row in self.steady or self.timed),
+            # One pause of the garbage collector would swamp the mean of a move.
+            "move": statistics.median_low(row.move for row in self.timed),
+            "step": statistics.fmean(row.step for row in self.timed),
+        }
+
+    @property
+    def receiving(self) -> float:
+        """Of the seconds to load, those in which the loop's own thread was busy."""
+        return statistics.fmean(row.receiving for row in self.steady or self.timed)
 
     @property
     def device(self) -> torch.device:
@@ -94,7 +133,7 @@ def _unwrapped(loader: Any) -> Any:
 
 
 def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int) -> Run:
-    rows: list[tuple[float, float, float, float]] = []
+    rows: list[_Row] = []
     last_two: list[Any] = []
     with contextlib.ExitStack() as stack:
         if (engine := loader_engine(loader)) is not None:
@@ -114,16 +153,11 @@ def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], obj
             if step is not None:
                 step(moved)
                 done = _clock(target.device)
-            rows.append((loaded - start, arrived - loaded, done - arrived, busy))
+            rows.append(_Row(loaded - start, arrived - loaded, done - arrived, busy))
             last_two = [*last_two[-1:], batch]
             del moved
             progress.show(min(len(rows) + 1, count))
             start, cpu_start = time.perf_counter(), time.thread_time()
     if not rows:
         raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
-    timed = rows[1:] or rows
-    *means, receiving = (sum(column) / len(timed) for column in zip(*timed, strict=True))
-    seconds = dict(zip(PARTS, means, strict=True))
-    # Workers deliver in bursts, so loading needs the mean. One pause of the garbage collector would swamp a move's.
-    seconds["move"] = statistics.median(row[1] for row in timed)
-    return Run(_unwrapped(loader), target, mover, seconds, len(timed), sum(rows[0][:3]), receiving, last_two)
+    return Run(_unwrapped(loader), target, mover, rows, last_two)
