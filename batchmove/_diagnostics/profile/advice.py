@@ -1,7 +1,7 @@
 """Which setting to change. Each piece of advice needs a measurement that shows a gain worth having."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.utils.data import IterableDataset
@@ -135,11 +135,23 @@ def _pinning(run: Run) -> Iterator[str]:
         return
     if not hasattr(run.loader, "pin_memory"):
         cure = "Make the batches in pinned memory, or pass them through batchmove.pin in another thread"
-    elif run.loader.pin_memory or not isinstance(run.last_two[-1], dict | list | tuple | torch.Tensor):
-        cure = "torch's pinning skips this type, so use PackedCollate(your_collate_fn, pin=True) with pin_memory=True"
-    else:
+    elif _torch_can_pin(run):
         cure = "Give the loader pin_memory=True"
+    else:
+        cure = "torch's pinning skips this type, so use PackedCollate(your_collate_fn, pin=True) with pin_memory=True"
+    if hasattr(run.loader, "pin_memory") and not run.workers:
+        cure += ", and num_workers=1 or more: with none, the loop itself does the pinning, and gains nothing"
     yield f"A pinned batch moved {duration(saved)} faster in a trial. {cure}."
+
+
+def _torch_can_pin(run: Run) -> bool:
+    """Whether `pin_memory=True` reaches every tensor. It opens only collections and what has a `pin_memory` method."""
+    if run.loader.pin_memory:  # and yet some are not pinned
+        return False
+    places = _places(run)
+    holders = {place.path[:length] for place in _dense(places) for length in range(len(place.path))}
+    kinds = {type(place.obj) for place in places if place.path in holders}
+    return all(issubclass(kind, Mapping | Sequence) or hasattr(kind, "pin_memory") for kind in kinds)
 
 
 def _prefetching(run: Run, is_prefetched: bool) -> Iterator[str]:

@@ -1,0 +1,30 @@
+"""The advice that needs a device. A registered function that sleeps stands for a slow copy."""
+
+import time
+from collections import UserDict
+
+import pytest
+from torch.utils.data import DataLoader
+
+import batchmove as bm
+from batchmove._diagnostics.profile.measure import Run
+from tests.accelerator.device import DEVICE
+from tests.helpers import Frozen, Plain, t
+
+
+@pytest.mark.parametrize(
+    ("holder", "workers", "cure"),
+    [
+        (dict, 1, "Give the loader pin_memory=True."),
+        (UserDict, 1, "Give the loader pin_memory=True."),
+        (dict, 0, "pin_memory=True, and num_workers=1 or more"),
+        (Frozen, 1, "PackedCollate(your_collate_fn, pin=True)"),
+    ],
+)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_cure_for_pageable_batches_is_one_that_works(holder, workers, cure, is_inside, registry, monkeypatch):
+    monkeypatch.setattr(Run, "saved_by", lambda *trial: 1.0)
+    registry.register(Plain, lambda obj, device: time.sleep(0.02) or obj)
+    batch = holder(x=[t(2), Plain()])
+    loader = DataLoader([[batch] if is_inside else batch] * 4, None, num_workers=workers)
+    assert cure in str(bm.profile(loader, DEVICE, mover=bm.Mover(registry=registry)))
