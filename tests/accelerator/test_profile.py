@@ -28,3 +28,8 @@ def test_the_cure_for_pageable_batches_is_one_that_works(holder, workers, cure, 
     batch = holder(x=[t(2), Plain()])
     loader = DataLoader([[batch] if is_inside else batch] * 4, None, num_workers=workers)
     assert cure in str(bm.profile(loader, DEVICE, mover=bm.Mover(registry=registry)))
+
+
+def test_a_batch_that_cannot_be_pinned_still_gets_a_report(registry):
+    registry.register(slice, lambda obj, device: time.sleep(0.02) or obj)
+    assert "pinned" not in str(bm.profile([[t(2), slice(1)]] * 3, DEVICE, mover=bm.Mover(registry=registry)))

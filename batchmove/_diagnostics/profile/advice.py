@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch.utils.data import IterableDataset
 
+from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, as_pattern, show
 from batchmove._core.routes import Kind
@@ -130,7 +131,11 @@ def _is_inside_a_call(run: Run, places: list[Place], path: Path) -> bool:
 def _pinning(run: Run) -> Iterator[str]:
     if not run.target.streams or all(place.obj.is_pinned() for place in _dense(_places(run))):
         return
-    saved = run.saved_by(run.mover, run.mover.pin(run.last_two[-1]))
+    try:
+        pinned = run.mover.pin(run.last_two[-1])
+    except BatchMoveError:  # it holds a type that only its registered function can open
+        return
+    saved = run.saved_by(run.mover, pinned)
     if not _is_worth(run, saved):
         return
     if not hasattr(run.loader, "pin_memory"):
