@@ -1,5 +1,6 @@
 """The advice that needs a device. A registered function that sleeps stands for a slow copy."""
 
+import itertools
 import time
 from collections import UserDict
 
@@ -33,3 +34,9 @@ def test_the_cure_for_pageable_batches_is_one_that_works(holder, workers, cure, 
 def test_a_batch_that_cannot_be_pinned_still_gets_a_report(registry):
     registry.register(slice, lambda obj, device: time.sleep(0.02) or obj)
     assert "pinned" not in str(bm.profile([[t(2), slice(1)]] * 3, DEVICE, mover=bm.Mover(registry=registry)))
+
+
+def test_a_cost_that_falls_on_every_other_move_is_no_gain_from_pinning(registry):
+    pauses = itertools.cycle([0.1, 0.05])
+    registry.register(Plain, lambda obj, device: time.sleep(next(pauses)) or obj)
+    assert "pinned" not in str(bm.profile([[t(2), Plain()]] * 2, DEVICE, mover=bm.Mover(registry=registry)))

@@ -20,7 +20,7 @@ from batchmove._loaders.sources import on_host
 from batchmove._move.devices import Target
 from batchmove._mover import Mover
 
-_TRIALS = 5
+_TRIALS = 3
 
 
 class _Row(NamedTuple):
@@ -84,9 +84,16 @@ class Run:
         return seconds / (sum(self.seconds.values()) or 1.0)
 
     def saved_by(self, mover: Mover, batch: Any) -> float:
-        """The seconds that `mover` saves on `batch`, against our own on the last batch. They take turns."""
-        pairs = [(self._time(self.mover, self.last_two[-1]), self._time(mover, batch)) for _ in range(_TRIALS)]
-        return min(ours for ours, _ in pairs) - min(theirs for _, theirs in pairs)
+        """The seconds that `mover` saves on `batch`, against our own on the last batch.
+
+        They take turns, of two moves each, since an allocator can make every other move slow.
+        """
+        ours: list[float] = []
+        theirs: list[float] = []
+        for _ in range(_TRIALS):
+            ours += [self._time(self.mover, self.last_two[-1]) for _ in range(2)]
+            theirs += [self._time(mover, batch) for _ in range(2)]
+        return min(ours) - min(theirs)
 
     def _time(self, mover: Mover, batch: Any) -> float:
         with _without_waste_warnings():
