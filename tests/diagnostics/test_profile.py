@@ -67,6 +67,12 @@ def test_many_small_tensors_from_a_worker():
     assert "PackedCollate" not in str(bm.profile(DataLoader(samples, 2, num_workers=1, collate_fn=bm.PackedCollate())))
 
 
+def test_pygs_loader_is_not_told_to_take_a_collate_fn():
+    pyg = pytest.importorskip("torch_geometric")
+    graphs = [pyg.data.Data(num_nodes=2, **{f"key{n}": t(2) for n in range(200)})] * 12
+    assert "give torch's DataLoader" in str(bm.profile(pyg.loader.DataLoader(graphs, 2, num_workers=1), "cpu"))
+
+
 def test_a_vocabulary_in_the_batch_gets_a_keep_rule():
     vocabulary = {str(n): [n] for n in range(20_000)}
     batches = [{"x": t(2), "meta": {"y": t(1), "vocabulary": vocabulary}} for _ in range(4)]

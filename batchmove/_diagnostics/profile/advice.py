@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import Place, places_in
+from batchmove._core.integration import library_of
 from batchmove._core.paths import Path, as_pattern, show
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.profile.measure import Run
@@ -24,6 +25,9 @@ WORKER = 2e-3
 """Seconds to load a batch, below which sending it from a worker would cost about as much."""
 SEGMENT = 3e-4
 """About the seconds that each tensor costs on its way out of a worker."""
+
+_PACKED = "collate_fn=batchmove.PackedCollate(your_collate_fn)"
+_FOR_PYG = "PyG's loaders ignore collate_fn, so give torch's DataLoader batchmove.PackedCollate(loader.collate_fn)"
 
 
 def advise(run: Run, is_prefetched: bool) -> list[str]:
@@ -78,7 +82,7 @@ def _loading(run: Run) -> Iterator[str]:
     if workers and not is_packed and small >= 8 and in_transit >= load / 5:
         yield (
             f"{waits}, whose {small} small tensors leave the worker one by one. "
-            "Send them together: collate_fn=batchmove.PackedCollate(your_collate_fn)."
+            f"Send them together: {_FOR_PYG if library_of(type(run.loader)) == 'torch_geometric' else _PACKED}."
         )
     elif load < WORKER:
         return
