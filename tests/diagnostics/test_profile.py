@@ -80,6 +80,13 @@ def test_a_vocabulary_in_the_batch_gets_a_keep_rule():
     assert "keep" not in str(bm.profile(batches, "meta", mover=bm.Mover(keep=["meta.vocabulary"])))
 
 
+def test_what_each_sample_holds_in_vain_gets_one_rule():
+    targets = [{"boxes": t(4), "polygons": [[n, n] for n in range(150)]} for _ in range(64)]
+    assert 'keep=["targets.*.polygons"]' in str(bm.profile([{"targets": targets}] * 9, "meta"))
+    targets[5]["polygons"] = t(2)
+    assert "keep" not in str(bm.profile([{"targets": targets}] * 9, "meta"))
+
+
 @pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: bm.Prefetcher(loader, "cpu")])
 @pytest.mark.parametrize(
     "make",

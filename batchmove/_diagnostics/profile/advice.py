@@ -1,5 +1,6 @@
 """Which setting to change. Each piece of advice needs a measurement that shows a gain worth having."""
 
+import collections
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -109,11 +110,13 @@ def _needless_parts(run: Run) -> list[tuple[Path, str]]:
     places, routes = _places(run), engine_of(run.mover).routes
     busy = [place.path for place in places if routes[type(place.obj)].kind not in (Kind.OPEN, Kind.VALUE)]
     leading = {path[:length] for path in busy for length in range(len(path) + 1)}
-    sizes: dict[Path, int] = {}
+    leading_in_any_sample = set(map(_in_any_sample, leading))
+    sizes: collections.Counter[Path] = collections.Counter()
     for place in places:
         if place.path and place.path not in leading:
             outermost = next(place.path[:n] for n in range(1, len(place.path) + 1) if place.path[:n] not in leading)
-            sizes[outermost] = sizes.get(outermost, 0) + 1
+            pattern = _in_any_sample(outermost)
+            sizes[outermost if pattern in leading_in_any_sample else pattern] += 1
     largest = sorted((path for path in sizes if sizes[path] > 500), key=sizes.__getitem__)[-3:]
     found = [(path, f"has {sizes[path]:,} items and no tensor, and every move looks through it.") for path in largest]
 
@@ -126,10 +129,16 @@ def _needless_parts(run: Run) -> list[tuple[Path, str]]:
     return [(path, reason) for path, reason in found if not _is_inside_a_call(run, places, path)]
 
 
+def _in_any_sample(path: Path) -> Path:
+    """`targets.3.words` becomes `targets.*.words`. The last step is the part's own name, and stays."""
+    return (*("*" if type(step) is int else step for step in path[:-1]), *path[-1:])
+
+
 def _is_inside_a_call(run: Run, places: list[Place], path: Path) -> bool:
     """A `keep` rule cannot point into a part that a function or its own `.to` moves."""
     routes = engine_of(run.mover).routes
-    return any(routes[type(p.obj)].call and p.path == path[: len(p.path)] for p in places)
+    called = [place.path for place in places if routes[type(place.obj)].call]
+    return any(all(step in (key, "*") for key, step in zip(start, path, strict=False)) for start in called)
 
 
 def _pinning(run: Run) -> Iterator[str]:
