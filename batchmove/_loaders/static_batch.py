@@ -15,6 +15,7 @@ from batchmove._mover import Mover, checked_mover, engine_of
 from batchmove._pickles import public
 
 T = TypeVar("T")
+_TRACED = "a StaticBatch cannot be traced. Make it and load it outside, and pass in what load returns."
 
 
 @public
@@ -35,6 +36,8 @@ class StaticBatch(SharedState, Generic[T]):
     """
 
     def __init__(self, example: T, device: DeviceLike, *, mover: Mover | None = None) -> None:
+        if _torch_compat.is_traced():
+            raise BatchMoveError(_TRACED)
         engine, target = engine_of(checked_mover("mover", mover)).moving, devices.target(device)
 
         def call(part: Any, path: Path) -> Any:
@@ -52,7 +55,7 @@ class StaticBatch(SharedState, Generic[T]):
         Other values are the new batch's. Another structure, shape or dtype is an error, and changes nothing.
         """
         if _torch_compat.is_traced():
-            raise BatchMoveError("StaticBatch.load cannot be traced. Call it outside, and pass in what it returns.")
+            raise BatchMoveError(_TRACED)
         found, opened = self._outline.open(batch)
         self._fixed.fill(found)
         return self._outline.rebuild(opened, self._fixed.tensors)  # type: ignore[no-any-return]

@@ -65,6 +65,14 @@ def test_real_tensors_under_fake_mode_spoil_no_later_move():
     assert sums(*batch)[0].item() == 6
 
 
+def test_a_static_batch_says_that_it_cannot_be_traced():
+    batch = inputs(1)
+    static = bm.StaticBatch(batch, DEVICE)
+    for use in (lambda: static.load(batch), lambda: bm.StaticBatch(batch, DEVICE)):
+        with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(bm.BatchMoveError, match="cannot be traced"):
+            use()
+
+
 def test_dynamo_compiles_none_of_our_frames():
     graphs = []
 
