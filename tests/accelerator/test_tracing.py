@@ -89,11 +89,11 @@ def test_dynamo_compiles_none_of_our_frames():
 @pytest.mark.parametrize("device", [DEVICE, "cpu"])
 def test_a_compiled_loop_over_a_prefetcher(device):
     def loop(batches):
-        return [batch[0] * 2 for batch in batches]
+        return [batch[0] for batch in batches]
 
     torch.compiler.reset()
-    doubled = torch.compile(loop, backend="eager")(bm.Prefetcher([inputs(start) for start in range(4)], device))
-    assert [tensor[0].item() for tensor in doubled] == [0, 2, 4, 6]
+    firsts = torch.compile(loop, backend="eager")(bm.Prefetcher([inputs(start) for start in range(4)], device))
+    assert [tensor[0].item() for tensor in firsts] == [0, 1, 2, 3]
 
 
 def test_the_profiler_shows_our_work_under_its_own_labels():
