@@ -4,7 +4,7 @@ A move goes by which tensor is which. Fixed tensors go by where a tensor is: wha
 must fill the tensor that was made for "labels".
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -38,6 +38,7 @@ class _Holder:
     cls: type
     handler: ExtendedHandler
     keys: set[Hashable]
+    rule: Rule | None = None
     tensor_keys: list[Hashable] = field(default_factory=list)
     slots: slice = field(default_factory=lambda: slice(0))
     """Where the slots of `tensor_keys` are among all."""
@@ -147,9 +148,8 @@ class Outline:
             return None
         if len(path) >= MAX_DEPTH:
             raise too_deep("load", path)
-        children = route.handler.flatten(obj)
-        holder = _Holder(path, type(obj), route.handler, set(children))
-        rule = merge(rule, route.handler.traits.keep)
+        children, rule = route.handler.flatten(obj), merge(rule, route.handler.traits.keep)
+        holder = _Holder(path, type(obj), route.handler, set(children), rule)
         self._note_children(holder, children, rule, routes, around | {id(obj): holder})
         return holder if holder.tensor_keys or holder.holders or holder.called or holder.ancestors else None
 
@@ -163,7 +163,7 @@ class Outline:
     def _open(self, holder: _Holder, obj: Any, found: list[Any], opened: Opened) -> None:
         children = holder.handler.flatten(obj)
         if children.keys() != holder.keys:
-            refuse(*next(_differences(holder, children)))
+            _check_keys(holder, children)
         if holder.called:
             children = {
                 **children,
@@ -201,6 +201,9 @@ class Outline:
         return stand_ins.close(holder, holder.handler, new) if stand_ins else new
 
 
-def _differences(holder: _Holder, children: Children) -> Iterator[tuple[Path, str]]:
-    yield from (((*holder.path, key), "is not in the example") for key in children if key not in holder.keys)
-    yield from (((*holder.path, key), "is missing") for key in sorted(holder.keys - children.keys(), key=str))
+def _check_keys(holder: _Holder, children: Children) -> None:
+    """Only a part that is kept may come and go."""
+    new = [key for key in children if key not in holder.keys]
+    for key in [*new, *sorted(holder.keys - children.keys(), key=str)]:
+        if (below := holder.rule and holder.rule.step(key)) is None or not below.keep:
+            refuse((*holder.path, key), "is not in the example" if key in children else "is missing")
