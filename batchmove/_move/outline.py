@@ -13,6 +13,7 @@ import torch
 from batchmove._core.cycles import StandIns, can_fill_later
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Children, ExtendedHandler
+from batchmove._core.inspect import places_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep, type_name
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
@@ -181,6 +182,16 @@ class Outline:
                 refuse(inner.path, f"is a {type_name(children[key])}, but the example's is a {inner.cls.__name__}")
             self._open(inner, children[key], found, opened)
         found += map(children.__getitem__, holder.tensor_keys)
+        for key in holder.called:
+            self._check_called(children[key], _below(holder.path, key), found)
+
+    def _check_called(self, moved: Any, path: Path, found: list[Any]) -> None:
+        """Whatever a function or a `.to` has moved needs a slot, or a graph would not see it."""
+        in_slots = set(map(id, found))
+        for place in places_in(moved, self._routes, prefix=path, verb="load"):
+            is_moved = place.route.kind is Kind.TENSOR and place.obj.device.type == self._device.type
+            if is_moved and not place.kept and id(place.obj) not in in_slots:
+                refuse(place.path, "is a tensor, but the example has none to move there")
 
     def rebuild(self, opened: Opened, tensors: list[torch.Tensor]) -> Any:
         """The batch that was opened, with `tensors` in its slots."""
