@@ -27,7 +27,7 @@ print("contexts", bin(drycuda.stats()["contexts"]))
 
 def test_a_move_to_the_host_leaves_cuda_to_a_forked_child(tmp_path):
     source = """
-bm.move(batch, "cpu"), bm.move(batch, "meta"), list(bm.Prefetcher([batch], "cpu"))
+bm.move(batch, "cpu"), bm.move(batch, "meta"), list(bm.Prefetcher([batch], "cpu")), bm.describe(batch)
 if os.fork() == 0:
     try:
         print("the child has", torch.empty(1, device="cuda").device, flush=True)

@@ -8,7 +8,6 @@ import torch
 from batchmove import _torch_compat
 from batchmove._core.paths import escape
 from batchmove._diagnostics.describe.guarded import is_tensor, one_line
-from batchmove._move import devices
 
 _LONGEST_TEXT = 60
 
@@ -34,7 +33,7 @@ def _tensor_summary(tensor: torch.Tensor) -> str:
     words = [shape, str(tensor.dtype), str(tensor.device)]
     if tensor.layout is not torch.strided or tensor.is_nested:
         words.append(str(tensor.layout))
-    elif tensor.is_cpu and devices.streaming_accelerator() is not None and tensor.is_pinned():
+    elif tensor.is_cpu and tensor.is_pinned():
         words.append("pinned")
     if tensor.requires_grad:
         words.append("requires_grad")
