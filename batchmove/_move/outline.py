@@ -54,10 +54,15 @@ class _Holder:
 Opened = dict[_Holder, tuple[Any, Children]]
 
 
-def refuse(path: Path, difference: str) -> NoReturn:
+_BE_ALIKE = (
+    "A StaticBatch takes only batches like its example. Pad this one or drop it, make a StaticBatch for each form"
+)
+
+
+def refuse(path: Path, difference: str, cure: str = _BE_ALIKE) -> NoReturn:
     raise BatchMoveError(
-        f"cannot load this batch: {show(path)} {difference}.\nA StaticBatch takes only batches like its example. Pad "
-        f"this one or drop it, make a StaticBatch for each form, or leave the part out with keep=[{as_pattern(path)}]."
+        f"cannot load this batch: {show(path)} {difference}.\n"
+        f"{cure}, or leave the part out with keep=[{as_pattern(path)}]."
     )
 
 

@@ -102,6 +102,8 @@ class FixedTensors:
                 refuse(path, f"has the shape {tuple(new.shape)}, but the example's has {tuple(form[0])}")
             if new.dtype is not form[1]:
                 refuse(path, f"is {new.dtype}, but the example's is {form[1]}")
+            if new.is_meta and not self.tensors[first].is_meta:
+                refuse(path, "is on the meta device, so it has no values", "Give it a real tensor")
             if new is not found[first]:
                 raise BatchMoveError(
                     f"cannot load this batch: {show(path)} and {show(self._paths[first])} are two tensors here, but "
@@ -113,7 +115,7 @@ class FixedTensors:
             ours = {fixed.untyped_storage() for fixed in self._plain}
             sources = [source.clone() if source.untyped_storage() in ours else source for source in sources]
             for fixed, source in zip(self._plain, sources, strict=True):
-                fixed.copy_(source)
+                fixed.detach().copy_(source)  # the step may have asked for its gradient
             return
         self._follow_caller()
         start, end = self._buffer.data_ptr(), self._buffer.data_ptr() + self._buffer.nbytes
@@ -123,7 +125,7 @@ class FixedTensors:
             self._from_host(sources, on_host)
         for fixed, source in zip(self._plain, sources, strict=True):
             if not source.is_cpu:
-                fixed.copy_(source, True)
+                fixed.detach().copy_(source, True)
 
     def _from_host(self, sources: list[torch.Tensor], wanted: list[bool] | None) -> None:
         self._follow_caller()
@@ -153,9 +155,9 @@ class FixedTensors:
 def _check_kind(path: Path, tensor: torch.Tensor) -> None:
     wraps_others = _torch_compat.is_wrapper(tensor) or any(isinstance(v, torch.Tensor) for v in vars(tensor).values())
     if wraps_others or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        refuse(path, "is not a plain dense tensor, so it cannot have a fixed address")
+        refuse(path, "is not a plain dense tensor, so it cannot have a fixed address", "Make it one")
     if tensor.requires_grad:
-        refuse(path, "needs gradients, which cannot flow back through a fixed tensor. Detach it")
+        refuse(path, "needs gradients, which cannot flow back through a fixed tensor", "Detach it")
 
 
 def _template(slot: Slot) -> torch.Tensor:

@@ -162,3 +162,39 @@ def test_another_layout_is_refused_before_any_tensor_is_written(convert):
     with pytest.raises(bm.BatchMoveError, match="'1' is not a plain dense"):
         static.load([t(3) + 1, convert(t(2, 2))])
     assert_same([tensor.cpu() for tensor in loaded], [t(3), t(2, 2)])
+
+
+@pytest.mark.filterwarnings("ignore:.*matches nothing")
+def test_a_kept_part_may_be_missing_or_new():
+    static = bm.StaticBatch({"x": t(2), "old": t(3)}, DEVICE, mover=bm.Mover(keep=["old", "new"]))
+    loaded = static.load({"x": t(2) + 1, "new": (kept := t(5))})
+    assert list(loaded) == ["x", "new"] and loaded["new"] is kept
+    assert_same(loaded["x"], t(2) + 1)
+
+
+class MovesItself(Plain):
+    def to(self, device):
+        return MovesItself(**{name: value if value is None else value.to(device) for name, value in vars(self).items()})
+
+
+@pytest.mark.parametrize("first", [t(2), None])
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_a_tensor_that_only_a_later_batchs_own_to_moves_is_refused(device, first):
+    static = bm.StaticBatch({"y": t(2), "part": MovesItself(x=first, extra=None)}, device)
+    with pytest.raises(bm.BatchMoveError, match=r"'part\.extra' is a tensor, but the example has none"):
+        static.load({"y": t(2), "part": MovesItself(x=first, extra=t(3))})
+
+
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_a_step_may_ask_for_the_gradient_of_its_input(device):
+    static = bm.StaticBatch([t(2)], device)
+    static.load([t(2)])[0].requires_grad_()
+    assert static.load([t(2) + 1])[0].tolist() == (t(2) + 1).tolist()
+
+
+def test_a_tensor_with_no_values_is_refused_before_any_is_written():
+    static = bm.StaticBatch([t(2), t(3)], DEVICE)
+    loaded = static.load([t(2), t(3)])
+    with pytest.raises(bm.BatchMoveError, match=r"'1' is on the meta device"):
+        static.load([t(2) + 1, t(3).to("meta")])
+    assert_same(loaded, [t(2), t(3)])
