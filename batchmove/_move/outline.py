@@ -108,6 +108,7 @@ class Outline:
     def __init__(self, example: Any, routes: Routes, rule: Rule | None, call: Call, device: torch.device) -> None:
         self._routes, self._call, self._device = routes, call, device
         self.slots: list[Slot] = []
+        self._called: list[tuple[_Holder, Hashable]] = []
         self._root = _Holder((), object, _RootHandler(), {_Root})
         self._note_children(self._root, {_Root: example}, rule, routes, {})
 
@@ -128,6 +129,7 @@ class Outline:
                 continue
             if routes[type(child)].call is not None:
                 holder.called.append(key)
+                self._called.append((holder, key))
                 child, inner_routes, below = self._call(child, path), routes.opening, None
             route = inner_routes[type(child)]
             if route.kind is Kind.TENSOR:
@@ -164,6 +166,8 @@ class Outline:
         found: list[Any] = []
         opened: Opened = {}
         self._open(self._root, batch, found, opened)
+        if self._called:
+            self._check_called(found, opened)
         return found, opened
 
     def _open(self, holder: _Holder, obj: Any, found: list[Any], opened: Opened) -> None:
@@ -187,16 +191,16 @@ class Outline:
                 refuse(inner.path, f"is a {type_name(children[key])}, but the example's is a {inner.cls.__name__}")
             self._open(inner, children[key], found, opened)
         found += map(children.__getitem__, holder.tensor_keys)
-        for key in holder.called:
-            self._check_called(children[key], _below(holder.path, key), found)
 
-    def _check_called(self, moved: Any, path: Path, found: list[Any]) -> None:
+    def _check_called(self, found: list[Any], opened: Opened) -> None:
         """Whatever a function or a `.to` has moved needs a slot, or a graph would not see it."""
         in_slots = set(map(id, found))
-        for place in places_in(moved, self._routes, prefix=path, verb="load"):
-            is_moved = place.route.kind is Kind.TENSOR and place.obj.device.type == self._device.type
-            if is_moved and not place.kept and id(place.obj) not in in_slots:
-                refuse(place.path, "is a tensor, but the example has none to move there")
+        for holder, key in self._called:
+            path = _below(holder.path, key)
+            for place in places_in(opened[holder][1][key], self._routes, prefix=path, verb="load"):
+                is_moved = place.route.kind is Kind.TENSOR and place.obj.device.type == self._device.type
+                if is_moved and not place.kept and id(place.obj) not in in_slots:
+                    refuse(path, f"has a tensor at {show(place.path)}, but the example has none to move there")
 
     def rebuild(self, opened: Opened, tensors: list[torch.Tensor]) -> Any:
         """The batch that was opened, with `tensors` in its slots."""

@@ -181,7 +181,7 @@ class MovesItself(Plain):
 @pytest.mark.parametrize("device", [DEVICE, "cpu"])
 def test_a_tensor_that_only_a_later_batchs_own_to_moves_is_refused(device, first):
     static = bm.StaticBatch({"y": t(2), "part": MovesItself(x=first, extra=None)}, device)
-    with pytest.raises(bm.BatchMoveError, match=r"'part\.extra' is a tensor, but the example has none"):
+    with pytest.raises(bm.BatchMoveError, match=r"at 'part\.extra', but the example has none"):
         static.load({"y": t(2), "part": MovesItself(x=first, extra=t(3))})
 
 
