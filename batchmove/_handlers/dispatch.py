@@ -79,6 +79,8 @@ class _Dispatch:
     def _built_in(self, cls: type, base: type) -> Route | None:
         if base is torch.Tensor or base is np.ndarray:
             return TENSOR if base is torch.Tensor else ARRAY
+        if self._moving and passes(base, "torch.fx.proxy.Proxy"):  # what `symbolic_trace` passes for a tensor
+            return TENSOR
         for integration in self._integrations:
             for test, make_handler in integration.handlers.items():
                 if passes(base, test):

@@ -118,3 +118,11 @@ def test_a_compiled_ddp_takes_a_host_batch():
             assert [model(inputs(start))[0].item() for start in (1, 100, 200)] == [6, 303, 603]
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": True}, {"keep": ["kept"]}], ids=str)
+def test_a_symbolic_trace_records_the_move(options):
+    mover = bm.Mover(**options)
+    traced = torch.fx.symbolic_trace(lambda x: mover({"a": [x], "kept": 1}, DEVICE)["a"][0])
+    moved = traced(torch.ones(3))
+    assert moved.device.type == torch.device(DEVICE).type and moved.tolist() == [1, 1, 1]
