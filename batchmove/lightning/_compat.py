@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import sys
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -140,6 +140,10 @@ def method(trainer: Any, obj: Any, name: str) -> Any:
 def is_lightnings(thing: Any) -> bool:
     """Whether a class or function is Lightning's own."""
     return str(getattr(thing, "__module__", "")).startswith(_PACKAGES)
+
+
+def is_lightnings_code(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_PACKAGES)
 
 
 def datamodule_in_use(trainer: Any) -> Any:

@@ -1,8 +1,10 @@
 """`prefetch_depth`: put a prefetcher around each loader."""
 
 import collections
+import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,8 +30,8 @@ class Ahead(Prefetcher):
 
     def __init__(self, loader: Any, run: Run, depth: int) -> None:
         super().__init__(loader, run.trainer.strategy.root_device, depth=depth, mover=run.mover())
-        self.handed: collections.deque[Any] = collections.deque(maxlen=2)
-        """What users' code made for the batches yet to reach the hook: this one, and one Lightning may read ahead."""
+        self.handed: collections.deque[dict[int, Any]] = collections.deque(maxlen=2)
+        """By id, what users' code made that has yet to reach the hook: for this batch, and one Lightning read ahead."""
         self._run: Run | None = run  # the last attribute of our own: see `__setattr__`
 
     def retire(self) -> None:
@@ -39,7 +41,8 @@ class Ahead(Prefetcher):
         self._run = None
 
     def __iter__(self) -> Iterator[Any]:
-        is_lightnings = self._run is not None and not self._run.in_step()  # a step may only be looking
+        """Only Lightning's loop gets batches on the device. A step or a hook that has a look gets the loader's."""
+        is_lightnings = self._run is not None and _compat.is_lightnings_code(sys._getframe(1))
         return super().__iter__() if is_lightnings else iter(self.loader)
 
     def __getattr__(self, name: str) -> Any:
@@ -74,7 +77,7 @@ class Ahead(Prefetcher):
         return next((path for path, loader in _compat.batch_parts(self._run.trainer) if loader is self), ())
 
     def _handing_over(self, returned: list[Any]) -> None:
-        self.handed.append(returned)
+        self.handed.append({id(part): part for part in returned})
 
 
 class ResumableAhead(Ahead, ResumablePrefetcher):
@@ -87,20 +90,22 @@ def _itself(loader: Any) -> Any:
 
 
 def attach(run: Run) -> None:
-    wrapped: list[weakref.ref[Ahead]] = []
+    wrapped: weakref.WeakSet[Ahead] = weakref.WeakSet()
+    wrap_move = functools.cache(
+        lambda: run.wrap(run, "move", lambda _, *arguments: _move_the_rest(wrapped, *arguments))
+    )
 
     def process(original: Callable[[Any], Any], loader: Any) -> Any:
         loader = original(loader.loader if isinstance(loader, Ahead) else loader)
         if not (depth := _depth_for(run, loader)):
             return loader
         ahead = (ResumableAhead if is_resumable(loader) else Ahead)(loader, run, depth)
-        if not wrapped:
-            run.wrap(run, "move", lambda original, *arguments: _move_the_rest(run.trainer, *arguments))
-        wrapped.append(weakref.ref(ahead))
+        wrap_move()
+        wrapped.add(ahead)
         return ahead
 
     def release() -> None:
-        for ahead in filter(None, [ref() for ref in wrapped]):
+        for ahead in list(wrapped):
             ahead.retire()
 
     run.wrap(run.trainer.strategy, "process_dataloader", process)
@@ -124,10 +129,13 @@ def _depth_for(run: Run, loader: Any) -> int:
     return depth if run.can(_compat.PREFETCHING) else 0
 
 
-def _move_the_rest(trainer: Any, mover: Mover, batch: Any, device: torch.device) -> Any:
+def _move_the_rest(loaders: Iterable[Ahead], mover: Mover, batch: Any, device: torch.device) -> Any:
     """Move what has not been prefetched, without calling a user's function or `.to` a second time."""
-    loaders = _compat.combined_loader(trainer).flattened
-    handed = [loader.handed.popleft() for loader in loaders if isinstance(loader, Ahead) and loader.handed]
+    handed = [parts for loader in loaders for parts in loader.handed if parts]
     walk = engine_of(mover).moving.walk_to(device)
-    walk.moved_before = {id(part) for parts in handed for part in parts}
-    return engine_of(mover).moving.run(walk, batch)
+    walk.moved_before = {ident for parts in handed for ident in parts}
+    moved = engine_of(mover).moving.run(walk, batch)
+    for parts in handed:  # not every draw is followed by one transfer, so let go of just what this one met
+        for part in walk.converted.values():
+            parts.pop(id(part), None)
+    return moved

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import batchmove as bm
+from batchmove.lightning import BatchMoveMixin
 from tests.accelerator.lightning_support import trainer
+from tests.helpers import Plain
 from tests.lightning.recorder import recorder, run_stage
 
 
@@ -145,3 +147,52 @@ def test_it_gives_way_to_a_precision_plugin_that_needs_the_host_batch():
     with pytest.warns(bm.BatchMoveWarning, match="prefetch_depth is ignored.*convert_input"):
         module = recorder(pl, prefetch_depth=2)
         assert run_stage(trainer(pl, plugins=[plugin]), "fit", module, DataLoader(range(2), 2)) == [[0, 1]]
+
+
+class Counting(Plain):
+    def to(self, device):
+        return Counting(x=self.x.to(device), calls=self.calls + 1)
+
+
+class Pairs:
+    """A loader with no length, so that Lightning reads a batch ahead."""
+
+    def __iter__(self):
+        return ([Counting(x=torch.ones(1), calls=0) for _ in range(2)] for _ in range(3))
+
+
+def transfer_one_by_one(self, batch, device, index):
+    return [BatchMoveMixin.transfer_batch_to_device(self, part, device, index) for part in batch]
+
+
+def transfer_another_batch(self):
+    self.transfer_batch_to_device(torch.ones(1), self.device, 0)
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {},
+        {"transfer_batch_to_device": transfer_one_by_one},
+        {"on_train_epoch_start": transfer_another_batch},
+        {"on_validation_end": lambda self: list(self.trainer.train_dataloader)},
+    ],
+    ids=["two loaders", "by parts", "another batch", "a look"],
+)
+def test_a_users_to_is_called_once_however_draws_and_transfers_pair_up(hooks):
+    def experiment(make):
+        module = make(lambda module, batch: [part.calls for part in batch], **hooks)
+        trainer(pl, max_epochs=2, val_check_interval=1).fit(module, Pairs(), [Pairs(), Pairs()])
+        return {calls for step in module.seen for calls in step}
+
+    assert at_both_depths(experiment) == {1}
+
+
+def test_a_hook_that_reads_the_trainers_loader_gets_batches_on_the_host():
+    def on_train_epoch_end(self):
+        self.seen.append(next(iter(self.trainer.train_dataloader)).is_cpu)
+
+    def experiment(make):
+        return run_stage(trainer(pl), "fit", make(on_train_epoch_end=on_train_epoch_end), DataLoader(range(2), 2))
+
+    assert at_both_depths(experiment) == [[0, 1], True]
