@@ -1,5 +1,6 @@
 """Take over the precision plugin's cast of the batch, so that it reaches every type and yields to the rules."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ def attach(run: Run) -> None:
     if not has_own_cast(plugin):
         run.dtype = _cast_of(plugin)
         if run.dtype is not None:
-            run.wrap(plugin, "convert_input", lambda original, batch: batch)
+            run.wrap(plugin, "convert_input", functools.partial(_leave_to_transfer, run, run.dtype))
     else:
         _watch_own_cast(run, plugin)
 
@@ -41,6 +42,11 @@ def _cast_of(plugin: Any) -> torch.dtype | None:
     """Ask the plugin itself, since its name does not tell: DeepSpeed's "bf16-mixed" casts, and the usual one not."""
     first, second = (plugin.convert_input(torch.empty(0, dtype=dtype)).dtype for dtype in (torch.half, torch.double))
     return first if first is second else None
+
+
+def _leave_to_transfer(run: Run, dtype: torch.dtype, original: Callable[[Any], Any], batch: Any) -> Any:
+    """Lightning's call comes before the step. One within it is the user's, and no transfer may follow."""
+    return batch if run.step is None else engine_of(run.mover(dtype=dtype)).moving.cast(batch)
 
 
 def _watch_own_cast(run: Run, plugin: Any) -> None:

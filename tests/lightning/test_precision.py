@@ -102,3 +102,12 @@ def test_a_users_own_cast_that_breaks_a_rule_is_reported_once(pl, key):
     with pytest.warns(bm.BatchMoveWarning, match=f"Mine.convert_input casts '{key}' to torch.float32") as caught:
         used.fit(recorder(pl, batch_mover=RULES), *[loader(mixed_batch(), mixed_batch())] * 2)
     assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
+
+
+def test_a_step_that_calls_the_plugins_cast_gets_it_subject_to_the_rules(pl):
+    def look(module, batch):
+        return module.trainer.precision_plugin.convert_input(mixed_batch())
+
+    module = recorder(pl, look, batch_mover=RULES)
+    (seen,) = run_stage(trainer(pl, precision="bf16-true"), "fit", module, loader(mixed_batch()))
+    assert seen["x"].dtype is torch.bfloat16 and seen["time"].item() == TIME
