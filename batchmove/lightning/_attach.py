@@ -6,6 +6,7 @@ from typing import Any
 
 from batchmove.lightning import (
     _compat,
+    _example_input,
     _failure,
     _host_batches,
     _logging,
@@ -26,6 +27,7 @@ from batchmove.lightning._run import Run
 FEATURES: list[Callable[[Run], None]] = [
     _shadowing.attach,
     _precision.attach,
+    _example_input.attach,
     _wrappers.attach,
     _logging.attach,
     _resume.attach,

@@ -12,6 +12,7 @@ from batchmove._mover import Mover
 from batchmove._pickles import public_in
 from batchmove.lightning import _compat
 from batchmove.lightning._attach import RUNS, expect_run
+from batchmove.lightning._example_input import is_example, move_unchecked
 from batchmove.lightning._run import HOOK, overrides
 from batchmove.lightning._settings import rules_of
 from batchmove.lightning._spawning import PortableModule
@@ -55,7 +56,8 @@ class BatchMoveMixin(PortableModule):
             return module.transfer_batch_to_device(batch, device, dataloader_idx)
         run = RUNS.get(id(self))
         if run is None:
-            return rules_of(self).mover.move(batch, device)
+            mover = rules_of(self).mover
+            return move_unchecked(mover, batch, device) if is_example(self, batch) else mover.move(batch, device)
         return run.transfer(self, batch, device, dataloader_idx)
 
     if not TYPE_CHECKING:  # editors go on showing Lightning's signature

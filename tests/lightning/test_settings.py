@@ -91,3 +91,15 @@ def test_the_manuals_yaml_sets_the_rules_through_lightning_cli(tmp_path):
     assert "x is torch.bfloat16" in output and "timestamps is torch.float32" in output
     (checkpoint,) = tmp_path.rglob("*.ckpt")
     assert Regression.load_from_checkpoint(checkpoint).batch_mover["keep"] == ["lengths"]
+
+
+@pytest.mark.parametrize("in_run", [False, True])
+def test_patterns_are_checked_against_a_batch_and_not_the_example_input(pl, in_run):
+    module = recorder(pl, batch_mover={"keep": ["lengths", "typo"]}, forward=lambda self, x: x)
+    module.example_input_array = t(2)
+    with pytest.warns(bm.BatchMoveWarning) as caught:
+        if not in_run:
+            pl.utilities.model_summary.summarize(module)
+        trainer(pl, enable_model_summary=in_run).fit(module, loader({"lengths": t(2)}))
+    (message,) = [str(warning.message) for warning in caught if warning.category is bm.BatchMoveWarning]
+    assert "typo" in message
