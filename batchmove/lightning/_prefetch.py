@@ -91,9 +91,10 @@ def _itself(loader: Any) -> Any:
 
 def attach(run: Run) -> None:
     wrapped: weakref.WeakSet[Ahead] = weakref.WeakSet()
-    wrap_move = functools.cache(
-        lambda: run.wrap(run, "move", lambda _, *arguments: _move_the_rest(wrapped, *arguments))
-    )
+
+    @functools.cache  # once
+    def wrap_move() -> None:
+        run.wrap(run, "move", lambda original, *arguments: _move_the_rest(wrapped, *arguments))
 
     def process(original: Callable[[Any], Any], loader: Any) -> Any:
         loader = original(loader.loader if isinstance(loader, Ahead) else loader)
