@@ -8,11 +8,8 @@ from tests.drycuda import processes
 
 FULL, HALF = ([f"cuda torch.{dtype}", "cpu", 1001, f"torch.{dtype}"] for dtype in ("float32", "bfloat16"))
 # What the step gets, and what the network inside it gets.
-EXPECTED = dict.fromkeys(sharded_fit.FITS, (HALF, HALF)) | {
-    "fsdp 32-true": (FULL, FULL),
-    "fsdp2 net": (FULL, HALF),
-    "fsdp2 net given parts": (FULL, HALF),
-}
+EXPECTED = {fit: (FULL if fit.startswith("fsdp2 net") else HALF, HALF) for fit in sharded_fit.FITS}
+EXPECTED["fsdp 32-true"] = (FULL, FULL)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """One rank of Lightning fits under FSDP and FSDP2: `sharded_fit.py DIRECTORY`. It writes what it saw to rankN.json."""
 
+import collections
 import dataclasses
 import json
 import sys
@@ -45,7 +46,7 @@ class Net(nn.Module):
         self.layer, self.seen = nn.Linear(2, 1), seen
 
     def forward(self, x, rows_and_time=None, box=None):
-        inputs = (x.x, x.rows, x.time, x.box) if isinstance(x, Batch) else (x, *rows_and_time, box)
+        inputs = (x.x, x.rows, x.time, x.box) if hasattr(x, "rows") else (x, *rows_and_time, box)
         self.seen.append(facts(*inputs))
         return (self.layer(inputs[0]) - 1).square().mean()
 
@@ -91,6 +92,10 @@ class Rearranging(Model):
         super().validation_step(Batch(*batch))
 
 
+class RearrangingAndPrefetching(Rearranging):
+    prefetch_depth = 2
+
+
 BF16 = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
 
 
@@ -102,6 +107,42 @@ class ShardedNet(Model):
 class ShardedNetGivenParts(ShardedNet):
     def loss(self, batch):
         return self.net(batch.x, (batch.rows, batch.time), box=batch.box)
+
+
+class ShardedNetGivenANewBatch(ShardedNet):
+    def loss(self, batch):
+        return self.net(dataclasses.replace(batch, x=batch.x * 1))
+
+
+class ShardedNetOfADrawingStep(ShardedNet):
+    def training_step(self, dataloader_iter):
+        return super().training_step(self.transfer_batch_to_device(next(dataloader_iter)[0], self.device, 0))
+
+
+Inputs = collections.namedtuple("Inputs", "x rows time box")
+
+
+class Outer(nn.Module):
+    """Hands its net an activation, together with parts of the batch. FSDP2 must hook the one, and leave the others."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net, self.scale = net, nn.Parameter(torch.ones(2))
+
+    def forward(self, batch):
+        x = batch.x * (1 + 0 * self.scale)
+        return self.net(Inputs(x, batch.rows, batch.time, batch.box))
+
+
+class ShardedTwice(Model):
+    def configure_model(self):
+        self.net.layer.register_forward_pre_hook(self.check_activation)
+        self.net = Outer(self.net)
+        for module in (self.net.net, self.net):
+            fsdp.fully_shard(module, mesh=self.device_mesh["data_parallel"], mp_policy=BF16)
+
+    def check_activation(self, layer, inputs):
+        assert "PostBackward" in inputs[0].grad_fn.name()
 
 
 class ShardedStep(Model):
@@ -125,8 +166,12 @@ FITS = {
     "fsdp bf16-mixed": (Model, fsdp1, "bf16-mixed"),
     "fsdp prefetching": (Prefetching, fsdp1, "bf16-mixed"),
     "fsdp rearranging": (Rearranging, fsdp1, "bf16-true"),
+    "fsdp rearranging and prefetching": (RearrangingAndPrefetching, fsdp1, "bf16-true"),
     "fsdp2 net": (ShardedNet, fsdp2, "32-true"),
     "fsdp2 net given parts": (ShardedNetGivenParts, fsdp2, "32-true"),
+    "fsdp2 net given a new batch": (ShardedNetGivenANewBatch, fsdp2, "32-true"),
+    "fsdp2 net of a drawing step": (ShardedNetOfADrawingStep, fsdp2, "32-true"),
+    "fsdp2 net in a net": (ShardedTwice, fsdp2, "32-true"),
     "fsdp2 step": (ShardedStep, fsdp2, "32-true"),
 }
 
