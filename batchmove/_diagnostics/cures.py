@@ -3,14 +3,20 @@
 import re
 
 INSTALL_TORCH = "install a torch build that matches your driver and card, from https://pytorch.org/get-started"
+FIND_THE_FAULT = (
+    "try another program on the card. If that fails too, reboot and look at dmesg; if not, try another build of torch"
+)
 
 _BY_ERROR = {  # the first pattern that matches
-    "out of memory|OutOfMemory|ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED": (
+    "out.?of.?(device.)?memory|ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED": (
         "the card is full: end the programs that use it (nvidia-smi or rocm-smi lists them), or choose another card "
         "with CUDA_VISIBLE_DEVICES"
     ),
     "busy or unavailable|exclusive": "another process has the card to itself: wait for it, or choose another card",
-    "no kernel image|invalid device function|NoBinaryForGpu": f"torch has no kernels for the card: {INSTALL_TORCH}",
+    "kernel image|invalid device function|NoBinaryForGpu|ARCH_MISMATCH": (
+        f"torch has no kernels for the card: {INSTALL_TORCH}"
+    ),
+    "system not yet initialized": "start the nvidia-fabricmanager service, in the same version as the driver",
     "version mismatch|forward compatibility|unsupported display driver": (
         "the driver's libraries are not those of the running kernel module, as after an update: reboot. "
         "In a container, remove the driver libraries that the image brings"
@@ -25,10 +31,9 @@ _BY_ERROR = {  # the first pattern that matches
     "Insufficient Permissions|blocked by the operating system|Permission denied|No devices were found": (
         "give this user or container access to the card, as with docker's --gpus all"
     ),
-    r"\bECC\b|fallen off the bus|GPU is lost|device handle|launch failure|wrong values|did not finish": (
-        "the card or its driver has failed: reboot, and look for Xid errors in dmesg"
-    ),
-    "CUBLAS|cuDNN|undefined symbol|shared object": (
+    r"\bECC\b|uncorrectable|illegal memory access|fallen off the bus|GPU is lost|device handle|launch failure|"
+    "wrong values|did not finish": ("the card or its driver has failed: reboot, and look for Xid errors in dmesg"),
+    "CUBLAS|cuDNN|undefined symbol|shared object|stub library": (
         "torch may be loading another CUDA's libraries: unset LD_LIBRARY_PATH, or reinstall torch"
     ),
 }

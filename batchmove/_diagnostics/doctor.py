@@ -15,7 +15,7 @@ from typing import Any, Literal
 import batchmove
 from batchmove._core.paths import escape
 from batchmove._diagnostics import probes
-from batchmove._diagnostics.cures import INSTALL_TORCH, cure_for
+from batchmove._diagnostics.cures import FIND_THE_FAULT, INSTALL_TORCH, cure_for
 
 _LIBRARIES = {  # what to import, and the distribution that has it
     "torch": "torch",
@@ -150,7 +150,7 @@ def _device(found: dict[str, Any], architectures: list[str]) -> Finding:
     card = f"{escape(found['name'])}, compute capability {found['capability']}: " if "capability" in found else ""
     if "error" not in found:
         return Finding(found["device"], "ok", f"{card}a copy, an addition and a matrix product are right")
-    cure = cure_for(found["error"], INSTALL_TORCH) if found["device"] != "cpu" else "reinstall torch"
+    cure = cure_for(found["error"], FIND_THE_FAULT) if found["device"] != "cpu" else "reinstall torch"
     kernels = f" (this torch has kernels for {', '.join(architectures)})" if card and INSTALL_TORCH in cure else ""
     return Finding(found["device"], "problem", f"{card}{_first_line(found['error'])}{kernels}", cure)
 

@@ -91,6 +91,14 @@ def test_a_device_that_ends_the_process_is_named_and_torch_is_not_blamed(tmp_pat
         ("RuntimeError: HIP error: invalid device function", "install a torch"),
         ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "reboot"),
         ("RuntimeError: CUDA error: CUBLAS_STATUS_INVALID_VALUE when calling `cublasSgemm`", "LD_LIBRARY_PATH"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ARCH_MISMATCH when calling `cublasSgemm`", "install a torch"),
+        ("AcceleratorError: CUDA error: device kernel image is invalid", "install a torch"),
+        ("RuntimeError: UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY", "is full"),
+        ("AcceleratorError: CUDA error: an illegal memory access was encountered", "dmesg"),
+        ("AcceleratorError: CUDA error: uncorrectable NVLink error detected during the execution", "dmesg"),
+        ("RuntimeError: Error 802: system not yet initialized", "fabricmanager"),
+        ("RuntimeError: Error 34: CUDA driver is a stub library", "LD_LIBRARY_PATH"),
+        ("AcceleratorError: CUDA error: unknown error", "another program"),
     ],
 )
 def test_the_cure_for_a_card_follows_its_error(error, cure):
