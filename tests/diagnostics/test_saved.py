@@ -132,6 +132,16 @@ def test_a_file_that_is_cut_short_anywhere_is_called_damaged(tmp_path):
             bm.load_batch(tmp_path / "cut.pt")
 
 
+def test_a_file_with_a_run_of_zeros_is_called_damaged_or_is_unharmed(tmp_path):
+    raw = saved(t(40), tmp_path).read_bytes()
+    for start in range(0, len(raw), 3):
+        (tmp_path / "holed.pt").write_bytes(raw[:start] + bytes(16) + raw[start + 16 :])
+        try:
+            assert torch.equal(bm.load_batch(tmp_path / "holed.pt"), t(40))
+        except bm.BatchMoveError as error:
+            assert "is damaged" in str(error)
+
+
 @pytest.fixture
 def no_checksums():
     torch.serialization.set_crc32_options(False)

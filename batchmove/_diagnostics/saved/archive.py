@@ -74,7 +74,7 @@ def _checked_copy(file: BinaryIO, path: FilePath) -> io.BytesIO:
             _allow_for_no_checksums(records)
             for record in records:
                 data = source.read(record)
-                if record.filename.endswith("/data.pkl") and FORMAT.encode() not in data:
+                if record.filename.endswith("/data.pkl") and data and FORMAT.encode() not in data:
                     raise _not_a_batch(path)  # it comes first, so a large checkpoint is not read to its end
                 target.writestr(record.filename, data)
     except BatchMoveError:
