@@ -12,7 +12,8 @@ from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import show, type_name
 from batchmove._mover import Mover, engine_of
 from batchmove.lightning import _compat
-from batchmove.lightning._run import Run
+from batchmove.lightning._replacing import Replacement
+from batchmove.lightning._run import HOOK, Run
 
 _LONG = 1024  # a kept part with more items than this, such as a vocabulary, was kept so as not to be walked
 
@@ -26,12 +27,41 @@ def attach(run: Run) -> None:
             run.wrap(plugin, "convert_input", functools.partial(_leave_to_transfer, run, run.dtype))
     else:
         _watch_own_cast(run, plugin)
-
-    def cast_first(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(batch if run.dtype is None else engine_of(run.mover()).moving.cast(batch), *args, **kwargs)
-
     if run.has_own_transfer():
-        run.wrap(run.trainer.strategy, "batch_to_device", cast_first)
+        run.wrap(run.trainer.strategy, "batch_to_device", _CastFirst(run).transfer)
+
+
+class _CastFirst:
+    """A user's transfer hook may never call ours, so the cast comes before it, as it does in Lightning."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._is_checked = run, False
+
+    def transfer(self, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._run.dtype is None:
+            return original(batch, *args, **kwargs)
+        engine = engine_of(self._run.mover())
+        cast = engine.moving.cast(batch)
+        if self._is_checked:
+            return original(cast, *args, **kwargs)
+        self._is_checked = True
+        before, after = ({id(p.obj): p.obj for p in tensors_in(each, engine.routes)} for each in (batch, cast))
+        watch = Replacement(self._run, "transfer", functools.partial(self._check, after.keys() - before.keys()))
+        try:
+            return original(cast, *args, **kwargs)
+        finally:
+            watch.undo()
+
+    def _check(self, were_cast: set[int], original: Callable[..., Any], owner: Any, batch: Any, *args: Any) -> Any:
+        """The hook may pass on another structure, in which a pattern finds a tensor that it did not find before."""
+        for place in ruled_tensors(batch, self._run.rules(owner).mover):
+            if id(place.obj) in were_cast and _asked(place) is not place.obj.dtype:
+                warn(
+                    f"{show(place.path)} was cast to {place.obj.dtype} before {type_name(owner)}.{HOOK} put it where "
+                    "the rule in batch_mover finds it. Rearrange the batch in on_before_batch_transfer instead."
+                )
+                break
+        return original(owner, batch, *args)
 
 
 def has_own_cast(plugin: Any) -> bool:

@@ -111,3 +111,14 @@ def test_a_step_that_calls_the_plugins_cast_gets_it_subject_to_the_rules(pl):
     module = recorder(pl, look, batch_mover=RULES)
     (seen,) = run_stage(trainer(pl, precision="bf16-true"), "fit", module, loader(mixed_batch()))
     assert seen["x"].dtype is torch.bfloat16 and seen["time"].item() == TIME
+
+
+@pytest.mark.parametrize("rules", [{"dtype": {"time": None}}, {"keep": ["time"]}])
+def test_a_rule_that_fits_only_what_an_overridden_hook_passes_on_is_reported_once(pl, rules):
+    def hook(self, batch, device, index):
+        return BatchMoveMixin.transfer_batch_to_device(self, {"time": batch[0]}, device, index)
+
+    module = recorder(pl, transfer_batch_to_device=hook, batch_mover=rules)
+    with pytest.warns(bm.BatchMoveWarning, match="'time' was cast to torch.bfloat16 before") as caught:
+        trainer(pl, precision="bf16-true").fit(module, *[loader([t(1)], [t(1)])] * 2)
+    assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
