@@ -1,7 +1,11 @@
 """Every private name of Lightning's that we rely on, by feature, and the check that they are still there.
 
-Elsewhere the package uses only the Trainer's public properties, a Callback, and the methods that a custom strategy,
-precision plugin or module may override. tests/lightning/test_compat.py renames each of the names below.
+Lightning's loops, fetchers and progress counters are private throughout. Their names with an underscore are used only
+here. A feature may use the others directly, as `_resume` does, once it has checked the `Needs` that lists them. The
+fields of a logged metric are read only here too, but cannot be checked before one is logged.
+
+All else is the Trainer's public properties, a Callback, and the methods that a custom strategy, precision plugin or
+module may override. tests/lightning/test_compat.py renames the names below, and looks for unlisted ones.
 """
 
 import collections
@@ -32,15 +36,22 @@ class Needs(NamedTuple):
     """Whether values would be wrong without the feature. Then a missing name is an error, and otherwise a warning."""
 
 
+def _paths(*choices: tuple[str, ...]) -> tuple[str, ...]:
+    """Every path from the Trainer that takes one step from each of the choices."""
+    return tuple(".".join(("trainer", *steps)) for steps in itertools.product(*choices))
+
+
+COUNTS = ("ready", "started", "processed", "completed")
+"""Lightning counts each epoch and each batch four times."""
 _EVALUATION_LOOPS = ("fit_loop.epoch_loop.val_loop", "validate_loop", "test_loop")
 _LOOPS = ("fit_loop", *_EVALUATION_LOOPS, "predict_loop")
-_LOADERS = (*(f"trainer.{loop}._combined_loader" for loop in _LOOPS), "combined._mode")
+_LOADERS = (*_paths(_LOOPS, ("_combined_loader",)), "combined._mode")
 
 DATAMODULE = Needs(
     "tell which DataModule is in use", ("trainer._data_connector._datahook_selector.datamodule",), essential=True
 )
 SEVERAL_LOADERS = Needs("weigh logged means by the first of several loaders", _LOADERS)
-FAILURE_NOTES = Needs("explain and save a batch whose step raises", _LOADERS)
+FAILURE_NOTES = Needs("explain and save a batch whose step raises", (*_LOADERS, *_paths(_LOOPS, ("run",))))
 PREFETCHING = Needs("prefetch", _LOADERS)
 HIDDEN_SAMPLER = Needs(
     "check that a Prefetcher hides no DataLoader from the DistributedSampler",
@@ -58,19 +69,20 @@ RESUMING = Needs(
         "trainer.fit_loop._combined_loader_states_to_load",
         "trainer.fit_loop._data_fetcher",
         "trainer.fit_loop._load_combined_loader_states",
+        "trainer.fit_loop.run",
         "trainer.fit_loop.setup_data",
+        "trainer.fit_loop.on_save_checkpoint",
         "trainer.fit_loop.restarting",
         "trainer.fit_loop._restarting",
         "trainer.fit_loop.on_iteration_done",
-        "trainer.fit_loop.epoch_progress.current.ready",
-        "trainer.fit_loop.epoch_progress.current.processed",
+        "trainer.fit_loop.epoch_loop.restarting",
         "trainer.fit_loop.epoch_loop._batches_that_stepped",
         "trainer.fit_loop.epoch_loop.on_run_start",
         "trainer.fit_loop.epoch_loop.advance",
         "trainer.fit_loop.epoch_loop.batch_progress.is_last_batch",
         "trainer.fit_loop.epoch_loop.batch_progress.reset_on_run",
-        "trainer.fit_loop.epoch_loop.batch_progress.current.started",
-        "trainer.fit_loop.epoch_loop.batch_progress.total.completed",
+        "trainer.fit_loop.epoch_loop.val_loop.batch_progress.reset_on_run",
+        *_paths(("fit_loop.epoch_progress", "fit_loop.epoch_loop.batch_progress"), ("current", "total"), COUNTS),
     ),
 )
 PREDICTION_INDICES = Needs(
@@ -79,10 +91,9 @@ PREDICTION_INDICES = Needs(
 IDLE_RANKS = Needs(
     "sync metrics with a rank that has no batch",
     (
-        "trainer.validate_loop._results.valid_items",
-        "trainer.validate_loop._results.dataloader_idx",
-        "trainer.validate_loop._store_dataloader_outputs",
-        "trainer.validate_loop.on_run_end",
+        *_paths(_EVALUATION_LOOPS, ("_results",), ("valid_items", "dataloader_idx", "log")),
+        *_paths(_EVALUATION_LOOPS, ("_store_dataloader_outputs", "on_run_start", "on_run_end")),
+        *_paths(_EVALUATION_LOOPS, ("batch_progress.current.ready",)),
     ),
 )
 

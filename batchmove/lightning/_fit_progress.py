@@ -2,13 +2,14 @@
 
 Lightning counts each epoch and each batch four times: as ready, started, processed and completed. It goes on rightly
 from the middle of an epoch and from between two, but not from every place at which a checkpoint can be saved.
+The counters are private, and `_compat.RESUMING` lists those that are used here.
 """
 
 import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-_COUNTS = ("ready", "started", "processed", "completed")
+from batchmove.lightning import _compat
 
 
 class Stop(enum.Enum):
@@ -63,5 +64,5 @@ def go_to(fit_loop: Any, place: Place) -> None:
 def set_steps_done(fit_loop: Any, done: int) -> None:
     steps = fit_loop.epoch_loop.batch_progress.current
     shift = done - steps.processed
-    for count in _COUNTS:
+    for count in _compat.COUNTS:
         setattr(steps, count, getattr(steps, count) + shift)

@@ -1,16 +1,19 @@
 """Run the mixin on a Lightning in whose source one name has been changed."""
 
+import ast
 import importlib
 import importlib.machinery
 import re
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 import batchmove as bm
 from batchmove.lightning import _compat
+from batchmove.lightning._run import Step
 from tests.helpers import t
 from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
@@ -119,3 +122,17 @@ def test_without_a_public_method_there_is_a_clear_error(renamed, name):
     pl = renamed(name, PACKAGES)
     with pytest.raises(bm.BatchMoveError, match=rf"Lightning {pl.__version__} has no \w+\.{name}"):
         fit_and_check_the_values(pl)
+
+
+def test_every_name_that_a_feature_uses_on_a_loop_or_its_counters_is_listed(pl):
+    fit = trainer(pl).fit_loop
+    steps = fit.epoch_loop.batch_progress
+    lightnings = {
+        name for obj in (fit, fit.epoch_loop, fit.epoch_loop.val_loop, steps, steps.total) for name in dir(obj)
+    }
+    listed = {step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")}
+    for module in ("_resume", "_fit_progress", "_uneven_ranks", "_prediction_rows", "_failure"):
+        nodes = list(ast.walk(ast.parse(Path(_compat.__file__).with_stem(module).read_text())))
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        assert (used & lightnings) - listed - set(Step.__slots__) == set(), module
