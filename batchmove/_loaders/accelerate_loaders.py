@@ -5,10 +5,14 @@ loader's `end_of_dataloader` is set. Reading ahead would give those answers for 
 """
 
 import copy
+import sys
 from typing import Any
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.
 _ABOUT_THE_LAST_BATCH = ("end_of_dataloader", "remainder", "dl_state_dict")
+
+Status = list[tuple[Any, dict[str, Any]]]
+"""What each prepared loader says about the batch that it has just given."""
 
 
 def is_prepared(loader: object) -> bool:
@@ -20,11 +24,35 @@ def only_seems_resumable(loader: Any) -> bool:
     return is_prepared(loader) and not getattr(loader, "use_stateful_dataloader", True)
 
 
-def status_of(loader: Any) -> dict[str, Any]:
-    """What a prepared loader says about the batch that it has just given."""
+def running() -> list[Any]:
+    """The prepared loaders that are being iterated, which accelerate lists."""
+    module = sys.modules.get("accelerate.state")
+    return [] if module is None else [each for each in module.GradientState().dataloader_references if each is not None]
+
+
+class Watch:
+    """The prepared loaders that one iteration draws from, also through a generator, a progress bar or a wrapper."""
+
+    def __init__(self) -> None:
+        self._loaders: dict[int, Any] = {}
+
+    def status(self, running_before: list[Any]) -> Status:
+        """Call it after each draw. A loader that began during the draw is one of ours."""
+        for loader in (now := running()):
+            if now.count(loader) > running_before.count(loader):
+                self._loaders[id(loader)] = loader
+        return [(loader, _status_of(loader)) for loader in self._loaders.values() if loader in now]
+
+
+def _status_of(loader: Any) -> dict[str, Any]:
     return {name: copy.deepcopy(value) for name, value in vars(loader).items() if name in _ABOUT_THE_LAST_BATCH}
 
 
-def is_last(status: dict[str, Any]) -> bool:
+def restore(status: Status) -> None:
+    for loader, values in status:
+        loader.__dict__.update(values)
+
+
+def is_last(status: Status) -> bool:
     """Then the loader must not be asked for more until this batch has been used: it would sign off with accelerate."""
-    return bool(status.get("end_of_dataloader"))
+    return any(values.get("end_of_dataloader") for _, values in status)

@@ -38,7 +38,7 @@ class _Drawn(NamedTuple):
     """The loader as it was just after giving a batch."""
 
     state: Any
-    accelerate_status: dict[str, Any]
+    accelerate_status: accelerate_loaders.Status
     error: Exception | None = None
     """Why the batch could not be copied. It is raised in the batch's turn."""
 
@@ -58,7 +58,7 @@ class _Iteration:
         loader, side = owner.loader, owner._side_stream(target.device)
         self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
         self._drawn: collections.deque[_Drawn] = collections.deque()
-        self._owner, self._is_prepared = owner, accelerate_loaders.is_prepared(loader)
+        self._owner, self._prepared = owner, accelerate_loaders.Watch()
         self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
         self._source: Iterator[Any] | None = iter(loader)
         self._error: Exception | None = None
@@ -79,8 +79,7 @@ class _Iteration:
         drawn, (batch, returned) = self._drawn.popleft(), self._queue.get()
         is_ahead = bool(self._drawn) or self._source is None
         owner._consumed, owner._unconsumed = drawn.state if is_ahead else None, len(self._drawn)
-        if drawn.accelerate_status:
-            vars(owner.loader).update(drawn.accelerate_status)
+        accelerate_loaders.restore(drawn.accelerate_status)
         owner._handing_over(returned)
         return batch
 
@@ -89,23 +88,26 @@ class _Iteration:
             self._owner._consumed = self._owner._snapshot()
             self._draw()
         while self._source is not None and self._wanted > 0 and len(self._drawn) <= self._owner._depth:
+            if accelerate_loaders.is_last(self._drawn[-1].accelerate_status):
+                break
             self._draw()
 
     def _draw(self) -> None:
         assert self._source is not None
         owner = self._owner
         self._queue.release_source()
+        running = accelerate_loaders.running()
         try:
             with on_host(owner.loader):
                 batch = next(self._source, END)
             if batch is END:
                 self._source = None
                 return
-            drawn = _Drawn(owner._snapshot(), accelerate_loaders.status_of(owner.loader) if self._is_prepared else {})
+            drawn = _Drawn(owner._snapshot(), self._prepared.status(running))
         except Exception as error:
             self._source, self._error = None, error  # raised in its turn, after the batches before it
             return
-        self._wanted = 0 if accelerate_loaders.is_last(drawn.accelerate_status) else self._wanted - 1
+        self._wanted -= 1
         try:
             self._queue.put(batch, owner._prefix())
         except Exception as error:

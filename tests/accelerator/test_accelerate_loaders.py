@@ -55,3 +55,16 @@ def test_both_the_prefetcher_and_accelerate_save_the_state_of_the_batch_in_use(d
 
 def test_it_has_a_state_only_if_the_loader_is_stateful(depth, dispatch):
     assert not hasattr(bm.Prefetcher(prepared(False, dispatch)[1], DEVICE, depth=depth), "state_dict")
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda loader: (batch for _ in range(2) for batch in loader), lambda loader: bm.Prefetcher(loader, DEVICE)],
+)
+def test_the_last_optimizer_step_is_taken_with_something_between_the_two(depth, dispatch, between):
+    accelerator, loader = prepared(False, dispatch)
+    stepped = []
+    for number, _ in enumerate(bm.Prefetcher(between(loader), DEVICE, depth=depth)):
+        with accelerator.accumulate(torch.nn.Identity()):
+            stepped += [number] * accelerator.sync_gradients
+    assert stepped in ([3, 7, 9], [3, 7, 9, 13, 17, 19])
