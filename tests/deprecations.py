@@ -64,4 +64,5 @@ def watching():
 def print_from_now_on():
     """For a process that a test has started. `tests.helpers.finish` looks for the complaint in its output."""
     warnings.simplefilter("default", DeprecationWarning)
+    warnings.filterwarnings("ignore", "`isinstance.treespec, LeafSpec.`", module=".*lightning")  # as in pyproject.toml
     _watch(lambda complaint: print(complaint, file=sys.stderr, flush=True))
