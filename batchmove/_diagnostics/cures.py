@@ -32,7 +32,7 @@ _BY_ERROR = {  # the first pattern that matches
         "give this user or container access to the card, as with docker's --gpus all"
     ),
     r"\bECC\b|uncorrectable|illegal memory access|fallen off the bus|GPU is lost|device handle|launch failure|"
-    "wrong values|did not finish": ("the card or its driver has failed: reboot, and look for Xid errors in dmesg"),
+    "wrong values|did not finish": "the card or its driver has failed: reboot, and look for Xid errors in dmesg",
     "CUBLAS|cuDNN|undefined symbol|shared object|stub library": (
         "torch may be loading another CUDA's libraries: unset LD_LIBRARY_PATH, or reinstall torch"
     ),
