@@ -36,6 +36,7 @@ TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
     "upload_laws": ["hypothesis"],
     "prefetch_resume": ["torchtext"],
     "data_parallel": [],
+    "profile": [],
     "accelerate_loaders": ["accelerate", "torchdata"],
     "prefetch_depth": ["pytorch_lightning", "torchtext"],
     "lightning": ["pytorch_lightning", "torchtext", "torch_geometric"],
