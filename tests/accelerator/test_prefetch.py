@@ -103,7 +103,7 @@ def test_leaving_early_leaves_nothing_behind(how):
             assert how != "error"
 
     gc.collect()
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with costs(live_bytes=0):
         try:
             loop()
@@ -111,7 +111,7 @@ def test_leaving_early_leaves_nothing_behind(how):
             assert how != "break"
     reusing = [torch.full((size,), -1.0, device=DEVICE) for size in (3, 100_000) for _ in range(20)]
     torch.accelerator.synchronize()
-    assert all((tensor.cpu() == -1).all() for tensor in reusing) and threading.active_count() == threads
+    assert all((tensor.cpu() == -1).all() for tensor in reusing) and set(threading.enumerate()) <= threads
 
 
 @only_simulated
