@@ -18,9 +18,9 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 def count(batch: Any, pairs_are_structure: bool) -> int | None:
     """For dicts of tensors, scalars and names, and for `[inputs, labels]` or `[images, labels, names]`."""
     kind = type(batch)
-    if (kind is list or kind is tuple) and 2 < len(batch) <= FEW:
-        return _count_unlike_fields(batch)
     if kind is list or kind is tuple:
+        if 2 < len(batch) <= FEW:
+            return _count_unlike_fields(batch)
         if len(batch) != 2 or not pairs_are_structure:
             return None
         if not all(type(item) is torch.Tensor or (type(item) is dict and _holds_only_tensors(item)) for item in batch):
