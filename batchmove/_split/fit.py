@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batchmove._split.list_facts import collated_size, is_alike, is_strings
+from batchmove._split.list_facts import collated_size, is_a_pair_of_texts, is_alike
 from batchmove._split.tree import Container, Flat, Key, List, Part, Table, Tree
 
 Sizes = frozenset[int] | None
@@ -58,7 +58,7 @@ class Fit:
         if (known := self.known(part)) is not None:
             return not known
         if self._counts_values and not part.is_private:
-            may_hold_columns = part is self._top or collated_size(part) is not None or _is_a_pair_of_texts(part)
+            may_hold_columns = part is self._top or collated_size(part) is not None or is_a_pair_of_texts(part)
             return may_hold_columns and self._of(part) is not None
         return True
 
@@ -66,8 +66,7 @@ class Fit:
         if (known := self.known(part)) is not None:
             return known
         if self._counts_values:
-            has_columns = not is_alike(part)
-            return part is not self._top or not (has_columns or _is_a_tuple_of_columns(part))
+            return part is not self._top or (is_alike(part) and not _is_a_tuple_of_columns(part))
         is_excused = self._allows_unlike_items and part is not self._top
         return self.as_structure[part] is None or is_excused or is_alike(part)
 
@@ -76,8 +75,3 @@ def _is_a_tuple_of_columns(part: List) -> bool:
     """`(texts, labels)` is never two samples, so columns of different lengths are an error."""
     columns = [inner for inner in part.parts.values() if isinstance(inner, List)]
     return isinstance(part.obj, tuple) and 0 < len(columns) == len(part.items)
-
-
-def _is_a_pair_of_texts(part: List) -> bool:
-    """`(premises, hypotheses)`"""
-    return [isinstance(inner, List) and is_strings(inner) for inner in part.parts.values()] == [True, True]

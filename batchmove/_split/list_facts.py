@@ -69,10 +69,7 @@ class Facts:
     @property
     def holds_two_texts(self) -> bool:
         """`[sources, targets]`, or else two sentences with the same number of words."""
-        items = self.part.parts.values()
-        return (
-            self.length == 2 and self.columns is not None and all(isinstance(p, List) and is_strings(p) for p in items)
-        )
+        return self.length == 2 and self.columns is not None and is_a_pair_of_texts(self.part)
 
     @property
     def holds_graphs(self) -> bool:
@@ -156,6 +153,12 @@ def _width(part: List) -> int | None:
 
 def is_strings(part: List) -> bool:
     return bool(part.items) and all(isinstance(item, str | bytes) for item in part.items)
+
+
+def is_a_pair_of_texts(part: List) -> bool:
+    """`(premises, hypotheses)`"""
+    items = part.parts.values()
+    return len(items) == 2 and all(isinstance(item, List) and is_strings(item) for item in items)
 
 
 def holds_records(part: List) -> bool:
