@@ -145,6 +145,11 @@ class LoaderEngine(abc.ABC):
         """Where the batch in hand came from. If the trainer's number for it is not known, say how many are `ahead`."""
         return self.describe(self.epochs.in_hand(batch_idx, ahead))
 
+    def is_filler(self, batch_idx: int) -> bool:
+        """Whether the trainer's step of this number only repeats samples, to keep this rank in step with the others."""
+        cursor = self.epochs.in_hand(batch_idx, 0)
+        return cursor.own_steps is not None and cursor.step > cursor.own_steps
+
     # State.
 
     def mark(self) -> Mark:

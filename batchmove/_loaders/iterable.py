@@ -39,7 +39,7 @@ class IterableLoader(Loader):
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
-        uneven: Literal["drop", "pad", "allow"] = "drop",
+        uneven: Literal["drop", "pad", "allow"] = "pad",
     ) -> None:
         if isinstance(source, Iterator) and not object_state.has_attributes(type(source)):
             raise UsageError(f"a {type_name(source)} can be read only once, and cannot be pickled. {PASS_THE_FUNCTION}")

@@ -189,7 +189,7 @@ class IterableEngine(LoaderEngine):
     def _share(self, reader: SourceReader, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         deals, length = self._deals(ranks), self._source_length()
         rank, stride = (ranks.rank, ranks.world_size) if deals else (0, 1)
-        mine = itertools.islice(reader, rank, None, stride)
+        mine = _counting(itertools.islice(reader, rank, None, stride), cursor)
         if ranks.world_size == 1 and length is not None:
             cursor.steps = length - _dealt_earlier(cursor)
         if ranks.world_size == 1 or not self.equal_steps or not (deals or ranks.connected):
@@ -216,10 +216,16 @@ class IterableEngine(LoaderEngine):
                     found = True
                     yield batch
 
-    def describe(self, cursor: Cursor) -> str:
+    def source_index(self, batch_idx: int) -> int:
+        """The number, in the source, of the batch of the trainer's step. It means nothing for a filler."""
+        return self._index_before(self.epochs.in_hand(batch_idx, 0))
+
+    def _index_before(self, cursor: Cursor) -> int:
         ranks = self.find_ranks()
-        index = self._used(cursor.at(cursor.step - 1)) + (ranks.rank if self._deals(ranks) else 0)
-        return f"batch {index} of the source in epoch {cursor.epoch}"
+        return self._used(cursor.at(cursor.step - 1)) + (ranks.rank if self._deals(ranks) else 0)
+
+    def describe(self, cursor: Cursor) -> str:
+        return f"batch {self._index_before(cursor)} of the source in epoch {cursor.epoch}"
 
     # State.
 
@@ -255,6 +261,11 @@ class IterableEngine(LoaderEngine):
             seeds = [require_int("a generator's seed", value, 0) for value in source["generator seeds"]]
             self.generator_seeds = seeds or self.generator_seeds
         self.seed = seed
+
+
+def _counting(mine: Iterator[Any], cursor: Cursor) -> Iterator[Any]:
+    yield from mine
+    cursor.own_steps = cursor.step
 
 
 def _dealt_earlier(cursor: Cursor) -> int:

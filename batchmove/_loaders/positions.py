@@ -20,6 +20,8 @@ class Cursor:
     """The world size and the steps of each earlier stretch of this epoch."""
     steps: int | None = None
     """The last step, where that is known beforehand."""
+    own_steps: int | None = None
+    """The steps that hold this rank's own samples, if there are others: *fillers*, which keep the ranks in step."""
     exhausted: bool = False
     drawn: int = 0
     """The batches that this pass has given. After a resume, that is fewer than `step`."""

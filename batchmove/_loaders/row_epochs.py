@@ -4,7 +4,6 @@ import abc
 import math
 from typing import Any
 
-from batchmove._core.errors import warn
 from batchmove._loaders import plan
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.positions import Cursor
@@ -73,12 +72,8 @@ class RowEpochs(abc.ABC):
     def open(self, seed: int, cursor: Cursor, ranks: Ranks) -> list[Rows]:
         """As `share`, for a pass that is about to read them."""
         share, repeats = self.share(seed, cursor, ranks.rank), self._last_share[2]
-        if repeats:
-            warn(
-                f"there are too few examples to give each of {ranks.world_size} ranks {len(share)} batch(es), "
-                f"even at one example a batch, so {repeats} example(s) are repeated in this epoch. Use fewer "
-                "ranks, a larger batch size, or drop_last=True."
-            )
+        own_batches = len(share) * ranks.world_size - repeats
+        cursor.own_steps = len(range(ranks.rank, own_batches, ranks.world_size))
         cursor.steps = len(share)
         return share
 

@@ -49,7 +49,6 @@ class Pids:
 
 
 @given(st.integers(0, 400), st.integers(1, 64), st.sampled_from(["size", "buckets", "budget", "both"]), st.data())
-@pytest.mark.filterwarnings("ignore:there are too few examples")
 def test_law_each_sample_once_in_equal_steps_and_within_the_limits(size, world_size, kind, draw):
     lengths = None if kind == "size" else np.minimum(skewed(size), 200) - 1
     batch_size = None if kind == "budget" else draw.draw(st.integers(1, 20))

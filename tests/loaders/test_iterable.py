@@ -1,9 +1,11 @@
+import functools
 import pickle
 
 import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 import batchmove as bm
+from batchmove._loaders.base import loader_engine
 from tests.helpers import bucket, text_dataset
 
 
@@ -31,7 +33,7 @@ def test_sharding(source, uneven, shares):
 @pytest.mark.parametrize("source", [seven, range(7)])
 def test_dropping_warns(source):
     with pytest.warns(bm.BatchMoveWarning, match="dropped"):
-        assert list(bm.IterableLoader(source, shard=True, rank=0, world_size=3)) == [0, 3]
+        assert list(bm.IterableLoader(source, shard=True, rank=0, world_size=3, uneven="drop")) == [0, 3]
 
 
 def test_padding_a_rank_that_has_no_batch_of_its_own():
@@ -82,3 +84,13 @@ def test_a_source_that_is_none_is_named(source, cause):
 def test_every_rank_sees_the_same_shuffle(source, uneven):
     ranks = [bm.IterableLoader(source, shard=True, rank=rank, world_size=2, uneven=uneven) for rank in (0, 1)]
     assert sorted(row for loader in ranks for batch in loader for row in batch.tolist()) == list(range(16))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda **ranks: bm.IterableLoader(seven, shard=True, **ranks), functools.partial(bm.DatasetLoader, range(7), 1)],
+)
+def test_a_loader_tells_which_steps_are_fillers(make):
+    loaders = [make(rank=rank, world_size=3) for rank in range(3)]
+    fillers = [[loader_engine(loader).is_filler(step) for step, _ in enumerate(loader)] for loader in loaders]
+    assert fillers == [[False, False, False], [False, False, True], [False, False, True]]
