@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from batchmove._pickles import old_paths as _old_paths
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _old_paths.install()
 
 if TYPE_CHECKING:
