@@ -1,46 +1,78 @@
-"""`Ragged`: the `dims` rule for a part whose rows are not one to a sample."""
+"""`Ragged`: the `dims` rule for a part whose rows are not one to a sample.
+
+A batch of two images may hold five boxes in one tensor. Nothing in that tensor says which image a box is in, so a rule
+must: `dims={"boxes": Ragged(index="batch_idx")}`. This module holds the rule. `_split/ragged.py` applies it.
+"""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from batchmove._core.errors import UsageError
+from batchmove._core.errors import UsageError, require_int
 from batchmove._pickles import public
 
 _Path = str | int | tuple[Hashable, ...]
+_FORMS = ("index", "lengths", "offsets", "ends", "each", "blocks")
 
 
 @public
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Ragged:
-    """A value in `dims`, for a part that holds the rows of all the samples, one sample after another.
+    """A value in `dims`, for a part that holds any number of rows for each sample.
 
-    Give exactly one argument, as a path from the batch. What it names needs no rule of its own.
+    Give exactly one argument, or `index` with `column`. A path starts at the batch, and the part that it names needs
+    no rule of its own. An index, offsets and ends are renumbered in each shard.
 
     Args:
-        index: For each row, the number of its sample, as with boxes and their image.
-        lengths: For each sample, its number of rows. It may also be a function of the batch.
-        offsets: For each sample, its first row. The total number of rows may follow, as in `cu_seqlens`.
+        index: The path of a vector with, for each row, the position of its sample in the batch.
+        lengths: The path of a vector with each sample's number of rows, or a function of the batch that gives one.
+        offsets: The path of a vector with each sample's first row. The total may follow, as in `cu_seqlens`.
+        ends: The path of a vector with, for each sample, the row after its last.
+        each: Every sample has this many rows, side by side, as with a query's passages.
+        blocks: There are this many blocks, each with one row for every sample, as in `cat([view1, view2])`.
+        column: `index` names a matrix, and the positions are in this column of it, as in YOLO's targets.
+
+    Raises:
+        BatchMoveError: If the arguments are not one of those forms.
     """
 
+    # An older pickle lacks the later fields, and then reads these defaults from the class.
     index: _Path | None = None
     lengths: _Path | Callable[[Any], Any] | None = None
     offsets: _Path | None = None
+    ends: _Path | None = None
+    each: int | None = None
+    blocks: int | None = None
+    column: int | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in vars(self).values()) != 1:
-            raise UsageError('Ragged takes exactly one of index, lengths and offsets, as in Ragged(index="batch_idx").')
+        if sum(getattr(self, form) is not None for form in _FORMS) != 1:
+            raise UsageError(f'Ragged takes exactly one of {", ".join(_FORMS)}, as in Ragged(index="batch_idx").')
         name, value = argument_of(self)
-        if not (type(value) in (str, int, tuple) or (name == "lengths" and callable(value))):
+        is_a_function = name == "lengths" and callable(value)
+        if name in ("each", "blocks"):
+            object.__setattr__(self, name, require_int(f"the {name} of a Ragged", value, 1))
+        elif type(value) not in (str, int, tuple) and not is_a_function:
             raise UsageError(
                 f'the {name} of a Ragged is a path in the batch, such as "targets.{name}", '
                 f"not a {type(value).__name__}."
             )
+        if self.column is not None and (name != "index" or type(self.column) is not int):
+            raise UsageError(
+                'the column of a Ragged is an integer, and goes with index, as in Ragged(index="targets", column=0).'
+            )
 
     def __repr__(self) -> str:
-        return "Ragged({}={!r})".format(*argument_of(self))
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        return f"Ragged({', '.join(f'{name}={value!r}' for name, value in arguments.items() if value is not None)})"
 
 
 def argument_of(ragged: Ragged) -> tuple[str, Any]:
-    """The name and the value of the one argument that was given."""
-    return next((name, value) for name, value in vars(ragged).items() if value is not None)
+    """The name and the value of the argument that gives the rule its form."""
+    return next((form, getattr(ragged, form)) for form in _FORMS if getattr(ragged, form) is not None)
+
+
+def key_path(ragged: Ragged) -> _Path | None:
+    """The path of the part that tells the samples' rows apart. A function, `each` and `blocks` have none."""
+    name, value = argument_of(ragged)
+    return None if name in ("each", "blocks") or callable(value) else value
