@@ -10,7 +10,7 @@ import torch
 
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import Argument, Path
-from batchmove._core.ragged import Ragged, argument_of
+from batchmove._core.ragged import Ragged, key_path
 from batchmove._pickles import lasting
 
 PatternLike = str | tuple[Hashable, ...]
@@ -86,7 +86,7 @@ def parse_dims(dims: object) -> tuple[Pattern, ...]:
     if not isinstance(dims, Mapping) or any(type(v) not in (int, type(None), Ragged) for v in dims.values()):
         raise UsageError(f'dims must map patterns to an axis, None or a Ragged, such as {{"text": 1}}, not {dims!r}.')
     raggeds = dict.fromkeys(value for value in dims.values() if isinstance(value, Ragged))
-    keys = [parse("Ragged", path, ragged) for ragged in raggeds if not callable(path := argument_of(ragged)[1])]
+    keys = [parse("Ragged", path, ragged) for ragged in raggeds if (path := key_path(ragged)) is not None]
     for key in keys:
         if {"*", "**"} & set(key.steps):
             raise UsageError(f"{key.value!r} must name one part, so its path cannot hold a wildcard.")
