@@ -41,13 +41,13 @@ def measure(name: str, dataset: Any, batch_size: int, rounds: int) -> list[str]:
 
     raw = first = later = float("inf")
     for _ in range(rounds):
-        marks = [time.perf_counter()]
+        marks = [time.process_time()]
         drain(iterator())
-        marks.append(time.perf_counter())
+        marks.append(time.process_time())
         drain(loader := bm.TorchtextLoader(iterator()))
-        marks.append(time.perf_counter())
+        marks.append(time.process_time())
         drain(loader)
-        marks.append(time.perf_counter())
+        marks.append(time.process_time())
         raw, first, later = np.minimum([raw, first, later], np.diff(marks))
 
     tracemalloc.start()
@@ -60,8 +60,8 @@ def measure(name: str, dataset: Any, batch_size: int, rounds: int) -> list[str]:
         str(batch_size),
         *(f"{seconds * 1e3:.0f}" for seconds in (raw, first, later)),
         common.verdict(raw / first, 1),
-        common.verdict(raw / later, 5),
-        f"8 a token + {(peak - 8 * tokens) / len(dataset):.0f} an example",
+        common.verdict(raw / later, 8),
+        f"16 a token + {(peak - 16 * tokens) / len(dataset):.0f} an example",
     ]
 
 
@@ -76,7 +76,7 @@ def main() -> None:
     rounds = 1 if args.quick else 7
     rows = [measure(name, dataset, size, rounds) for name, dataset in datasets.items() for size in (32, 64)]
     header = ["Data", "Batch size", "BucketIterator", "First epoch", "Later epochs", "First", "Later", "Peak bytes"]
-    common.report("An epoch, ms", header, rows)
+    common.report("An epoch, ms of CPU time", header, rows)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from torchtext import data
 
 import batchmove as bm
+from batchmove._loaders.base import loader_engine
+from batchmove._spawn import Sealed
 from tests.helpers import assert_same, bucket, notes, stream_dataset, text_dataset
 
 
@@ -164,10 +166,9 @@ def test_the_order_follows_from_the_seed_and_the_epoch_alone(kind, monkeypatch):
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(2, 4), (7, 1)])
-def test_too_few_examples_are_repeated_with_a_warning(count, batch_size):
+def test_too_few_examples_are_repeated_to_fill_a_step(count, batch_size):
     ranks = [bm.TorchtextLoader(bucket(text_dataset(count), batch_size), rank=r, world_size=3) for r in range(3)]
-    with pytest.warns(bm.BatchMoveWarning, match="repeated"):
-        epoch = [rows(loader) for loader in ranks]
+    epoch = [rows(loader) for loader in ranks]
     assert {len(batches) for batches in epoch} == {len(ranks[0])}
     assert {row for batches in epoch for batch in batches for row in batch} == set(range(count))
 
@@ -198,9 +199,34 @@ def test_bptt_is_faithful_and_shards_by_stream(batch_first):
     assert_same([bm.concat(step) for step in zip(*ranks, strict=True)], whole)
 
 
-def test_bptt_with_fewer_streams_than_ranks_warns():
-    with pytest.warns(bm.BatchMoveWarning, match="batch_size of at least 3"):
-        assert len(list(bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 2, 25), rank=2, world_size=3))) == 2
+def test_bptt_with_fewer_streams_than_ranks_repeats_a_stream_as_a_filler():
+    iterator = data.BPTTIterator(stream_dataset(), 2, 25)
+    ranks = [bm.TorchtextLoader(iterator, rank=rank, world_size=3) for rank in range(3)]
+    first, _, third = map(list, ranks)
+    assert_same(first, third)
+    assert [loader_engine(loader).is_filler(1) for loader in ranks] == [False, False, True]
+
+
+def test_bptt_refuses_several_documents_and_names_a_cure_that_works():
+    dataset = stream_dataset(12)
+    dataset.examples *= 2
+    loader = bm.TorchtextLoader(data.BPTTIterator(dataset, 1, 30))
+    with pytest.raises(bm.BatchMoveError, match="only the first example, but its Dataset has 2") as caught:
+        list(loader)
+    exec(str(caught.value).partition("one: ")[2].rstrip("."), vars(data) | {"dataset": dataset})
+    assert [len(batch.text) for batch in loader] == [23]
+
+
+def test_bptt_says_what_it_does_not_use():
+    with pytest.warns(bm.BatchMoveWarning, match="and not 'label', 'row'"):
+        list(bm.TorchtextLoader(data.BPTTIterator(text_dataset(texts=["a b c"], include_lengths=False), 1, 2)))
+    with pytest.warns(bm.BatchMoveWarning, match="text is unused"):
+        assert list(bm.TorchtextLoader(data.BPTTIterator(stream_dataset(4), 4, 2))) == []
+
+
+def test_bptt_follows_a_subclasss_length():
+    iterator = type("Whole", (data.BPTTIterator,), {"__len__": lambda self: 3})(stream_dataset(), 5, 6)
+    assert_same(list(bm.TorchtextLoader(iterator)), list(iterator))
 
 
 def test_empty_examples():
@@ -212,16 +238,6 @@ def test_empty_examples():
     assert rows(bm.TorchtextLoader(iterator, on_empty="skip")) == [[2, 0]]
     with pytest.raises(bm.BatchMoveError, match="'text' is empty in rows 1, 3"):
         next(iter(bm.TorchtextLoader(iterator, on_empty="raise")))
-
-
-def test_cache_false_sees_changed_examples_and_a_new_vocabulary_is_always_seen():
-    dataset = text_dataset(texts=["a"])
-    cached, fresh = (bm.TorchtextLoader(bucket(dataset), cache=cache) for cache in (True, False))
-    assert rows(cached) == rows(fresh)
-    dataset.examples[0].text = ["a", "a"]
-    assert [next(iter(loader)).text[1].item() for loader in (cached, fresh)] == [1, 2]
-    dataset.fields["text"].build_vocab([["b"]])
-    assert next(iter(cached)).text[0].tolist() == [[0], [0]]
 
 
 def test_a_missing_vocabulary_is_named():
@@ -237,6 +253,7 @@ def test_an_error_while_building_names_the_examples():
     with pytest.raises(KeyError) as caught:
         list(bm.TorchtextLoader(bucket(dataset)))
     assert "'label'" in notes(caught.value) and "only these fail: row 17" in notes(caught.value)
+    assert "never seen" not in notes(caught.value)
 
 
 def test_a_member_that_cannot_be_pickled_is_named():
@@ -324,3 +341,86 @@ def test_under_a_prefetcher_keep_holds_though_the_iterator_has_a_device(wrap):
     for batch in bm.Prefetcher(wrap(iterator), "meta", mover=bm.Mover(keep=["text.1"])):
         assert batch.text[0].is_meta and batch.text[1].is_cpu
     assert iterator.device.type == "meta"
+
+
+def test_the_iterators_options_are_read_and_set_on_the_loader():
+    loader = bm.TorchtextLoader(bucket(text_dataset(5), train=False))
+    assert (loader.batch_size, loader.sort, len(loader)) == (4, True, 2)
+    loader.sort = loader.sort_within_batch = False
+    loader.batch_size = 2
+    assert len(loader) == 3 and rows(loader) == [[0, 1], [2, 3], [4]] == rows(loader.iterator)
+    loader.dataset = text_dataset(3)
+    loader.note = "mine"
+    twin = pickle.loads(pickle.dumps(loader))
+    assert rows(twin) == [[0, 1], [2]] and twin.note == "mine" and not hasattr(loader.iterator, "note")
+
+
+@pytest.mark.parametrize("name", ["iterations", "epoch", "init_epoch", "create_batches", "batches", "random_shuffler"])
+def test_what_belongs_to_the_iterators_own_loop_is_refused_with_a_cure(name):
+    loader = bm.TorchtextLoader(bucket(text_dataset()))
+    with pytest.raises(AttributeError, match=r"set_epoch|state_dict"):
+        getattr(loader, name)
+    with pytest.raises(AttributeError, match=r"set_epoch|state_dict"):
+        setattr(loader, name, 0)
+
+
+def test_options_that_cannot_be_obeyed_are_refused():
+    loader = bm.TorchtextLoader(bucket(text_dataset()))
+    with pytest.raises(bm.BatchMoveError, match="epochs always end"):
+        loader.repeat = True
+    with pytest.raises(bm.BatchMoveError, match="wraps a torchtext Iterator"):
+        loader.iterator = []
+    loader.batch_size = 0
+    with pytest.raises(bm.BatchMoveError, match="batch_size must be"):
+        len(loader)
+
+
+@pytest.mark.parametrize(
+    "name", ["a.b", "two words", "0", "_x", "é", "dataset", "fields", "batch_size", "input_fields"]
+)
+@pytest.mark.parametrize("cache", [True, False])
+def test_every_field_name_is_built_moved_and_pickled(name, cache):
+    iterator = data.Iterator(text_dataset(5, [(name, data.Field())]), 3, shuffle=False)
+    for ours, theirs in zip(iter(bm.TorchtextLoader(iterator, cache=cache)), iter(iterator), strict=True):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name))
+        assert getattr(bm.move(ours, "meta"), name).is_meta and getattr(bm.move(theirs, "meta"), name).is_meta
+        sent = pickle.loads(pickle.dumps(Sealed(theirs, "the batch")))
+        assert torch.equal(getattr(sent, name), getattr(theirs, name))
+
+
+def test_a_subclass_that_counts_its_epochs_is_refused_and_one_that_only_notes_a_number_is_not():
+    class Counting(data.Iterator):
+        done = 0
+
+        def create_batches(self):
+            self.done += self.step
+            self.total = len(self.dataset)
+            super().create_batches()
+
+    iterator = Counting(text_dataset(), 4)
+    iterator.step = 0
+    assert len(rows(bm.TorchtextLoader(iterator))) == 6
+    iterator.step = 1
+    with pytest.raises(bm.BatchMoveError, match="carries its attribute 'done'"):
+        rows(bm.TorchtextLoader(iterator))
+
+
+def test_a_noisy_sort_key_is_the_same_on_every_rank_and_new_in_every_epoch():
+    iterator = bucket(text_dataset(), train=False, sort_key=lambda example: random.random())
+    ranks = [bm.TorchtextLoader(iterator, rank=rank, world_size=2) for rank in (0, 1)]
+    epochs = [rows(ranks[0]) + rows(ranks[1]) for _ in range(2)]
+    assert epochs[0] != epochs[1]
+    assert [sorted(row for batch in epoch for row in batch) for epoch in epochs] == [list(range(23))] * 2
+
+
+def test_a_users_own_shuffler_decides_the_order():
+    iterator = data.Iterator(text_dataset(), 4)
+    backwards = {"__call__": lambda self, numbers: list(numbers)[::-1]}
+    iterator.random_shuffler = type("Backwards", (data.utils.RandomShuffler,), backwards)()
+    assert rows(bm.TorchtextLoader(iterator)) == rows(iterator)
+
+
+def test_a_subclass_that_makes_examples_of_its_own_is_refused():
+    copying = {"data": lambda self: list(map(copy.copy, self.dataset))}
+    with pytest.raises(bm.BatchMoveError, match="Copying makes examples that are not in its Dataset"):
+        rows(bm.TorchtextLoader(type("Copying", (data.Iterator,), copying)(text_dataset(), 4)))

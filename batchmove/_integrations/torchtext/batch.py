@@ -12,12 +12,21 @@ from batchmove._core.patterns import Pattern, Rule, compile_rule
 _BOOKKEEPING = frozenset({"batch_size", "dataset", "fields", "input_fields", "target_fields"})
 
 
+def is_bookkeeping(name: str, value: Any) -> bool:
+    """Whether a Batch's attribute is torchtext's own. A field that is named "dataset", say, takes that one's place."""
+    if name not in _BOOKKEEPING or isinstance(value, torch.Tensor):
+        return False
+    is_column = type(value) in (tuple, list) and len(value) > 0
+    return not is_column or (name.endswith("fields") and isinstance(value[0], str))
+
+
 class Batch(ExtendedHandler):
     name = "torchtext"
     traits = Traits(size_attribute="batch_size")
 
     def flatten(self, obj: Any) -> Children:
-        return {name: value for name, value in object_state.attributes(obj).items() if name not in _BOOKKEEPING}
+        attributes = object_state.attributes(obj)
+        return {name: value for name, value in attributes.items() if not is_bookkeeping(name, value)}
 
     def rebuild(self, obj: Any, children: Children) -> Any:
         return object_state.assign(object_state.clone(obj), children)

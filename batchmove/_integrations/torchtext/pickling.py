@@ -1,10 +1,11 @@
 """What it takes to copy and pickle legacy torchtext objects. Nothing here imports torchtext."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
 from typing import Any
 
 from batchmove._core.pickling_help import PicklingHelp, Resumption
+from batchmove._integrations.torchtext.batch import is_bookkeeping
 from batchmove._integrations.torchtext.classes import stock_class, torchtext_kind
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._pickles import lasting
@@ -17,10 +18,13 @@ def state_of(obj: Any) -> Any:
         return state
     if stock_class(obj, "Iterator") and isinstance(state.get("batches"), Iterator):
         return {name: value for name, value in state.items() if name != "batches"}
-    if stock_class(obj, "Batch") and state.get("dataset") is not None:
-        dataset = state["dataset"]
-        view = dataset if isinstance(dataset, DatasetView) else DatasetView(dataset)
-        return state | {"fields": list(state.get("fields", ())), "dataset": view}
+    if stock_class(obj, "Batch"):
+        state = dict(state)
+        if isinstance(state.get("fields"), KeysView):
+            state["fields"] = list(state["fields"])
+        dataset = state.get("dataset")
+        if dataset is not None and is_bookkeeping("dataset", dataset) and not isinstance(dataset, DatasetView):
+            state["dataset"] = DatasetView(dataset)
     return state
 
 

@@ -1,65 +1,108 @@
-"""Turn the examples' values for one Field into a batch: from flat arrays where that is exact, else by the Field."""
+"""Make one field of a batch from the examples' values for it.
 
-import copy
+torchtext pads and encodes each batch word by word, in every epoch. For a stock Field, a `Column` encodes all the
+examples once, into a flat array, and pads many batches at a time with NumPy. Wherever that might give another
+result, the loader calls the Field's own `process`, as torchtext does.
+"""
+
+import collections
+import contextlib
+import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._integrations.torchtext.classes import is_stock, stock_class
+from batchmove._integrations.torchtext.classes import stock_class
 from batchmove._loaders.plan import Rows
+from batchmove._loaders.torchtext.snapshots import Snapshot, gives_unk_for_unknown_words
 
 
-def private_field(field: Any, copies: dict[int, Any]) -> Any:
-    """A copy that may be used freely: `process` adds unknown words to `stoi`, and NestedField sets attributes."""
-    changes = {}
-    if (vocab := vars(field).get("vocab")) is not None and isinstance(getattr(vocab, "stoi", None), defaultdict):
-        if id(vocab) not in copies:
-            copies[id(vocab)] = vocab if _grows(vocab) else object_state.clone(vocab, stoi=copy.copy(vocab.stoi))
-        changes["vocab"] = copies[id(vocab)]
-    if "nesting_field" in vars(field):
-        changes["nesting_field"] = private_field(field.nesting_field, copies)
-    return object_state.clone(field, **changes)
+@contextlib.contextmanager
+def borrowed(field: Any) -> Iterator[Any]:
+    """The Field, to be used without the side effects that torchtext's own methods have on it.
+
+    They add each unknown word to `stoi`, and those of a NestedField overwrite its options while they work.
+    """
+    if stock_class(field, "NestedField"):
+        field = object_state.clone(field, nesting_field=object_state.clone(field.nesting_field))
+    vocab = getattr(getattr(field, "nesting_field", field), "vocab", None)
+    stoi: Any = getattr(vocab, "stoi", None)
+    if not gives_unk_for_unknown_words(stoi):
+        yield field
+        return
+    known, unk = len(stoi), stoi.default_factory()
+    try:
+        yield field
+    finally:
+        for word in list(itertools.islice(reversed(stoi), max(0, len(stoi) - known))):
+            if stoi[word] == unk:
+                del stoi[word]
 
 
-def _grows(vocab: Any) -> bool:
-    """Whether unknown words get their index from the user's own function, which may count on being called."""
-    factory = getattr(vocab.stoi, "default_factory", None)
-    return factory is not None and getattr(factory, "__name__", None) != "_default_unk_index"
+def process(field: Any, values: list[Any], device: Any) -> Any:
+    """What torchtext puts in a batch for these values."""
+    with borrowed(field) as usable:
+        return usable.process(values, device=device)
 
 
-class Processed:
-    """The Field's own `process`, on the examples as they are now."""
+def lengths_of(values: list[Any]) -> Rows:
+    try:
+        return np.fromiter(map(len, values), np.int64, len(values))
+    except TypeError:  # for the Field to deal with, or to fail on
+        return np.array([len(value) if isinstance(value, Sized) else value is not None for value in values], np.int64)
 
-    def __init__(self, name: str, field: Any, examples: Sequence[Any]) -> None:
-        self._name, self._field, self._examples = name, field, examples
 
-    def batch(self, rows: Rows, device: Any) -> Any:
-        values = [getattr(self._examples[row], self._name) for row in rows.tolist()]
-        return self._field.process(values, device=device)
+class Column:
+    """What has been worked out from a snapshot. It is kept from epoch to epoch, for as long as that matches."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.streams: dict[int, torch.Tensor] = {}
+        """A BPTTIterator's encoded text, by the number of streams that it is cut into."""
+
+    @functools.cached_property
+    def lengths(self) -> Rows:
+        return lengths_of(self.snapshot.values)
+
+    @functools.cached_property
+    def encoded(self) -> "_Scalars | _Sequences | None":
+        """It reads the Field, so ask for it only while the snapshot matches."""
+        try:
+            with borrowed(self.snapshot.field) as field:
+                if field.sequential:
+                    return _Sequences(field, self.snapshot.values, self.lengths)
+                return _Scalars(field, self.snapshot.values)
+        except Exception:
+            return None  # The Field will cope, or will raise this again for one batch, where we can name the examples.
 
 
 class _Scalars:
     def __init__(self, field: Any, values: list[Any]) -> None:
         self._values = field.numericalize(values).numpy()
 
-    def batch(self, rows: Rows, device: Any) -> Any:
-        tensor = torch.from_numpy(self._values[rows])
-        return tensor if device is None else tensor.to(device)
+    def batches(self, rows: Rows, parts: list[slice]) -> Iterator[torch.Tensor]:
+        """The field on the host, for each batch `rows[part]`."""
+        return _tensors(self._values[rows], parts)
+
+
+def _tensors(array: Any, parts: list[slice]) -> Iterator[torch.Tensor]:
+    return map(torch.from_numpy, map(array.__getitem__, parts))
 
 
 class _Sequences:
-    """All the token ids in one array, already truncated and with their first and last tokens."""
+    """All the token ids in one array, already truncated and with their first and last tokens.
 
-    def __init__(self, field: Any, values: list[Any]) -> None:
+    Each example has one pad token on either side. An index that is clamped to those pads the example to any width.
+    """
+
+    def __init__(self, field: Any, values: list[Any], lengths: Rows) -> None:
         self._field = field
         before, after = ([] if token is None else [token] for token in (field.init_token, field.eos_token))
         extra = len(before) + len(after)
-        lengths = np.fromiter(map(len, values), np.int64, len(values))
         rows: Any = values
         if field.fix_length is not None:
             room = field.fix_length - extra
@@ -69,13 +112,12 @@ class _Sequences:
             rows = (row[-room:] if field.truncate_first else row[:room] for row in values)
         if extra:
             rows = itertools.chain.from_iterable((before, row, after) for row in rows)
-        self._lengths = lengths + extra
-        self._starts = np.cumsum(self._lengths) - self._lengths
-        count = int(self._lengths.sum())
-        self._ids = self._encode(itertools.chain(itertools.chain.from_iterable(rows), [field.pad_token]), count + 1)
-        self._pad_at = count
-        self._out_lengths = torch.tensor(self._lengths.tolist(), dtype=field.dtype).numpy()  # as torchtext has it
-        self._places = np.arange(field.fix_length or self._lengths.max())
+        self._lengths = lengths = lengths + extra
+        tokens = itertools.chain(itertools.chain.from_iterable(rows), [field.pad_token])
+        ids = self._encode(tokens, int(lengths.sum()) + 1)
+        self._ids = np.insert(ids, np.cumsum(lengths) - lengths, ids[-1])
+        self._pads_after = np.cumsum(lengths + 1)
+        self._out_lengths = torch.tensor(lengths.tolist(), dtype=field.dtype).numpy()  # as torchtext has it
 
     def _encode(self, tokens: Any, count: int) -> Any:
         field = self._field
@@ -94,49 +136,28 @@ class _Sequences:
             ids[start : start + len(piece)] = piece.numpy()
         return ids
 
-    def batch(self, rows: Rows, device: Any) -> Any:
-        field, lengths, starts = self._field, self._lengths[rows], self._starts[rows]
-        width = field.fix_length or int(lengths.max())
-        places = self._places[:width]
-        if field.batch_first:
-            lengths, starts = lengths[:, None], starts[:, None]
+    def batches(self, rows: Rows, parts: list[slice]) -> Iterator[Any]:
+        """The field on the host, for each batch `rows[part]`."""
+        field, starts = self._field, np.array([part.start for part in parts])
+        longest = np.maximum.reduceat(self._lengths[rows], starts).tolist()
+        batches_by_shape = collections.defaultdict(list)
+        for index, part in enumerate(parts):
+            batches_by_shape[part.stop - part.start, field.fix_length or longest[index]].append(index)
+        arrays: dict[int, Any] = {}
+        for (size, width), indices in batches_by_shape.items():
+            padded = self._padded(rows[starts[indices][:, None] + np.arange(size)], width)
+            arrays.update(zip(indices, padded, strict=True))
+        tokens = map(torch.from_numpy, map(arrays.__getitem__, range(len(parts))))
+        return zip(tokens, _tensors(self._out_lengths[rows], parts), strict=True) if field.include_lengths else tokens
+
+    def _padded(self, rows: Rows, width: int) -> Any:
+        """The ids of several batches of one shape, stacked. `rows` has one line for each batch."""
+        if self._field.batch_first:
+            rows, places = rows[:, :, None], np.arange(width)
         else:
-            places = places[:, None]
-        if field.pad_first:
-            places = places - (width - lengths)
-            padding = places < 0
-        else:
-            padding = places >= lengths
-        index = places + starts
-        index[padding] = self._pad_at
-        tokens = torch.from_numpy(self._ids.take(index))
-        tokens = tokens if device is None else tokens.to(device)
-        if not field.include_lengths:
-            return tokens
-        sizes = torch.from_numpy(self._out_lengths[rows])
-        return tokens, sizes if device is None else sizes.to(device)
-
-
-Column = Processed | _Scalars | _Sequences
-
-
-def _can_encode(field: Any) -> bool:
-    methods = "process", "pad", "numericalize"
-    return (
-        is_stock(field, *methods)
-        and all(object_state.definer(type(field), method) is stock_class(field, "Field") for method in methods)
-        and field.postprocessing is None
-        and (not field.use_vocab or (type(field.vocab.stoi) in (dict, defaultdict) and not _grows(field.vocab)))
-    )
-
-
-def encoded(name: str, field: Any, examples: Sequence[Any], values: list[Any]) -> Column:
-    if _can_encode(field):
-        try:
-            if not field.sequential:
-                return _Scalars(field, values)
-            if set(map(type, values)) <= {list, tuple, str}:
-                return _Sequences(field, values)
-        except Exception:
-            pass  # The Field will cope, or will raise this again for one batch, where we can name the examples.
-    return Processed(name, field, examples)
+            rows, places = rows[:, None, :], np.arange(width)[:, None]
+        ends = self._pads_after[rows]
+        starts = ends - self._lengths[rows]
+        if self._field.pad_first:
+            return self._ids.take(np.maximum(places + (ends - width), starts - 1))
+        return self._ids.take(np.minimum(places + starts, ends))

@@ -1,64 +1,115 @@
-"""A checked snapshot of a torchtext iterator's examples and Fields, and the batches made from it."""
+"""The examples and Fields of a torchtext iterator for one epoch, and the batches made from them.
+
+A `Corpus` is read anew for each epoch, since a script may have changed anything since the last. It takes over the
+earlier one's encoded columns wherever their snapshots still match.
+"""
 
 import functools
+import itertools
 import operator
 import sys
-from collections.abc import Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
-from batchmove._core.paths import escape
+from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._loaders.fingerprint import digest
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.row_epochs import list_rows
-from batchmove._loaders.torchtext import columns
+from batchmove._loaders.torchtext.columns import Column, lengths_of, process
+from batchmove._loaders.torchtext.snapshots import Watch, are_equal, take_snapshot
+
+_EXAMPLES_AT_ONCE = 256
+"""How many examples are compared in all their fields before the next, so that they stay in the processor's cache."""
+_WATCHED_EXAMPLES = 6
 
 
-def _is_option(name: str) -> bool:
-    return "iterations" not in name and name != "device"  # the device is read for each batch
-
-
-def stamp(iterator: Any) -> tuple[Any, ...]:
-    """Changes when the user swaps the examples, rebuilds a vocabulary or sets an option, which outdates a snapshot."""
+def examples_of(iterator: Any) -> list[Any]:
+    """The examples as this iterator reads them: by index if it shuffles, and otherwise by iterating."""
     dataset = iterator.dataset
-    options = [(n, v) for n, v in vars(iterator).items() if isinstance(v, int | float | str) and _is_option(n)]
-    vocabs = [vars(field).get("vocab") for field in dataset.fields.values() if field is not None]
-    sizes = [len(getattr(vocab, "itos", ())) for vocab in vocabs]
-    return id(dataset), id(vars(dataset).get("examples")), len(dataset), *map(id, vocabs), *sizes, *options
+    if is_stock(dataset, "__getitem__", "__len__", "__iter__"):
+        if not hasattr(dataset.examples, "__len__"):
+            raise BatchMoveError("the Dataset's examples are a generator, which has no length. Make them a list.")
+        return list(dataset.examples)
+    reads_by_index = stock_class(iterator, "BPTTIterator") or (iterator.shuffle and not iterator.sort)
+    if reads_by_index or not _iterates_over_all(dataset):
+        return [dataset[row] for row in range(len(dataset))]
+    return list(iter(dataset))
+
+
+def _iterates_over_all(dataset: Any) -> bool:
+    """torchtext's `__iter__` reads `examples`, which a subclass that loads its examples by index leaves empty."""
+    if is_stock(dataset, "__iter__"):
+        return len(vars(dataset).get("examples") or ()) == len(dataset)
+    return object_state.definer(type(dataset), "__iter__") is not None
+
+
+def _reader_of(name: str) -> Callable[[Iterable[Any]], list[Any]]:
+    """A function that gives each example's value for a field. `attrgetter` is quicker, but takes a dot for a path."""
+    if "." in name:
+        return lambda examples: list(map(getattr, examples, itertools.repeat(name)))
+    getter = operator.attrgetter(name)
+    return lambda examples: list(map(getter, examples))
+
+
+def _require_vocabulary(name: str, field: Any) -> None:
+    owner = vars(field).get("nesting_field", field)
+    needs_one = getattr(owner, "use_vocab", False) and is_stock(owner, "numericalize", "process")
+    if needs_one and not hasattr(owner, "vocab"):
+        raise BatchMoveError(
+            f"the field {name!r} has no vocabulary. Call its build_vocab(dataset) before iterating, "
+            "or give it use_vocab=False."
+        )
 
 
 class Corpus:
-    def __init__(self, iterator: Any, cache: bool) -> None:
-        dataset = self.dataset = iterator.dataset
-        self._cache = cache
-        self.stamp = stamp(iterator)
-        if not is_stock(dataset, "__getitem__", "__len__"):
-            self.examples = [dataset[row] for row in range(len(dataset))]
-        elif hasattr(dataset.examples, "__len__"):
-            self.examples = list(dataset.examples)
-        else:
-            raise BatchMoveError("the Dataset's examples are a generator, which has no length. Make them a list.")
-        self.fields = {name: field for name, field in dataset.fields.items() if field is not None}
+    """The data of one epoch. `earlier` has the columns of the last epoch, or is `None` to encode nothing."""
+
+    def __init__(self, iterator: Any, earlier: Mapping[str, Column] | None) -> None:
+        self.dataset, self.examples = iterator.dataset, examples_of(iterator)
+        self.torchtext = sys.modules[stock_class(iterator, "Iterator").__module__]
+        """The module that has the iterator's `Batch` and `Dataset` classes."""
+        self._read_fields()
+        self.columns: dict[str, Column] = {}
+        if earlier is None:
+            return
+        self.columns = self._still_right(earlier)
         for name, field in self.fields.items():
-            owner = vars(field).get("nesting_field", field)
-            if (
-                getattr(owner, "use_vocab", False)
-                and not hasattr(owner, "vocab")
-                and is_stock(owner, "numericalize", "process")
-            ):
-                raise BatchMoveError(
-                    f"the field {name!r} has no vocabulary. Call its build_vocab(dataset) before iterating, "
-                    "or give it use_vocab=False."
-                )
-        self.batch_class = sys.modules[stock_class(iterator, "Iterator").__module__].Batch
+            if name not in self.columns and (snapshot := take_snapshot(field, self.values(name))):
+                self.columns[name] = Column(snapshot)
+
+    def _still_right(self, earlier: Mapping[str, Column]) -> dict[str, Column]:
+        columns = {
+            name: column
+            for name, column in earlier.items()
+            if len(column.snapshot.values) == len(self.examples)
+            and column.snapshot.matches_field(self.fields.get(name), every_word=True)
+        }
+        for start in range(0, len(self.examples), _EXAMPLES_AT_ONCE):
+            part = slice(start, start + _EXAMPLES_AT_ONCE)
+            examples = self.examples[part]
+            for name in list(columns):
+                if not are_equal(self._values_of(name, examples), columns[name].snapshot.values[part]):
+                    del columns[name]
+        return columns
+
+    def _read_fields(self) -> None:
+        self.fields = {name: field for name, field in self.dataset.fields.items() if field is not None}
+        for name, field in self.fields.items():
+            _require_vocabulary(name, field)
+        self._readers = {name: _reader_of(name) for name in self.fields}
 
     def values(self, name: str) -> list[Any]:
+        return self._values_of(name, self.examples)
+
+    def _values_of(self, name: str, examples: list[Any]) -> list[Any]:
         try:
-            return list(map(operator.attrgetter(name), self.examples))
+            return self._readers[name](examples)
         except AttributeError:
             rows = (row for row, example in enumerate(self.examples) if not hasattr(example, name))
             raise BatchMoveError(
@@ -67,17 +118,11 @@ class Corpus:
 
     @functools.cached_property
     def _field_lengths(self) -> dict[str, Rows]:
-        lengths = {}
-        for name, field in self.fields.items():
-            if getattr(field, "sequential", False):
-                values = self.values(name)
-                try:
-                    lengths[name] = np.fromiter(map(len, values), np.int64, len(values))
-                except TypeError:  # for the Field to deal with, or to fail on
-                    lengths[name] = np.array(
-                        [len(v) if isinstance(v, Sized) else v is not None for v in values], np.int64
-                    )
-        return lengths
+        return {
+            name: self.columns[name].lengths if name in self.columns else lengths_of(self.values(name))
+            for name, field in self.fields.items()
+            if getattr(field, "sequential", False)
+        }
 
     @functools.cached_property
     def lengths(self) -> Rows:
@@ -88,57 +133,103 @@ class Corpus:
         found = {name: np.flatnonzero(lengths == 0) for name, lengths in self._field_lengths.items()}
         return {name: rows for name, rows in found.items() if len(rows)}
 
+    @functools.cached_property
     def vocabularies(self) -> dict[str, Any]:
+        """Digests, which are part of the stored state's format."""
         vocabs = {name: getattr(getattr(field, "vocab", None), "itos", None) for name, field in self.fields.items()}
         named = {f"the vocabulary of {name!r}": digest(list(itos)) for name, itos in vocabs.items() if itos is not None}
         return {"fields": sorted(map(str, self.fields))} | named
 
+    @functools.cached_property
     def contents(self) -> dict[str, Any]:
-        named = {f"the data of {name!r}": digest(self.values(name)) for name in self.fields}
+        """Digests, which are part of the stored state's format."""
+        named = {f"the data of {name!r}": self._digest_of(name) for name in self.fields}
         return {"number of examples": len(self.examples)} | named
 
-    @functools.cached_property
-    def _columns(self) -> dict[str, columns.Column]:
-        copies: dict[int, Any] = {}
-        fields = {name: columns.private_field(field, copies) for name, field in self.fields.items()}
-        return {
-            name: columns.encoded(name, field, self.examples, self.values(name))
-            if self._cache
-            else columns.Processed(name, field, self.examples)
-            for name, field in fields.items()
+    def _digest_of(self, name: str) -> str:
+        return self.columns[name].snapshot.digest if name in self.columns else digest(self.values(name))
+
+    def batches(self, rows: Rows, sizes: list[int], device: Callable[[], Any]) -> Iterator[Any]:
+        """Cut `rows` into batches of these sizes, and give what torchtext's `Batch` would be for each.
+
+        The consumer may change things between two batches. Comparing every example each time would take longer than
+        all the rest, so within an epoch only the Fields and a few examples that are still to come are watched.
+        """
+        count = len(sizes)
+        while sizes:
+            some = sizes[:count]
+            watched = rows[-_WATCHED_EXAMPLES:].tolist()
+            examples = [self.examples[row] for row in watched]
+            self._drop_outdated_columns(watched, examples)
+            watch = Watch(self.dataset, [column.snapshot for column in self.columns.values()], examples)
+            done, target = 0, device()
+            for batch in self._unwatched_batches(rows[: sum(some)], some, target):
+                yield batch
+                done += 1
+                if watch.sees_a_change() or device() is not target:
+                    break
+            rows, sizes = rows[sum(sizes[:done]) :], sizes[done:]
+            count = 2 * done  # where changes are frequent, most of a long run would be padded in vain
+
+    def _drop_outdated_columns(self, rows: list[int], examples: list[Any]) -> None:
+        """The Field of such a column does its own work for the rest of the epoch."""
+        self._read_fields()
+        self.columns = {
+            name: column
+            for name, column in self.columns.items()
+            if column.snapshot.matches_field(self.fields.get(name), every_word=False)
+            and are_equal(self._values_of(name, examples), [column.snapshot.values[row] for row in rows])
         }
 
-    @functools.cached_property
-    def _names(self) -> tuple[DatasetView, list[str], list[str], list[str]]:
-        inputs = [name for name, field in self.fields.items() if not field.is_target]
-        targets = [name for name in self.fields if name not in inputs]
-        return DatasetView(self.dataset), list(self.dataset.fields), inputs, targets
+    def _unwatched_batches(self, rows: Rows, sizes: list[int], device: Any) -> Iterator[Any]:
+        parts = [slice(*bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        columns = [(name, self._column_batches(name, rows, parts, device)) for name in self.fields]
+        view, names = DatasetView(self.dataset), list(self.dataset.fields)
+        targets = [name for name, field in self.fields.items() if field.is_target]
+        inputs = [name for name in self.fields if name not in targets]
+        for size in sizes:
+            batch = self.torchtext.Batch()
+            # Lists where torchtext has `dict_keys`, which cannot be pickled.
+            batch.__dict__ = state = {
+                "batch_size": size,
+                "dataset": view,
+                "fields": names[:],
+                "input_fields": inputs[:],
+                "target_fields": targets[:],
+            }
+            for name, column in columns:
+                state[name] = next(column)
+            yield batch
 
-    def batch(self, rows: Rows, device: Any) -> Any:
-        batch = self.batch_class()
-        view, names, inputs, targets = self._names
-        state = batch.__dict__
-        # Lists where torchtext has `dict_keys`, which cannot be pickled.
-        state.update(
-            batch_size=len(rows), dataset=view, fields=names[:], input_fields=inputs[:], target_fields=targets[:]
-        )
-        for name, column in self._columns.items():
-            try:
-                state[name] = column.batch(rows, device)
-            except Exception as error:
-                error.add_note(self._blame(name, column, rows))
-                raise
-        return batch
+    def _column_batches(self, name: str, rows: Rows, parts: list[slice], device: Any) -> Iterator[Any]:
+        encoded = self.columns[name].encoded if name in self.columns else None
+        if encoded is None:
+            return (self._process(name, rows[part].tolist(), device) for part in parts)
+        on_host = encoded.batches(rows, parts)
+        return on_host if device is None else (_sent(field, device) for field in on_host)
 
-    def _blame(self, name: str, column: columns.Column, rows: Rows) -> str:
-        note = f"batchmove: raised while building the field {name!r} from the dataset's {list_rows(rows.tolist())}."
+    def _process(self, name: str, rows: list[int], device: Any) -> Any:
+        values = self._values_of(name, [self.examples[row] for row in rows])
+        try:
+            return process(self.fields[name], values, device)
+        except Exception as error:
+            error.add_note(self._blame(name, rows))
+            raise
+
+    def _blame(self, name: str, rows: list[int]) -> str:
+        note = f"batchmove: raised while building the field {name!r} from the dataset's {list_rows(rows)}."
         failing = []
-        for index, row in enumerate(rows.tolist()):
+        for row in rows:
             try:
-                column.batch(rows[index : index + 1], None)
+                process(self.fields[name], [getattr(self.examples[row], name)], None)
             except Exception:
                 failing.append(row)
         if not 0 < len(failing) < max(2, len(rows)):
             return note
-        value = escape(f"{getattr(self.examples[failing[0]], name, None)!r:.200}")
-        return f"{note}\nOn their own, only these fail: {list_rows(failing)}. The first holds {value}."
+        kind = type_name(getattr(self.examples[failing[0]], name, None))
+        return f"{note}\nOn their own, only these fail: {list_rows(failing)}. The first holds a {kind}."
+
+
+def _sent(field: Any, device: Any) -> Any:
+    """A tensor, or a pair of tokens and lengths, on the iterator's device."""
+    return tuple(tensor.to(device) for tensor in field) if type(field) is tuple else field.to(device)

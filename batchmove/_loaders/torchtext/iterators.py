@@ -8,11 +8,16 @@ import numpy as np
 
 from batchmove._core import object_state
 from batchmove._integrations.torchtext import pickling
-from batchmove._integrations.torchtext.classes import stock_class
+from batchmove._integrations.torchtext.classes import is_stock, stock_class
 
 
 def is_torchtext_iterator(obj: object) -> bool:
     return stock_class(obj, "Iterator") is not None
+
+
+def has_own_shuffler(iterator: Any) -> bool:
+    """Whether the user has put something else in the place of torchtext's `random_shuffler`."""
+    return not is_stock(iterator.random_shuffler, "__call__")
 
 
 def reseeded(iterator: Any, seed: int, **changes: Any) -> Any:

@@ -1,24 +1,54 @@
-"""`TorchtextLoader`."""
+"""`TorchtextLoader`: torchtext's batches, from a loader that can be sharded, pickled and resumed.
+
+A legacy torchtext iterator gives every rank all the data, and cannot be sent to a spawned process. The loader plans
+the iterator's epochs itself, from a seed, and builds the same `Batch` objects. It reads the iterator, its examples and
+its Fields again as each epoch begins, so a script can go on changing them in place.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int, warn
 from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.planned import PlannedEngine, seed_fields
-from batchmove._loaders.positions import Cursor
+from batchmove._loaders.positions import Cursor, Next
 from batchmove._loaders.ranks import Placement, Ranks
 from batchmove._loaders.row_epochs import list_rows
-from batchmove._loaders.torchtext.corpus import Corpus, stamp
+from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
-from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
+from batchmove._loaders.torchtext.iterators import has_own_shuffler, is_torchtext_iterator
 from batchmove._pickles import public
+
+_COUNT_YOURSELF = "Count the steps yourself, or read the position in state_dict()."
+_JUST_ITERATE = "Each iteration over the loader begins an epoch, and set_epoch(n) chooses which."
+_NOT_THE_ITERATORS = {
+    **dict.fromkeys(["iterations", "epoch"], _COUNT_YOURSELF),
+    **dict.fromkeys(["init_epoch", "create_batches", "batches"], _JUST_ITERATE),
+    "random_shuffler": "The order follows from the loader's seed, and set_epoch(n).",
+}
+"""What belongs to the iterator's own loop, which the loader does not run; with what to do instead."""
+
+
+class _Reading(NamedTuple):
+    """The iterator as it was at one moment."""
+
+    corpus: Corpus
+    epochs: ExampleEpochs | StreamEpochs
+    outline: tuple[Any, ...]
+
+
+def _outline(iterator: Any) -> tuple[Any, ...]:
+    """What can be checked at once, of all that decides the number of steps."""
+    plain = {name: value for name, value in vars(iterator).items() if isinstance(value, int | float | str)}
+    others = (iterator.dataset, iterator.batch_size_fn, iterator.random_shuffler)
+    return plain, len(iterator.dataset), *map(id, others), sorted(vars(iterator))
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -29,28 +59,59 @@ class _TorchtextEngine(PlannedEngine):
     cache: bool
     transform: Callable[[Any], Any] | None = None
     reported: str | None = None
-    """The last warning about empty examples, which is not given twice."""
+    """The last warning, which is not given twice."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._prepared: tuple[Corpus, ExampleEpochs | StreamEpochs] | None = None
-        self._digests: dict[str, Any] | None = None
+        self._latest: _Reading | None = None
+        self._planned: _Reading | None = None
+        """What the running or the last pass was planned from. Asking for the length between epochs leaves it alone."""
+
+    def replace_source(self, source: Any) -> None:
+        super().replace_source(source)
+        self._latest = self._planned = None
 
     @property
     def makes_new_batches(self) -> bool:
         return self.transform is None
 
-    def _prepare(self, refresh: bool = False) -> tuple[Corpus, ExampleEpochs | StreamEpochs]:
-        if self._prepared is not None and self._prepared[0].stamp != stamp(self.source):
-            self._prepared = self._digests = None
-        if self._prepared is None or (refresh and not self.cache):
-            corpus = Corpus(self.source, self.cache)
-            rows = self._rows(corpus)
-            if stock_class(self.source, "BPTTIterator"):
-                self._prepared = corpus, StreamEpochs(self.source, corpus, self.drop_last)
-            else:
-                self._prepared = corpus, ExampleEpochs(self.source, corpus, rows, self.drop_last)
-        return self._prepared
+    def _read(self) -> _Reading:
+        iterator, earlier = self.source, self._latest
+        require_int("the iterator's batch_size", iterator.batch_size, 1)
+        columns = {} if earlier is None else earlier.corpus.columns
+        corpus = Corpus(iterator, columns if self.cache else None)
+        epochs: ExampleEpochs | StreamEpochs
+        if stock_class(iterator, "BPTTIterator"):
+            epochs = StreamEpochs(iterator, corpus, self.drop_last)
+            self._advise_on_unused_text(corpus)
+        else:
+            epochs = ExampleEpochs(iterator, corpus, self._rows(corpus), self.drop_last, earlier and earlier.epochs)
+        self._latest = _Reading(corpus, epochs, _outline(iterator))
+        return self._latest
+
+    def _reading(self, refresh: bool = False) -> _Reading:
+        if refresh or self._planned is None:
+            self._planned = self._read()
+        return self._planned
+
+    def _is_in_a_pass(self) -> bool:
+        cursor = self.epochs.position.cursor
+        return cursor.running and not cursor.finished
+
+    def _advise_on_unused_text(self, corpus: Corpus) -> None:
+        words, streams = len(corpus.examples[0].text), self.source.batch_size
+        if words <= streams:
+            self._warn_once(
+                f"the BPTTIterator's text is unused: {words} word(s) are too few to give each of {streams} streams "
+                "an input and a target. Give it a smaller batch_size."
+            )
+        elif unused := [name for name in corpus.fields if name != "text"]:
+            self._warn_once(f"a BPTTIterator uses only the field 'text', and not {', '.join(map(repr, unused))}.")
+
+    def _warn_once(self, message: str) -> None:
+        if message != self.reported:
+            warn(message)
+            self.reported = message
 
     def _rows(self, corpus: Corpus) -> Rows:
         """The rows to use, after dealing with the empty ones."""
@@ -63,30 +124,66 @@ class _TorchtextEngine(PlannedEngine):
         message = f'{found}. A packed RNN fails on an empty text. Remove those examples, or pass on_empty="skip".'
         if self.on_empty == "raise":
             raise BatchMoveError(message)
-        if message != self.reported:
-            warn(message)
-            self.reported = message
+        self._warn_once(message)
         return rows
 
     def plan(self, refresh: bool = False) -> ExampleEpochs | StreamEpochs:
-        return self._prepare(refresh)[1]
+        return self._reading(refresh).epochs
+
+    def length(self) -> int:
+        """A loop may ask on every step, so the examples are read again only where that could change the answer."""
+        reading = self._latest
+        if reading is None or reading.outline != _outline(self.source) or self._length_may_have_changed(reading):
+            reading = self._read()
+        return reading.epochs.steps(self.find_ranks().world_size)
+
+    def _length_may_have_changed(self, reading: _Reading) -> bool:
+        counts_rows = isinstance(reading.epochs, ExampleEpochs) and reading.epochs.is_vectorised
+        follows_from_the_outline = counts_rows and self.on_empty != "skip"
+        return not follows_from_the_outline and not self._is_in_a_pass()
+
+    def rows(self) -> list[list[int]]:
+        has_begun = self.epochs.position.next is Next.NEXT_EPOCH
+        self.plan(refresh=not has_begun)
+        return super().rows()
 
     def settings(self) -> dict[str, Any]:
         names = ("batch_size", "bptt_len", "shuffle", "sort", "sort_within_batch")
         settings = {name: int(getattr(self.source, name, 0) or 0) for name in names}
         return settings | {
-            "iterator": type(self.source).__name__,
+            "iterator": type(self.source).__name__ + " with its own shuffler" * has_own_shuffler(self.source),
             "batch_size_fn": self.source.batch_size_fn is not None,
             "drop_last": bool(self.drop_last),
             "skips empty examples": self.on_empty == "skip",
         }
 
     def data(self, for_ranks: bool = False) -> dict[str, Any]:
-        corpus = self._prepare()[0]
-        if self._digests is None:
-            self._digests = corpus.vocabularies() | (corpus.contents() if self.cache else {})
-        # Examples that change from epoch to epoch cannot identify a saved state, but the ranks must still agree.
-        return self._digests | (corpus.contents() if for_ranks and not self.cache else {})
+        corpus = self._for_a_state().corpus
+        # With `cache=False`, examples that change from epoch to epoch do not stand in the way of a resume.
+        return corpus.vocabularies | (corpus.contents if self.cache or for_ranks else {})
+
+    def _for_a_state(self) -> _Reading:
+        return self._reading() if self._is_in_a_pass() else self._read()
+
+    def order(self, seed: int, cursor: Cursor) -> str:
+        """A digest of the epoch's plan. `sort_key` and `batch_size_fn` decide that too, and `data` cannot see them."""
+        return self.plan().order(seed, cursor)
+
+    def identity(self, cursor: Cursor) -> dict[str, Any]:
+        order = {"order": self.order(self.chosen_seed, cursor)} if _is_in_mid_epoch(cursor) else {}
+        return super().identity(cursor) | order
+
+    def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
+        seed_before = self.seed
+        self.plan(refresh=True)
+        super().adopt(state, cursor)
+        if "order" in state and _is_in_mid_epoch(cursor) and state["order"] != self.order(self.chosen_seed, cursor):
+            self.seed = seed_before
+            raise BatchMoveError(
+                "cannot load this state: the loader that saved it put other examples together in this epoch, so its "
+                "sort_key, its batch_size_fn or the examples' lengths differ.\n"
+                "Build the loader as it was, or load only the model's weights and start a new epoch."
+            )
 
     def _device(self) -> Any:
         return None if self.builds_on_host else self.source.device
@@ -97,11 +194,17 @@ class _TorchtextEngine(PlannedEngine):
         return batches if self.transform is None else (self.transform(batch) for batch in batches)
 
 
+def _is_in_mid_epoch(cursor: Cursor) -> bool:
+    return not cursor.finished and bool(cursor.step or cursor.earlier)
+
+
 @public
 class TorchtextLoader(Loader):
     """A legacy torchtext iterator, made picklable, sharded, sized and resumable.
 
     Over all ranks every example appears once an epoch, and every rank takes the same number of steps.
+    Changes to the examples, the Fields and their vocabularies are seen, as torchtext sees them. The iterator's
+    options, such as `batch_size` and `sort`, can be read and set on the loader.
 
     Args:
         iterator: An `Iterator`, `BucketIterator` or `BPTTIterator`, or a subclass. It is not changed.
@@ -110,8 +213,11 @@ class TorchtextLoader(Loader):
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
         drop_last: Give full batches only.
         on_empty: What to do about examples with an empty sequential field.
-        cache: Encode the examples once. Pass `False` if you change them between epochs.
+        cache: Encode the examples once, and again when they change. `False` saves that memory, and is slower.
         transform: A function that is applied to each batch.
+
+    Raises:
+        BatchMoveError: If the iterator is not torchtext's, or overrides `__iter__`.
     """
 
     _engine: _TorchtextEngine
@@ -152,8 +258,38 @@ class TorchtextLoader(Loader):
     def dataset(self) -> Any:
         return self.iterator.dataset
 
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self.iterator.dataset = dataset
+
+    def _belongs_to_iterator(self, name: str) -> bool:
+        """Whether a script that was written for the bare iterator means the iterator's attribute by this name."""
+        is_own = name.startswith("_") or name in vars(self) or object_state.definer(type(self), name) is not None
+        if is_own or "iterator" not in vars(self):
+            return False
+        if name in _NOT_THE_ITERATORS:
+            raise AttributeError(f"a TorchtextLoader has no attribute {name!r}. {_NOT_THE_ITERATORS[name]}")
+        return hasattr(self.iterator, name)
+
+    if not TYPE_CHECKING:  # so that type checkers go on reporting a misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if self._belongs_to_iterator(name):
+                return getattr(self.iterator, name)
+            raise AttributeError(f"neither a TorchtextLoader nor its .iterator has an attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "iterator":
+            _check_iterator(value)
+        if not self._belongs_to_iterator(name):
+            super().__setattr__(name, value)
+        elif name == "repeat" and value:
+            raise UsageError("a TorchtextLoader's epochs always end. To repeat it, loop over it again.")
+        else:
+            setattr(self.iterator, name, value)
+
     def __len__(self) -> int:
-        """The number of batches that this rank gets, which is the same in every epoch."""
+        """The number of batches that this rank gets, which is the same in every epoch unless the data changes."""
         return self._engine.length()
 
     def rows(self) -> list[list[int]]:
