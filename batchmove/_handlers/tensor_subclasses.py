@@ -12,7 +12,7 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.equality import all_equal
-from batchmove._core.errors import warn
+from batchmove._core.errors import Refusal
 from batchmove._core.paths import Path, dotted, type_name
 
 
@@ -34,8 +34,10 @@ def take(tensor: Any, start: int, stop: int, axis: int) -> Any:
 
 def concat(shards: Sequence[Any], axis: int) -> Any:
     first, joined = shards[0], torch.cat(list(shards), axis)
-    if _wraps_other_tensors(first) or any(vars(shard).keys() != vars(first).keys() for shard in shards):
+    if _wraps_other_tensors(first):
         return joined
+    if odd := {name for shard in shards for name in vars(shard).keys() ^ vars(first).keys()}:
+        raise Refusal(f"only some shards have the attribute {min(odd)!r}. Give each the same ones.")
     joined = _as_type_of(first, joined)
     sizes = [shard.size(axis) for shard in shards]
     for name, value in vars(first).items():
@@ -95,8 +97,8 @@ def _join_attribute(values: list[Any], sizes: list[int], path: Path) -> Any:
             return [item for value in values for item in value]
         return torch.cat(values) if isinstance(first, torch.Tensor) else np.concatenate(values)
     if not all_equal(values):
-        warn(
-            f"the shards differ in {dotted(path)}, and only the first one's is kept. "
-            f"Register a Handler with size, take and concat for {path[0]}."
+        raise Refusal(
+            f"the shards differ in {dotted(path)}, which is not one value for each sample. Give each the same one, "
+            f"or register a Handler with size, take and concat for {path[0]}."
         )
     return first

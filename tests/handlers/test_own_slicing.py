@@ -104,7 +104,10 @@ def test_collated_tags_and_padding_keep_a_subclass_whole():
 def test_metadata_that_differs_is_not_dropped_in_silence():
     first, second = scans(Scan, [0]), scans(Scan, [1])
     second.canvas = (9, 9)
-    with pytest.warns(bm.BatchMoveWarning, match="Scan.canvas"):
+    with pytest.raises(bm.BatchMoveError, match=r"Scan\.canvas"):
+        bm.concat([first, second])
+    del second.canvas
+    with pytest.raises(bm.BatchMoveError, match="only some shards have the attribute 'canvas'"):
         bm.concat([first, second])
 
 

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Batch, Data, TemporalData
+from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader import DenseDataLoader, TemporalDataLoader
 from torch_geometric.utils import add_self_loops
 
@@ -199,5 +199,29 @@ def test_a_link_sampled_batch_counts_its_seed_edges_and_is_not_cut(disjoint):
 def test_a_value_that_is_not_per_graph_is_not_dropped_in_silence():
     shards = bm.split(Batch.from_data_list([graph(n) for n in SIZES]), 2)
     shards[0].loss, shards[1].loss = 1.0, 2.0
-    with pytest.warns(bm.BatchMoveWarning, match="'loss'"):
+    with pytest.raises(bm.BatchMoveError, match="differ in 'loss'"):
         bm.concat(shards)
+    assert bm.concat(shards, dims={"**.loss": None}).loss == 1.0
+
+
+def plant(number, valves, pipes=True):
+    """`valves` is `None` for a graph that lacks that node type."""
+    result = HeteroData({"pump": {"x": t(1, 1) + number}})
+    if valves is not None:
+        result["valve"].x = t(valves, 1) + number
+    if pipes:
+        result["pump", "to", "pump"].edge_index = torch.zeros(2, 1).long()
+    return result
+
+
+@pytest.mark.parametrize(("odd", "name"), [(plant(1, None), "'valve'"), (plant(1, 1, pipes=False), "'to'")])
+def test_a_type_that_some_graphs_lack_is_refused_since_its_rows_could_go_to_the_wrong_graph(odd, name):
+    batch = Batch.from_data_list([plant(0, 1), odd, plant(2, 1)])
+    assert bm.batch_size(batch) == 3
+    with pytest.raises(bm.BatchMoveError, match=f"only 2 of its 3 graphs had the type.*{name}"):
+        bm.split(batch, [2, 1])
+
+
+def test_a_type_with_no_rows_in_some_graphs_stays_with_its_graphs():
+    shards = bm.split(Batch.from_data_list([plant(0, 1), plant(1, 0), plant(2, 1)]), [2, 1])
+    assert [shard["valve"].x.tolist() for shard in shards] == [[[0]], [[2]]]

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from batchmove._core.equality import all_equal
-from batchmove._core.errors import Refusal, warn
+from batchmove._core.errors import Refusal
 from batchmove._core.handler import Along
+from batchmove._core.paths import as_pattern
 from batchmove._core.patterns import Rule
 from batchmove._handlers.sparse_tensors import relayout
 from batchmove._handlers.tensors import TENSOR_ROWS
@@ -34,7 +35,10 @@ class _Joint:
         first, share = values[0], shares[0]
         if share is None or first is None:
             if name != "num_nodes" and not self._has_rule(key, name) and not all_equal(values):
-                warn(f"the shards differ in {name!r}, which is not per graph, and only the first shard's is kept.")
+                raise Refusal(
+                    f"the shards differ in {name!r}, which is not per graph. If the first shard's will do, pass "
+                    f"dims={{{as_pattern(('**', name))}: None}}."
+                )
             return first, None
         if isinstance(share, dict) or (isinstance(share, str) and not isinstance(first, torch.Tensor)):
             pairs = {

@@ -56,6 +56,20 @@ class Division:
             )
         self.graphs = graphs
         self._rewired: dict[Any, bool] = {}
+        for key in self.stores:
+            self._refuse_missing_graphs(key)
+
+    def _refuse_missing_graphs(self, key: Any) -> None:
+        """PyG collates a node or edge type from the graphs that have it, and does not record which those were."""
+        if key is None:
+            return
+        records = [items_of(self.stores[key]).get("ptr"), *(record_of(self.data, "_slice_dict", key) or {}).values()]
+        counts = {len(record) - 1 for record in records if isinstance(record, torch.Tensor)}
+        if counts - {self.graphs}:
+            raise Refusal(
+                f"only {min(counts)} of its {self.graphs} graphs had the type {key!r}, and PyG does not record which. "
+                "Before they are collated, give every graph every type, with tensors of no rows where it has none."
+            )
 
     def nodes(self, key: Any) -> torch.Tensor | None:
         items = items_of(self.stores[key]) if key in self.stores else {}
