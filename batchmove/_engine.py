@@ -13,7 +13,7 @@ from batchmove._move.engine import MoveEngine
 from batchmove._registry import Registry, current_routes
 from batchmove._split import receipts
 from batchmove._split.engine import SplitEngine
-from batchmove._split.gather import Scattered
+from batchmove._split.reader import Scattered
 
 
 class Engine:

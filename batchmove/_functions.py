@@ -50,7 +50,7 @@ def split(batch: T, parts: int | Sequence[int], **options: Unpack[Options]) -> l
 
 @public
 def concat(shards: Sequence[T], **options: Unpack[Options]) -> T:
-    """Undo `split`. Scalars and shared parts come from the first shard, with a warning if the shards differ there."""
+    """Undo `split`. Plain values must be the same in every shard, unless `dims` sets them to `None`."""
     return (mover_for(options) if options else PLAIN).concat(shards)
 
 

@@ -97,7 +97,7 @@ class Mover(SharedState):
         return self._engine.splitting.split(batch, parts if type(parts) is int and parts > 0 else _checked_parts(parts))
 
     def concat(self, shards: Sequence[T]) -> T:
-        """Undo `split`. Scalars and shared parts come from the first shard."""
+        """Undo `split`. Plain values must be the same in every shard, unless `dims` sets them to `None`."""
         return self._engine.splitting.concat(_listed("shards", shards))  # type: ignore[no-any-return]
 
     def scatter(self, batch: T, devices: Sequence[DeviceLike]) -> list[T]:

@@ -1,6 +1,12 @@
-"""`Join`: the traversal that puts the shards' trees together. `concat` and `gather` differ in what they decide."""
+"""Put shards together as their `Layout`s say.
+
+Tensors and per-sample lists are laid end to end, and the containers around them are rebuilt. `Concat` and `Gather`
+differ only in what becomes of plain values: the shards' `"loss": 0.5` and `"loss": 0.7` are an error for the one, since
+a batch has room for only one of them, and the other stacks them.
+"""
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,51 +17,34 @@ from batchmove._core import object_state
 from batchmove._core.cycles import StandIns
 from batchmove._core.equality import all_equal
 from batchmove._core.errors import BatchMoveError, Refusal, ShardError
-from batchmove._core.handler import Along
-from batchmove._core.paths import Path, reraise, shorten, show, type_name
+from batchmove._core.paths import Path, as_pattern, reraise, shorten, show, type_name
 from batchmove._core.patterns import Rule
+from batchmove._core.routes import SHARED, Routes
+from batchmove._handlers.sliceable import own_size
 from batchmove._handlers.user import UserHandler
-from batchmove._split import carried, padding, ragged, refusals
-from batchmove._split.samples import SampleFinder
-from batchmove._split.scan import ITEMS
-from batchmove._split.split import point_back
-from batchmove._split.tree import Container, Flat, Key, List, Loop, Part, Rows, Table, Tree
+from batchmove._split import padding, ragged
+from batchmove._split.cut import check_own_size, point_back, says_size
+from batchmove._split.layout import ITEMS, MIXED, Container, Flat, Key, Layout, List, Loop, Part, Rows, Table
 
 
-class Join:
+class _Join:
     verb: str
 
-    def __init__(self, finder: SampleFinder, pad: Rule | None, axis: int = 0) -> None:
-        self.finder, self.pad = finder, pad
-        self.along = Along(axis, joining=True)
-        self.sizes: Sequence[int | None] = ()
-        """The number of samples in each shard, where it is known. `read` sets it."""
-        self._row_map = functools.cache(ragged.row_map)
+    def __init__(self, layouts: Sequence[Layout], routes: Routes, pad: Rule | None) -> None:
+        self._layouts, self._routes, self._pad = layouts, routes.opening, pad
+        self._rows_of_group = functools.cache(ragged.rows_of_group)
         self._done: dict[tuple[Part, ...], Any] = {}
         self._stand_ins = StandIns()
         self._at: Path = ()
-
-    def read(self, trees: list[Tree]) -> None:
-        raise NotImplementedError
-
-    def is_shared(self, parts: Sequence[Part]) -> bool:
-        """Whether a part with no tensors is to be taken from the first shard, without a look inside."""
-        raise NotImplementedError
-
-    def is_per_sample(self, lists: list[List]) -> bool:
-        raise NotImplementedError
 
     def join_values(self, values: Sequence[Any], path: Path, owner: Container | None) -> Any:
         """What becomes of numbers, strings and the like."""
         raise NotImplementedError
 
-    def run(self, shards: Sequence[Any]) -> Any:
-        trees = [self.finder.scan(shard, self.along, self.verb) for shard in shards]
-        self.read(trees)
-        if self.finder.rule is not None and self.finder.rule.axis is None:
-            return shards[0]
+    def run(self) -> Any:
+        trees = [layout.tree for layout in self._layouts]
         try:
-            return self._join(shards, [tree.root for tree in trees], (), None)
+            return self._join([tree.batch for tree in trees], [tree.root for tree in trees], (), None)
         except Refusal as error:
             raise ShardError(f"cannot {self.verb} {show(self._at)}: {error}") from error.__cause__
         except Exception as error:
@@ -63,24 +52,19 @@ class Join:
                 raise
             reraise(error, self.verb, self._at)
 
-    def fit_sizes(self, lengths: Sequence[int]) -> bool:
-        return all(size in (None, length) for size, length in zip(self.sizes, lengths, strict=True))
-
     def _join(self, values: Sequence[Any], found: Sequence[Any], path: Path, owner: Container | None) -> Any:
         self._at = path
         if all(part is None for part in found):
             return self.join_values(values, path, owner)
         first, key = found[0], tuple(found)
         if any(part is None or _family(part) != _family(first) for part in found):
-            raise different_things(values)
+            raise _different_things(values)
         if isinstance(first, Loop):
             return first.obj if first.target.rows is None else point_back(self._stand_ins, first.target, first)
         if key not in self._done:
             if not isinstance(first, Container):
                 self._done[key] = self._leaf(list(found), values, path)
-            elif first.rows is None and self.is_shared(found):
-                self._done[key] = first.obj
-            elif isinstance(first, List) and self.is_per_sample(list(found)):
+            elif isinstance(first, List) and first in self._layouts[0].per_sample:
                 self._done[key] = first.handler.with_items(first.obj, [item for part in found for item in part.items])
             else:
                 self._done[key] = self._rebuild(list(found), path)
@@ -88,19 +72,17 @@ class Join:
 
     def _leaf(self, parts: list[Any], values: Sequence[Any], path: Path) -> Any:
         first = parts[0]
-        fill = None if first.shape is None else padding.pad_value(self.pad, path)
+        fill = None if first.shape is None else padding.pad_value(self._pad, path)
         pad = functools.partial(padding.padded, fill=fill, path=path)
         if isinstance(first, Flat | Key):
-            if None in self.sizes:
+            sizes = [layout.size for layout in self._layouts]
+            if None in sizes:
                 raise Refusal("it has a Ragged rule, but nothing says how many samples each shard has.")
-            maps = [self._row_map(part.group, size) for part, size in zip(parts, self.sizes, strict=True)]
+            maps = [self._rows_of_group(part.group, size) for part, size in zip(parts, sizes, strict=True)]
             is_flat = all(map(ragged.has_rows, parts, maps))
             return ragged.concat(parts, maps, pad) if is_flat else self.join_values(values, path, None)
-        if all(isinstance(part, Table) for part in parts):
-            lengths = [part.length for part in parts]
-            is_one_table = not self.fit_sizes(lengths) and (all_equal(values) or set(lengths) == {1})
-            if is_one_table or self.is_shared(parts):
-                return self.join_values(values, path, None)
+        if all(isinstance(part, Table) for part in parts) and first not in self._layouts[0].per_sample:
+            return self.join_values(values, path, None)
         return first.handler.concat(pad(values, first.along.axis), first.along)
 
     def _rebuild(self, parts: list[Container], path: Path) -> Any:
@@ -117,7 +99,7 @@ class Join:
         is_unchanged = all(children[name] is child for name, child in first.children.items())
         joined = first.obj if is_unchanged else self._remade(parts, children)
         if isinstance(first.handler, UserHandler):
-            self.finder.warn(carried.lost_state(parts, joined, self.finder.routes))
+            self._refuse_lost_state(parts, joined)
         return joined
 
     def _remade(self, parts: list[Container], children: dict[Any, Any]) -> Any:
@@ -126,8 +108,92 @@ class Join:
         if (name := handler.traits.size_attribute) is not None:
             object_state.assign(joined, {name: sum(getattr(part.obj, name, 0) for part in parts)})
         if handler.traits.inline not in (dict, list, tuple) and first.rows is not None:
-            refusals.check_joined_size(parts, joined)
+            sizes = [(own_size(part.obj) if part.rows == MIXED else part.rows) or 0 for part in parts]
+            if all(sizes) and all(map(says_size, parts, sizes)):
+                check_own_size(first, joined, sizes[0], sum(sizes))
         return self._stand_ins.close(first, handler, joined)
+
+    def _refuse_lost_state(self, parts: list[Container], joined: Any) -> None:
+        """What a user's `Fields` or `Handler` does not name comes from the first shard, so the others must agree."""
+        first, result = parts[0], _state(joined)
+        states = [_state(part.obj) for part in parts]
+        for name in dict.fromkeys(name for state in states for name in state if name not in first.children):
+            values = [state.get(name) for state in states]
+            is_shared = self._routes[type(values[0])] is SHARED
+            if is_shared or result.get(name) is not values[0] or all_equal(values) or _backs_a_child(parts, values):
+                continue
+            self._at = (*first.path, name)
+            raise Refusal(
+                f"the shards differ there, and the handler of {type_name(joined)} does not name it. Name it there "
+                "too. If the first shard's will do, then also set it to None in dims."
+            )
+
+
+class Concat(_Join):
+    """Gives the batch that `split` would cut into these shards."""
+
+    verb = "concatenate"
+
+    def join_values(self, values: Sequence[Any], path: Path, owner: Container | None) -> Any:
+        first = values[0]
+        if all(value is first for value in values):
+            return first
+        if all(isinstance(value, torch.nn.Module) for value in values):
+            differ = not all_equal([module.state_dict() for module in values])
+        else:
+            differ = self._routes[type(first)] is not SHARED and not all_equal(values)
+        if differ:
+            is_a_list_of_values = isinstance(owner, List) and owner.rows is None
+            self._at = owner.path if owner is not None and is_a_list_of_values else path
+            raise Refusal(
+                "the shards differ there, and it is not one value for each sample. To keep one for each shard, use "
+                f"gather. If the first shard's will do, pass dims={{{as_pattern(self._at)}: None}}."
+            )
+        return first
+
+
+class Gather(_Join):
+    """Merges a model's outputs, as torch's `gather` does."""
+
+    verb = "gather"
+
+    def __init__(self, layouts: Sequence[Layout], routes: Routes, pad: Rule | None, device: torch.device) -> None:
+        super().__init__(layouts, routes, pad)
+        self._device = device
+
+    def join_values(self, values: Sequence[Any], path: Path, owner: Container | None) -> Any:
+        first = values[0]
+        if all(value is None for value in values) or self._routes[type(first)] is SHARED:
+            return first
+        if _describes_its_owner(first, owner) and (isinstance(first, torch.device) or all_equal(values)):
+            return first
+        if any(isinstance(value, torch.Tensor) for value in values):
+            if not all(isinstance(value, torch.Tensor | numbers.Number) for value in values):
+                raise _different_things(values)
+            return torch.stack([torch.as_tensor(value, device=self._device) for value in values])
+        if all(isinstance(value, int | float | complex | np.number | np.bool_) for value in values):
+            return torch.tensor([v.item() if isinstance(v, np.generic) else v for v in values], device=self._device)
+        return np.stack(values) if all(isinstance(value, np.ndarray) for value in values) else list(values)
+
+
+def _describes_its_owner(value: Any, owner: Container | None) -> bool:
+    """Whether a value is a setting, such as a flag or a dtype, and no result."""
+    if owner is None:
+        return False
+    is_a_flag = type(value) is bool and owner.handler.traits.is_guess
+    return is_a_flag or isinstance(value, torch.Size | torch.dtype | torch.device)
+
+
+def _state(obj: Any) -> dict[Any, Any]:
+    items = object_state.contents(obj)
+    return (items if isinstance(items, dict) else {}) | object_state.attributes(obj)
+
+
+def _backs_a_child(parts: list[Container], values: list[Any]) -> bool:
+    """Whether the handler names it after all, as `rate` does the `_rate` behind that property."""
+    return any(
+        all(part.children[key] is value for part, value in zip(parts, values, strict=True)) for key in parts[0].children
+    )
 
 
 def _family(part: Part) -> tuple[type, type]:
@@ -135,7 +201,7 @@ def _family(part: Part) -> tuple[type, type]:
     return kind, torch.Tensor if isinstance(part.obj, torch.Tensor) else type(part.obj)
 
 
-def different_things(values: Sequence[Any]) -> Refusal:
+def _different_things(values: Sequence[Any]) -> Refusal:
     return Refusal(f"the shards hold different things there: {', '.join(map(_summary, values[:8]))}.")
 
 

@@ -1,12 +1,16 @@
-"""`ListMemory`: how the lists of earlier batches were read, so that a short last batch is read as the full ones."""
+"""`Memory`: what earlier batches showed, so that a short last batch is read as the full ones were.
+
+`[a, b, c, d]` with four lengths can only be four samples. The epoch's last batch, `[e, f]`, looks like an input and
+its target, unless one remembers. A lesson holds for a list at the same path, in a batch with the same keys and types.
+"""
 
 import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from batchmove._split.list_facts import FEW, is_alike, value_kind
-from batchmove._split.lists import IN_DOUBT, KNOWN, ONLY_ONE_FITS, Reading
-from batchmove._split.tree import Container, List, Part, Tree
+from batchmove._core.paths import Path
+from batchmove._split.contract import FEW, Reading, Reason, is_alike, value_kind
+from batchmove._split.layout import Container, List, Part, Tree
 
 _MOST = 4096
 
@@ -27,12 +31,15 @@ class _Lesson(NamedTuple):
         return not self.per_sample or part.rows is None or is_alike(part)
 
 
-class ListMemory:
+class Memory:
     """It holds no part of any batch. A race between threads can lose a lesson, and nothing worse."""
 
     def __init__(self) -> None:
         self._lessons: dict[Hashable, _Lesson] = {}
         self.knows_a_batch_of_samples = False
+        """Whether an earlier batch was itself a list of samples, so that a pair may be two of them."""
+        self.shared_values: set[Path] = set()
+        """The values, such as `"num_samples": 4`, that an earlier batch showed not to follow its size."""
 
     def recall(self, tree: Tree) -> dict[List, bool]:
         outline, known = _outline(tree), {}
@@ -46,21 +53,23 @@ class ListMemory:
         lesson = self._lessons.get(key)
         return lesson.per_sample if lesson is not None and lesson.holds_for(part, shape) else None
 
-    def learn(self, tree: Tree, reading: Reading) -> None:
-        if any(verdict.reason == IN_DOUBT for verdict in reading.verdicts.values()):
+    def learn(self, reading: Reading) -> None:
+        if len(self._lessons) + len(self.shared_values) > _MOST:
+            self._lessons, self.shared_values = {}, set()
+        if not reading.reasons or reading.doubts:
             return
-        if len(self._lessons) > _MOST:
-            self._lessons = {}
-        outline = _outline(tree)
-        for part, verdict in reading.verdicts.items():
-            could_be_either = reading.size == 1 and verdict.reason != ONLY_ONE_FITS
-            if verdict.reason == KNOWN or could_be_either or not part.items:
+        layout = reading.layout
+        outline = _outline(layout.tree)
+        for part, reason in reading.reasons.items():
+            could_be_either = layout.size == 1 and reason is Reason.RULE
+            if reason is Reason.KNOWN or could_be_either or not part.items:
                 continue
-            is_certain = verdict.reason == ONLY_ONE_FITS and reading.is_confirmed and bool(part.parts)
-            length = None if verdict.per_sample or (is_certain and not _is_bare(part)) else len(part.items)
-            self.knows_a_batch_of_samples |= verdict.per_sample and part is tree.top
+            per_sample = part in layout.per_sample
+            are_surely_fields = reason is Reason.SIZES and bool(part.parts) and not _is_bare(part)
+            length = None if per_sample or are_surely_fields else len(part.items)
+            self.knows_a_batch_of_samples |= per_sample and part is layout.tree.top
             for mark, shape in _marks(part, len(part.items)).items():
-                self._keep((outline, mark), _Lesson(verdict.per_sample, length, shape))
+                self._keep((outline, mark), _Lesson(per_sample, length, shape))
 
     def _keep(self, key: Hashable, lesson: _Lesson) -> None:
         earlier = self._lessons.get(key)

@@ -1,4 +1,8 @@
-"""Apply `Ragged` rules: find each sample's rows in a flat part, and renumber an index or offsets."""
+"""Apply `Ragged` rules: find each sample's rows in a flat part, cut or join them, and renumber what points at them.
+
+Every form of the rule is first turned into one `RowMap`. For three samples with 2, 0 and 1 rows, the index `[0, 0, 2]`,
+the lengths `[2, 0, 1]`, the offsets `[0, 2, 2]` and the ends `[2, 2, 3]` all give `starts=[0, 2, 2, 3]`.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,84 +14,134 @@ import torch
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import Along, Bounds
 from batchmove._core.paths import reraise, type_name
-from batchmove._split.tree import Flat, Key, Part, RaggedGroup, Tree
+from batchmove._core.ragged import Ragged, key_path
+from batchmove._split.layout import Flat, Key, Part, RaggedGroup, Tree
 
 
 class RowMap(NamedTuple):
     starts: list[int]
     """The first row of each sample, and then the number of rows."""
     order: torch.Tensor | None = None
-    """Sorts the rows by sample, if the index is not sorted."""
+    """Sorts the rows by sample, if they are not sorted. `starts` then counts in this order."""
 
 
-def call_length_functions(tree: Tree, verb: str) -> None:
+def check_rules(tree: Tree, verb: str) -> None:
+    """Call each lengths function, and refuse a rule that this batch cannot obey whatever its size."""
     for group in tree.groups:
         try:
             if callable(group.rule.lengths):
-                group.lengths = group.rule.lengths(group.owner)
-                if not hasattr(group.lengths, "__len__") or getattr(group.lengths, "ndim", 1) == 0:
-                    raise Refusal(
-                        f"its lengths function gave a {type_name(group.lengths)}. Return one for each sample."
-                    )
-            elif group.key is None:
+                group.lengths = lengths = group.rule.lengths(group.owner)
+                if not hasattr(lengths, "__len__") or getattr(lengths, "ndim", 1) == 0:
+                    raise Refusal(f"its lengths function gave a {type_name(lengths)}. Return one for each sample.")
+            elif group.key is None and key_path(group.rule) is not None:
                 raise Refusal(f"its rule is {group.rule!r}, but the batch has no tensor or list at that path.")
         except Exception as error:
             reraise(error, verb, group.flats[0].path)
 
 
-def size_by_values(tree: Tree) -> int:
+def sizes_by_shape(part: Flat | Key) -> frozenset[int] | None:
+    """The numbers of samples that the part could hold, without a look at its values. `None` is any number."""
+    rule = part.group.rule
+    if isinstance(part, Key):
+        if rule.offsets is not None:  # they may or may not end with the total
+            return frozenset([max(0, len(part.obj) - 1), len(part.obj)])
+        return None if rule.ends is None else frozenset([len(part.obj)])
+    if (each := rule.each or rule.blocks) and part.is_named:
+        size, left_over = divmod(_rows_for_each(part, each), each)
+        return frozenset([] if left_over else [size])
+    return None if part.group.lengths is None else frozenset([len(part.group.lengths)])
+
+
+def _rows_for_each(part: Flat, each: int) -> int:
+    shape = shape_of(part)
+    if part.along.axis and -len(shape) <= part.along.axis < len(shape):
+        return shape[part.along.axis]
+    return shape[0] if each == 1 else _total(part, each)
+
+
+def size_by_values(tree: Tree, verb: str) -> int:
     """The number of samples, where only the values of an index or of offsets can tell."""
     sizes = []
-    for group in (group for group in tree.groups if isinstance(group.key, Key)):
-        numbers = _numbers(group)
-        if group.rule.offsets is None:
-            sizes.append(int(numbers.max()) + 1 if len(numbers) else 0)
-        else:
-            has_total = len(numbers) > 0 and all(_axis_of(flat, int(numbers[-1])) is not None for flat in group.flats)
-            sizes.append(len(numbers) - has_total)
+    for group in tree.groups:
+        if isinstance(group.key, Key):
+            try:
+                sizes.append(_size_by_key(group, _numbers(group.rule, group.key.obj)))
+            except Refusal as error:
+                reraise(error, verb, group.flats[0].path if group.flats else group.key.path)
     return max(sizes, default=0)
 
 
-def row_map(group: RaggedGroup, size: int) -> RowMap:
-    numbers, order = _numbers(group), None
-    if group.rule.index is not None:
+def _size_by_key(group: RaggedGroup, numbers: torch.Tensor) -> int:
+    if not len(numbers):
+        return 0
+    if group.rule.index is None:
+        has_total = all(axis_of(flat, int(numbers[-1])) is not None for flat in group.flats)
+        return len(numbers) - has_total
+    size, present = int(numbers.max()) + 1, len(numbers.unique())
+    if size - present > max(present, 2):  # most of the samples would have no rows
+        raise Refusal(
+            f"the index of its {group.rule!r} goes up to {size - 1} with only {present} different value(s), so it "
+            "seems to hold ids. It must hold each row's position in the batch, from 0. If it does, add a part with "
+            "one row for each sample, such as the labels, to show how many there are."
+        )
+    return size
+
+
+def rows_of_group(group: RaggedGroup, size: int) -> RowMap:
+    key = group.lengths if group.key is None else group.key.obj
+    return row_map(group.rule, key, size, group.flats[0] if group.flats else None)
+
+
+def row_map(rule: Ragged, key: Any, size: int, flat: Part | None) -> RowMap:
+    """Where the rows of `size` samples are. `key` is what the rule names, and `flat` one of the parts that it cuts."""
+    if each := rule.each or rule.blocks:
+        order = torch.arange(size * each).reshape(each, size).T.flatten() if rule.blocks else None
+        return RowMap(list(range(0, size * each + 1, each)), order)
+    numbers = _numbers(rule, key)
+    if rule.index is not None:
         if len(numbers) and int(numbers.max()) >= size:
-            raise Refusal(f"the index of its {group.rule!r} goes up to {int(numbers.max())}, with {size} samples.")
-        order = None if _is_sorted(numbers) else numbers.argsort(stable=True)
-        numbers = torch.bincount(numbers, minlength=size)
-    if group.rule.offsets is None:
-        return RowMap([0, *numbers.cumsum(0).tolist()], order)
-    starts = numbers.tolist()
-    if len(starts) == size:  # the total is left out, as EmbeddingBag has it
-        starts.append(_total(group.flats[0], starts[-1] if starts else 0) if group.flats else max(starts, default=0))
-    if starts[0] != 0 or starts != sorted(starts):
-        raise Refusal(f"the offsets of its {group.rule!r} must start at 0, never fall, and stay within its rows.")
+            raise Refusal(
+                f"the index of its {rule!r} goes up to {int(numbers.max())}, with {size} samples. It must hold "
+                "each row's position in the batch, not an id."
+            )
+        order = None if bool((numbers.diff() >= 0).all()) else numbers.argsort(stable=True)
+        return RowMap([0, *torch.bincount(numbers, minlength=size).cumsum(0).tolist()], order)
+    if rule.lengths is not None:
+        return RowMap([0, *numbers.cumsum(0).tolist()])
+    starts = numbers.tolist() if rule.ends is None else [0, *numbers.tolist()]
+    if rule.offsets is not None and len(starts) == size:  # the total is left out, as EmbeddingBag has it
+        last = max(starts, default=0)
+        starts.append(last if flat is None else _total(flat, last))
+    if starts[:1] != [0] or starts != sorted(starts):
+        must = "ends of its {!r} must" if rule.offsets is None else "offsets of its {!r} must start at 0,"
+        raise Refusal(f"the {must.format(rule)} never fall, and stay within its rows.")
     return RowMap(starts)
 
 
-def _numbers(group: RaggedGroup) -> torch.Tensor:
-    given = group.lengths if group.key is None else group.key.obj
+def _numbers(rule: Ragged, key: Any) -> torch.Tensor:
     try:
-        numbers = torch.as_tensor(given).detach().cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Refusal(f"the numbers that its {group.rule!r} names cannot be read ({error}).") from None
+        numbers = torch.as_tensor(key if rule.column is None else key[:, rule.column]).detach().cpu()
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        raise Refusal(f"the numbers that its {rule!r} names cannot be read ({error}).") from None
     whole = numbers.flatten().long()
     if numbers.squeeze().ndim > 1 or bool((whole != numbers.flatten()).any()) or bool((whole < 0).any()):
-        raise Refusal(f"its {group.rule!r} must name one row of whole numbers, none of them negative.")
+        raise Refusal(f"its {rule!r} must name one row of whole numbers, none of them negative.")
     return whole
 
 
-def _is_sorted(numbers: torch.Tensor) -> bool:
-    return bool((numbers.diff() >= 0).all()) if len(numbers) else True
-
-
-def _shape(part: Part) -> tuple[int, ...]:
-    is_list = part.handler.items(part.obj) is not None
-    return part.shape or (len(part.obj) if is_list else part.handler.size(part.obj),)
+def shape_of(part: Part) -> tuple[int, ...]:
+    """That of a tensor or an array. Anything else has only a length."""
+    if part.shape is not None:
+        return part.shape
+    return (part.handler.size(part.obj) if part.handler.items(part.obj) is None else len(part.obj),)
 
 
 def _total(flat: Part, least: int) -> int:
-    return next((size for size in _shape(flat) if size != 1 or least <= 1), 1)
+    """The number of rows of a flat part, which has at least `least`."""
+    shape = shape_of(flat)
+    if 0 < flat.along.axis < len(shape):
+        return shape[flat.along.axis]
+    return next((size for size in shape if size != 1 or least <= 1), 1)
 
 
 def flat_axis(shape: Sequence[int], total: int) -> int | None:
@@ -98,18 +152,20 @@ def flat_axis(shape: Sequence[int], total: int) -> int | None:
     return None
 
 
-def _axis_of(part: Part, total: int) -> int | None:
-    shape, axis = _shape(part), part.along.axis
+def axis_of(part: Part, total: int) -> int | None:
+    shape, axis = shape_of(part), part.along.axis
     if shape == (1, 1) and isinstance(part, Flat) and part.group.rule.offsets is not None:
         axis = 1  # packed sequences, of one token in all
+    if axis < 0:
+        axis += len(shape)
     return axis if 0 < axis < len(shape) and shape[axis] == total else flat_axis(shape, total)
 
 
 def _checked_axis(part: Flat | Key, rows: RowMap) -> int:
-    axis = _axis_of(part, rows.starts[-1])
+    axis = axis_of(part, rows.starts[-1])
     if axis is None:
         raise Refusal(
-            f"by its {part.group.rule!r} it has {rows.starts[-1]} rows, but its shape is {_shape(part)}. "
+            f"by its {part.group.rule!r} it has {rows.starts[-1]} rows, but its shape is {shape_of(part)}. "
             "Correct the rule, or leave this part out of it."
         )
     return axis
@@ -120,53 +176,98 @@ def has_rows(part: Flat | Key, rows: RowMap) -> bool:
 
 
 def cut(part: Flat | Key, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
-    spans = list(itertools.pairwise(bounds))
-    if isinstance(part, Key) and part.group.rule.offsets is not None:
+    if isinstance(part, Key) and part.group.rule.index is None:
         has_total = len(part.obj) == len(rows.starts)
-        return [_shifted(part.obj[a : b + has_total], -rows.starts[a]) for a, b in spans]
-    pieces = _take_rows(part, rows, [rows.starts[bound] for bound in bounds])
+        return [_shifted(part.obj[a : b + has_total], -rows.starts[a]) for a, b in itertools.pairwise(bounds)]
+    pieces = take_rows(part, _checked_axis(part, rows), rows, bounds)
     if isinstance(part, Flat):
         return pieces
-    return [_shifted(piece, -start) for piece, start in zip(pieces, bounds, strict=False)]
+    return [_shifted(piece, -start, part.group.rule.column) for piece, start in zip(pieces, bounds, strict=False)]
 
 
-def _take_rows(part: Flat | Key, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
-    obj, axis, items = part.obj, _checked_axis(part, rows), part.handler.items(part.obj)
-    if rows.order is None and items is None:
-        return part.handler.take_each(obj, bounds, Along(axis, memo=part.along.memo))
-    order = torch.arange(bounds[-1]) if rows.order is None else rows.order
-    chosen = [order[a:b].sort().values for a, b in itertools.pairwise(bounds)]  # a shard's rows keep their order
-    if items is not None:
-        return [part.handler.with_items(obj, [items[row] for row in these.tolist()]) for these in chosen]
+def take_rows(part: Part, axis: int, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
+    """The rows of the samples between each two `bounds`, in the order that they have in the part."""
+    row_bounds = [rows.starts[bound] for bound in bounds]
+    if rows.order is None:
+        return _slices(part, axis, row_bounds)
+    return [select(part, axis, rows.order[a:b].sort().values) for a, b in itertools.pairwise(row_bounds)]
+
+
+def _slices(part: Part, axis: int, bounds: Bounds) -> Sequence[Any]:
+    items = part.handler.items(part.obj)
+    if items is None:
+        return part.handler.take_each(part.obj, bounds, Along(axis, part.along.rule, memo=part.along.memo))
+    return [part.handler.with_items(part.obj, items[a:b]) for a, b in itertools.pairwise(bounds)]
+
+
+def _joined(part: Part, axis: int, pieces: Sequence[Any]) -> Any:
+    if part.handler.items(part.obj) is None:
+        return part.handler.concat(pieces, Along(axis, part.along.rule, memo=part.along.memo))
+    return part.handler.with_items(part.obj, [item for piece in pieces for item in piece])
+
+
+def select(part: Part, axis: int, rows: torch.Tensor) -> Any:
+    """The given rows of a part of any type."""
+    obj = part.obj
     if isinstance(obj, np.ndarray):
-        return [obj.take(these.numpy(), axis) for these in chosen]
-    if type(obj) is not torch.Tensor:
-        raise Refusal(f"the index of its {part.group.rule!r} is not sorted. Order the rows by sample.")
-    return [obj.index_select(axis, these.to(obj.device)) for these in chosen]
+        return obj.take(rows.numpy(), axis)
+    if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
+        return obj.index_select(axis, rows.to(obj.device))
+    if not len(rows):
+        return _slices(part, axis, [0, 0])[0]
+    shape = shape_of(part)
+    bounds, chosen = runs(rows.numpy(), shape[axis] if len(shape) > 1 else shape[0])
+    pieces = _slices(part, axis, bounds)
+    return _joined(part, axis, [pieces[number] for number in chosen])
+
+
+def runs(order: Sequence[int] | np.ndarray, size: int) -> tuple[list[int], list[int]]:
+    """Where to cut so that the pieces can be put in `order`, and which pieces to take.
+
+    For the order `[3, 4, 0]` of five samples, cut at `[0, 1, 3, 5]`, and take the pieces 2 and 0.
+    """
+    positions = np.asarray(order, np.int64)
+    breaks = np.flatnonzero(np.diff(positions) != 1)
+    bounds = np.unique([0, size, positions[0], positions[-1] + 1, *positions[breaks + 1], *(positions[breaks] + 1)])
+    return bounds.tolist(), np.searchsorted(bounds, positions[np.isin(positions, bounds)]).tolist()
 
 
 def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap], pad: Callable[[list[Any], int], Sequence[Any]]) -> Any:
-    first, values = parts[0], [part.obj for part in parts]
-    if isinstance(first, Key) and first.group.rule.offsets is not None:
-        totals = itertools.accumulate((rows.starts[-1] for rows in maps), initial=0)
-        values = [_shifted(value, total) for value, total in zip(values, totals, strict=False)]
-        if len(first.obj) == len(maps[0].starts):  # each shard's total is the next one's first offset
-            values[1:] = [value[1:] for value in values[1:]]
-        axis = 0
-    else:
-        # With one row, a shape of (1, 1) fits either axis, so the other shards decide.
-        axes = [(rows.starts[-1] != 1, _checked_axis(part, rows)) for part, rows in zip(parts, maps, strict=True)]
-        axis = max(axes)[1]
-        values = list(pad(values, axis))
-        if isinstance(first, Key):
-            counts = itertools.accumulate((len(rows.starts) - 1 for rows in maps), initial=0)
-            values = [_shifted(value, count) for value, count in zip(values, counts, strict=False)]
-    if first.handler.items(first.obj) is not None:
-        return first.handler.with_items(first.obj, [item for value in values for item in value])
-    return first.handler.concat(values, Along(axis, memo=first.along.memo))
+    first, rule = parts[0], parts[0].group.rule
+    if isinstance(first, Key) and rule.index is None:
+        return _joined(first, 0, _continued_offsets(parts, maps))
+    # With one row, a shape of (1, 1) fits either axis, so the other shards decide.
+    axis = max((rows.starts[-1] != 1, _checked_axis(part, rows)) for part, rows in zip(parts, maps, strict=True))[1]
+    values = pad([part.obj for part in parts], axis)
+    sizes = [len(rows.starts) - 1 for rows in maps]
+    if isinstance(first, Key):
+        firsts = itertools.accumulate(sizes, initial=0)
+        values = [_shifted(value, start, rule.column) for value, start in zip(values, firsts, strict=False)]
+    joined = _joined(first, axis, values)
+    if not rule.blocks:
+        return joined
+    # Every shard's first block comes before any shard's second.
+    shards_rows = torch.arange(sum(sizes) * rule.blocks).split([size * rule.blocks for size in sizes])
+    order = torch.cat([rows.reshape(rule.blocks, size) for rows, size in zip(shards_rows, sizes, strict=True)], 1)
+    return select(Part(joined, first.path, first.handler, first.along), axis, order.flatten())
 
 
-def _shifted(numbers: Any, amount: int) -> Any:
+def _continued_offsets(keys: Sequence[Flat | Key], maps: Sequence[RowMap]) -> list[Any]:
+    """Each shard's offsets or ends, counted on from the rows of the shards before it."""
+    group, has_total = keys[0].group, len(keys[0].obj) == len(maps[0].starts)
+    if group.rule.offsets is not None and not has_total and not group.flats:
+        raise Refusal("these offsets leave out the total, so give their rule to the part whose rows they divide too.")
+    totals = itertools.accumulate((rows.starts[-1] for rows in maps), initial=0)
+    first, *later = (_shifted(key.obj, total) for key, total in zip(keys, totals, strict=False))
+    # A shard's total is the next one's first offset.
+    return [first, *(offsets[1:] if has_total else offsets for offsets in later)]
+
+
+def _shifted(numbers: Any, amount: int, column: int | None = None) -> Any:
+    if column is not None:
+        matrix = numbers.copy() if isinstance(numbers, np.ndarray) else numbers.clone()
+        matrix[:, column] = _shifted(numbers[:, column], amount)
+        return matrix
     if isinstance(numbers, list | tuple):
         return type(numbers)(number + amount for number in numbers)
     if amount <= 0:

@@ -2,7 +2,7 @@
 
 The shards `[a]` and `[b]` could come from the samples `[a, b]`, or from the one tensor `[cat(a, b)]`. Nothing in them
 says which, and a list cannot be tagged. So `split` leaves a receipt with one tensor of each shard, which lasts as
-long as that tensor does. For a shard without one, such as a copy, `concat` goes by the evidence, and warns in doubt.
+long as that tensor does. For a shard without one, such as a copy, `concat` goes by the contract.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
-from batchmove._split.tree import Container, Tree
+from batchmove._split.layout import Container, Tree
 
 
 class Receipt(NamedTuple):

@@ -1,22 +1,35 @@
-"""Build the split tree of a batch, with the `dims` rules applied."""
+"""Take a batch apart into the `Tree` of its parts, and give each the axis or the `Ragged` rule that `dims` has for it.
 
-from collections.abc import Collection
+Nothing is decided here that a rule or a handler does not say. What they leave open is for `contract.py`.
+"""
+
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Along, Children, ExtendedHandler, Samples
 from batchmove._core.paths import MAX_DEPTH, Argument, Path, as_pattern, has_pattern, reraise, too_deep
 from batchmove._core.patterns import UNSET, Rule, merge
-from batchmove._core.ragged import Ragged, argument_of
+from batchmove._core.ragged import Ragged
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
 from batchmove._handlers.records import Record
 from batchmove._handlers.sliceable import Sliceable, own_size
 from batchmove._handlers.splitter import Closed
 from batchmove._handlers.tensors import TENSOR_ROWS
-from batchmove._split.tree import MIXED, Container, Flat, Key, List, Loop, Part, RaggedGroup, Rows, Table, Tree, descend
-
-ITEMS = object()
-"""The key under which a list subclass shows its items, beside its attributes."""
+from batchmove._split.layout import (
+    ITEMS,
+    MIXED,
+    Container,
+    Flat,
+    Key,
+    List,
+    Loop,
+    Part,
+    RaggedGroup,
+    Rows,
+    Table,
+    Tree,
+    descend,
+)
 
 
 class _ItemsAndAttributes(ExtendedHandler):
@@ -136,7 +149,8 @@ class _Scan:
         is_named = along.rule is not None and along.rule.is_named
         if context.ragged is not None and samples is not Samples.NOWHERE:
             items = handler.items(obj)
-            if samples is not Samples.IN_CHILDREN or (items is not None and (is_named or self._are_values(items))):
+            is_a_list_of_rows = items is not None and (is_named or self._routes.holds_only_values(items))
+            if is_a_list_of_rows or samples is not Samples.IN_CHILDREN:
                 flat = Flat(*place)
                 flat.group, flat.is_named = context.ragged, is_named or items is None
                 flat.group.flats.append(flat)
@@ -152,9 +166,6 @@ class _Scan:
             return rows
         return None
 
-    def _are_values(self, items: Collection[Any]) -> bool:
-        return self._routes.holds_only_values(items)
-
     def _open(self, obj: Any, path: Path, handler: ExtendedHandler, along: Along, context: _Context) -> Container:
         if len(path) >= MAX_DEPTH:
             raise _TooDeep
@@ -169,7 +180,7 @@ class _Scan:
         part.items, part.children, part.parts = items, dict(enumerate(items)), {}
         if along.rule is not None and _says_per_sample(along.rule):
             part.by_rule = True
-        elif along.rule is not None or not self._are_values(items):
+        elif along.rule is not None or not self._routes.holds_only_values(items):
             ancestors = dict(self._ancestors)
             try:
                 self._fill(part, context)
@@ -177,6 +188,8 @@ class _Scan:
                 if not self._may_be_linked_samples(items, ancestors):
                     raise
                 self._ancestors, part.parts, part.by_rule = ancestors, {}, True
+        if part.rows is not None and along.rule is not None and along.rule.is_named:
+            part.by_rule = bool(part.by_rule)  # as in {"state": 1}, which is about the axes of the tensors in it
         return part
 
     def _may_be_linked_samples(self, items: list[Any], ancestors: dict[int, Container]) -> bool:
@@ -193,8 +206,8 @@ class _Scan:
         shared = set()
         for name, child in container.children.items():
             below = rule if rule is None or name is ITEMS else rule.step(name)
-            if below is not None and below.is_named and isinstance(container, List):
-                container.by_rule = False  # a rule for an item says that the list is structure
+            if isinstance(container, List) and below is not None and _speaks_of_an_item(below):
+                container.by_rule = False
             if below is not None and below.axis is None:
                 shared.add(name)
                 continue
@@ -217,8 +230,14 @@ def _with_rule(context: _Context, rule: Rule | None, is_key: bool) -> _Context:
 
 
 def _says_per_sample(rule: Rule) -> bool:
-    is_lengths = any(p.option == "Ragged" and argument_of(p.value)[0] == "lengths" for p in rule.matched)
+    is_lengths = any(p.option == "Ragged" and p.value.lengths is not None for p in rule.matched)
     return is_lengths or (rule.is_named and rule.axis == 0)
+
+
+def _speaks_of_an_item(rule: Rule) -> bool:
+    """Whether a pattern such as "views.*" or "0.ids" reaches this item of a list, which is therefore not a sample."""
+    says_how_to_cut = (pattern.value is not None and "**" not in pattern.steps for pattern, _ in rule.cursors)
+    return rule.is_named or any(says_how_to_cut)
 
 
 def _check_axis(part: Part) -> None:

@@ -1,6 +1,6 @@
 """The commonest batches are counted and cut without a tree, since a training loop does that on every step.
 
-A shortcut answers only where the tree could give no other answer and no warning. Otherwise it returns `None`.
+A shortcut answers only where the tree could give no other answer and no error. Otherwise it returns `None`.
 """
 
 import functools
@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from batchmove._split import clues
-from batchmove._split.list_facts import FEW
+from batchmove._split.checks import may_number_rows
+from batchmove._split.contract import FEW
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-def count(batch: Any, pairs_are_structure: bool) -> int | None:
+def count(batch: Any, pairs_are_fields: bool) -> int | None:
     """For dicts of tensors, scalars and names, and for `[inputs, labels]` or `[images, labels, names]`."""
     kind = type(batch)
     if kind is list or kind is tuple:
         if 2 < len(batch) <= FEW:
             return _count_unlike_fields(batch)
-        if len(batch) != 2 or not pairs_are_structure:
+        if len(batch) != 2 or not pairs_are_fields:
             return None
         if not all(type(item) is torch.Tensor or (type(item) is dict and _holds_only_tensors(item)) for item in batch):
             return None
@@ -83,7 +83,7 @@ def size_to_split(batch: Any) -> int | None:
 
 @functools.lru_cache(maxsize=256)
 def _needs_a_look(keys: tuple[Hashable, ...]) -> bool:
-    return any(clues.may_be_a_sure_clue(clues.name_of((key,))) for key in keys)
+    return any(map(may_number_rows, keys))
 
 
 def split(batch: dict[Any, torch.Tensor], sizes: list[int]) -> list[Any]:

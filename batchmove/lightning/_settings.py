@@ -1,5 +1,6 @@
 """The compiled `batch_mover` of each module or DataModule, and what its counting has learnt about lists."""
 
+import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -81,9 +82,10 @@ def _dtype(name: Any) -> Any:
 
 
 def _ragged(pattern: Any, arguments: dict[Any, Any]) -> Ragged:
-    if len(arguments) != 1 or not arguments.keys() <= vars(Ragged(index=0)).keys():
+    names = {field.name for field in dataclasses.fields(Ragged)}
+    if not arguments.keys() <= names or len(arguments.keys() - {"column"}) != 1:
         raise UsageError(
-            f"the dims rule for {pattern!r} in batch_mover must have one of the keys index, lengths and offsets, "
-            f'as in {{"index": "batch_idx"}}, not {arguments!r:.80}.'
+            f"the dims rule for {pattern!r} in batch_mover must have one of the keys index, lengths, offsets, ends, "
+            f'each and blocks, as in {{"index": "batch_idx"}}, not {arguments!r:.80}. Only index may have a column too.'
         )
-    return Ragged(**{name: _path(path) for name, path in arguments.items()})
+    return Ragged(**{name: _path(value) for name, value in arguments.items()})

@@ -49,10 +49,11 @@ def test_a_table_is_cut_by_row_and_joined(kind, rows, beside_a_tensor):
         assert type(result["rows"]) is type(make(rows)) and read(result["rows"]) == read(make(wanted))
 
 
-def test_a_table_of_another_length_is_shared_with_a_warning_unless_a_rule_says_how_to_cut_it():
+def test_a_table_of_another_length_needs_a_rule():
     batch = {"x": t(2), "n": [1, 2], "rows": pd.DataFrame(columns([0, 1, 2]))}
-    with pytest.warns(bm.BatchMoveWarning, match=r"whole of 'rows', a DataFrame of 3 rows"):
-        assert bm.concat(bm.split(batch, 2))["rows"] is batch["rows"]
+    with pytest.raises(bm.BatchMoveError, match=r"'rows': this DataFrame has 3 rows"):
+        bm.split(batch, 2)
+    assert bm.concat(bm.split(batch, 2, dims={"rows": None}))["rows"] is batch["rows"]
     with pytest.raises(bm.BatchMoveError, match="'rows' has 3 samples"):
         bm.split(batch, 2, dims={"rows": 0})
     assert bm.split(batch, 2, dims={"rows": bm.Ragged(lengths="n")})[1]["rows"]["id"].tolist() == [1, 2]

@@ -1,4 +1,4 @@
-"""What would make a shard wrong in silence is refused, or gets a warning."""
+"""What would make a shard wrong in silence is refused."""
 
 import pytest
 import torch
@@ -75,12 +75,12 @@ def test_a_rule_may_name_an_absent_part_or_sweep_over_values():
 )
 def test_concat_does_not_drop_a_differing_value_in_silence(values):
     shards = [{"x": t(2), "v": value} for value in values]
-    with pytest.warns(bm.BatchMoveWarning, match="differ in 'v',"):
+    with pytest.raises(bm.BatchMoveError, match="'v': the shards differ"):
         bm.concat(shards)
     assert bm.concat(shards, dims={"v": None})["v"] is values[0]
 
 
-def test_equal_values_are_no_reason_to_warn():
+def test_equal_values_are_no_reason_to_refuse():
     def shard():
         return {"x": t(2), "nan": float("nan"), "step": torch.tensor(3), "config": Plain(k=[1, 2, 3]), "f": lambda: 1}
 
@@ -94,19 +94,19 @@ def test_a_module_that_holds_the_samples_is_not_shared_in_silence():
         return {"x": t(size), "pose": pose, "layer": layer}
 
     layer = torch.nn.Linear(4, 3)
-    with pytest.warns(bm.BatchMoveWarning, match="whole of 'pose'"):
+    with pytest.raises(bm.BatchMoveError, match="'pose': its tensors have a row for each"):
         bm.split(batch(4), 2)
-    with pytest.warns(bm.BatchMoveWarning, match="differ in 'pose',"):
-        bm.concat([batch(2), batch(2)])
+    with pytest.raises(bm.BatchMoveError, match="'pose': the shards differ"):
+        bm.concat([batch(2) | {"x": t(1)}, batch(2) | {"x": t(1)}])
 
 
 def test_a_range_is_not_shared_in_silence():
-    with pytest.warns(bm.BatchMoveWarning, match="whole of 'rows'"):
+    with pytest.raises(bm.BatchMoveError, match=r"'rows'.*make it a list"):
         bm.split({"x": t(4), "rows": range(4)}, 2)
 
 
 def test_a_number_that_gives_the_batch_size_is_not_left_stale_in_silence():
-    with pytest.warns(bm.BatchMoveWarning, match="'nsentences' seems to be the number of samples"):
+    with pytest.raises(bm.BatchMoveError, match="'nsentences': it seems to be the number of samples"):
         bm.split({"x": t(4), "nsentences": 4}, 2)
     assert bm.split({"x": t(4), "batch_size": 4}, 2, dims={"batch_size": None})[1]["batch_size"] == 4
 
@@ -126,5 +126,12 @@ def test_what_a_handler_does_not_name_is_not_dropped_in_silence(handler, join, l
     registry = bm.Registry()
     registry.register(Plain, handler)
     assert join([Plain(x=t(1), rest=["a"]), Plain(x=t(1), rest=["a"])], registry=registry).rest == ["a"]
-    with pytest.warns(bm.BatchMoveWarning, match="differ in '(rest|more)'.*does not name it"):
-        join([Plain(x=t(1), rest=["a"]), Plain(x=t(1), **later)], registry=registry)
+    shards = [Plain(x=t(1), rest=["a"]), Plain(x=t(1), **later)]
+    with pytest.raises(bm.BatchMoveError, match=r"'(rest|more)': the shards differ.*does not name it"):
+        join(shards, registry=registry)
+
+
+@pytest.mark.parametrize("value", [2, range(2)])
+def test_a_value_that_a_larger_batch_had_too_may_match_the_last_ones_size(value):
+    mover = bm.Mover()
+    assert [mover.split({"x": t(size), "num_samples": value}, 2)[1]["num_samples"] for size in (8, 2)] == [value] * 2

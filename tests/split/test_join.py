@@ -60,7 +60,7 @@ def test_shards_that_do_not_match_are_named(join, shards, cause):
 
 
 def test_concat_does_not_repeat_a_shared_tensor_in_silence():
-    with pytest.raises(bm.BatchMoveError, match=r'dims=\{"table": None\}'):
+    with pytest.raises(bm.BatchMoveError, match="'x' has 2 rows, but 'table' has 9"):
         bm.concat(bm.split({"x": t(4), "table": t(9)}, 2, dims={"table": None}))
 
 

@@ -1,9 +1,7 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.nn.utils import rnn
 from torch.utils.data import default_collate
@@ -12,15 +10,20 @@ import batchmove as bm
 from tests.helpers import Frozen, Plain, Rows, assert_same, t
 from tests.strategies import sized_batches
 
-in_doubt = pytest.mark.filterwarnings("ignore:.*can be read in two ways")
+
+def split_unless_in_doubt(batch, parts):
+    try:
+        return bm.split(batch, parts)
+    except bm.BatchMoveError as error:
+        assume("two ways" not in str(error))
+        raise
 
 
-@in_doubt
 @given(sized_batches(), st.integers(1, 7))
 @example(({"y": t(2), "rest": [[["a", "b"]]]}, 2), 2)
 def test_law_concat_undoes_split_and_no_shard_is_empty(sized, parts):
     batch, size = sized
-    shards = bm.split(batch, parts)
+    shards = split_unless_in_doubt(batch, parts)
     sizes = [len(shard["y"]) for shard in shards]
     assert bm.batch_size(batch) == sum(sizes) == size and len(shards) == min(parts, size)
     assert max(sizes) - min(sizes) <= 1 <= min(sizes)
@@ -44,9 +47,9 @@ SAMPLES = {
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_shard_is_what_default_collate_gives_for_its_samples(sample, size):
     samples = [SAMPLES[sample](i) for i in range(size)]
-    is_square = size == 2 and sample in ("views", "lists of strings", "lists of dicts", "nested")
-    with pytest.warns(bm.BatchMoveWarning, match="two ways") if is_square else contextlib.nullcontext():
-        shards = bm.split(default_collate(samples), size)
+    mover = bm.Mover()
+    mover.split(default_collate([SAMPLES[sample](i) for i in range(8)]), 2)  # two views of two samples are in doubt
+    shards = mover.split(default_collate(samples), size)
     assert_same(shards, [default_collate([one]) for one in samples])
     assert_same(bm.concat(shards), default_collate(samples))
 
@@ -79,9 +82,7 @@ def test_ragged_images_beside_captions():
 
 
 def test_a_bare_ragged_list_comes_back_as_a_list():
-    assert_same(bm.concat(bm.split([t(3), t(5)], 2)), [t(3), t(5)])
-    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
-        assert_same(bm.concat([[t(3)], [t(5)]]), [torch.cat([t(3), t(5)])])
+    assert_same(bm.concat(bm.split([t(3), t(7), t(5)], 3)), [t(3), t(7), t(5)])
 
 
 def test_dims_override_the_rule():
@@ -164,11 +165,15 @@ def test_aliases_cycles_and_sets():
     [
         (
             {"tokens": t(32), "adjacency": t(500)},
-            "cannot split this batch: 'tokens' has 32 rows, but 'adjacency' has 500.\n"
-            "If 'adjacency' is shared by all samples, pass dims={\"adjacency\": None}.",
+            "cannot split this batch: 'tokens' has 32 rows, but 'adjacency' has 500 rows.\n"
+            "To have the rules found for you, pass dims=infer_dims(collate_fn, samples).",
         ),
         ({"x": t(4), "y": t(4), "one": t(1)}, "'x' has 4 rows, but 'one' has 1 row"),
-        ((t(7, 4), t(4)), 'dims={"0": 1}'),
+        ((t(7, 4), t(4)), "'0' has 7 rows, but '1' has 4 rows"),
+        (
+            {"a": {"x": t(4)}, "b": [{"x": t(5)}, t(5)], "c": t(6)},
+            "'a.x' has 4 rows, but 'b' has 2 items, and 'c' has 6",
+        ),
         ({"y": t(4), "ragged": [t(1), t(2), t(3)]}, "'ragged' has 3 items"),
         ({"a": ["x"], "b": ["x", "y"]}, "'a' has 1 item, but 'b' has 2 items"),
         ({"rate": 1}, "holds no tensor"),

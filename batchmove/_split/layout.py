@@ -1,4 +1,9 @@
-"""The split tree: a batch as the parts that can be cut. Plain values and shared state are not in it."""
+"""`Layout`: the one value that says how a batch is laid out, and all that cutting and joining need to know.
+
+Take `{"text": text, "names": ["a", "b"], "rate": 0.5}` with `dims={"text": 1}`. Its `Tree` has the parts that could be
+cut, each with its axis: the tensor and the list, but not the number. Its `Layout` adds that there are two samples, and
+that the list has one item for each.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Iterator
@@ -12,6 +17,8 @@ from batchmove._core.handler import Along, Children, ExtendedHandler
 from batchmove._core.paths import Argument, Path
 from batchmove._core.ragged import Ragged
 
+ITEMS = object()
+"""The key under which a list subclass shows its items, beside its attributes."""
 MIXED = -1
 """The `rows` of a container whose parts disagree."""
 
@@ -75,7 +82,7 @@ class RaggedGroup:
     owner: Any
     """The batch, or the object whose `Fields` has the rule."""
     key: Part | None = None
-    """The index, lengths or offsets, unless the rule has a function."""
+    """The part that the rule's path names, if it has a path."""
     flats: list["Flat"] = field(default_factory=list)
     lengths: Any = None
     """What the rule's function gave."""
@@ -90,7 +97,7 @@ class Flat(Part):
 
 
 class Key(Part):
-    """The index or the offsets of a `Ragged` rule, which start again from 0 in each shard."""
+    """The index, offsets or ends of a `Ragged` rule, which are renumbered in each shard."""
 
     group: RaggedGroup
 
@@ -116,6 +123,25 @@ class Tree:
         return root
 
 
+@dataclass(frozen=True, eq=False)
+class Layout:
+    tree: Tree
+    size: int | None
+    """The number of samples. `None` if nothing in the batch has any, or if a model's outputs do not agree on one."""
+    per_sample: frozenset[Part] = frozenset()
+    """The lists and tables that have one item for each sample. Other lists are opened, and other tables shared."""
+
+    @functools.cached_property
+    def reached(self) -> list[Part]:
+        """The parts that are not inside a sample."""
+        return list(descend(self.tree.root, lambda part: part not in self.per_sample))
+
+    @property
+    def lists(self) -> dict[Path, bool]:
+        """Whether each list is per sample, by its path, so that it can be said of another batch of this structure."""
+        return {part.path: part in self.per_sample for part in self.reached if isinstance(part, List)}
+
+
 def descend(start: Part | None, enter: Callable[[Container], bool] = lambda part: True) -> Iterator[Part]:
     """`start` and the parts below it, once each and parents first, going into the containers that `enter` accepts."""
     stack, seen = [] if start is None else [start], set()
@@ -126,9 +152,3 @@ def descend(start: Part | None, enter: Callable[[Container], bool] = lambda part
             yield part
             if isinstance(part, Container) and enter(part):
                 stack += reversed(part.parts.values())
-
-
-def outermost_lists(container: Container) -> list[List]:
-    """The lists in it that are in no other list in it."""
-    below = descend(container, lambda part: part is container or not isinstance(part, List))
-    return [part for part in below if isinstance(part, List) and part is not container]

@@ -1,16 +1,23 @@
-"""Cut a batch that has been read, at the same samples everywhere."""
+"""Cut a batch as its `Layout` says, at the same samples everywhere.
+
+Each tensor and each per-sample list is cut, and the containers around them are rebuilt once for each shard. What has
+no samples goes to every shard as it is. `Reorder` takes the samples in any order, for `collect`.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
+
+import numpy as np
+import torch
 
 from batchmove._core import object_state
 from batchmove._core.cycles import StandIns, can_fill_later
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.paths import as_pattern, reraise
-from batchmove._split import ragged, receipts, refusals
-from batchmove._split.lists import Reading
-from batchmove._split.tree import Container, Flat, Key, List, Loop, Part, RaggedGroup, Rows, Table, Tree, descend
+from batchmove._core.paths import as_pattern, reraise, type_name
+from batchmove._handlers.sliceable import own_size
+from batchmove._split import ragged, receipts
+from batchmove._split.layout import Container, Flat, Key, Layout, List, Loop, Part, RaggedGroup, Rows, Table, descend
 
 Pieces = Sequence[Any] | None
 """What each shard gets of a part. `None` means that all of them share the original."""
@@ -40,10 +47,10 @@ def point_back(stand_ins: StandIns, key: Any, loop: Loop) -> Any:
 
 
 class Cut:
-    def __init__(self, tree: Tree, reading: Reading, sizes: list[int]) -> None:
-        self._tree, self._reading, self._sizes = tree, reading, sizes
+    def __init__(self, layout: Layout, sizes: list[int]) -> None:
+        self._layout, self._sizes = layout, sizes
         self._bounds = [0, *itertools.accumulate(sizes)]
-        self._whole = reading.size or 0
+        self._whole = layout.size or 0
         self._row_maps: dict[RaggedGroup, ragged.RowMap] = {}
         self._stand_ins = StandIns()
         self._done: dict[Part, Pieces] = {}
@@ -54,7 +61,7 @@ class Cut:
         return {part: pieces for part, pieces in self._done.items() if pieces is not None}
 
     def run(self) -> list[Any]:
-        root = self._tree.root
+        root = self._layout.tree.root
         assert root is not None
         self._at = root
         try:
@@ -72,26 +79,26 @@ class Cut:
     def _cut(self, part: Part) -> Pieces:
         if part not in self._done:
             self._at = part
-            is_opened = isinstance(part, Container) and not self._reading.is_per_sample(part)
-            self._done[part] = self._rebuild(part) if isinstance(part, Container) and is_opened else self._leaf(part)
+            if isinstance(part, Container) and part not in self._layout.per_sample:
+                self._done[part] = self._rebuild(part)
+            else:
+                self._done[part] = self._leaf(part)
         return self._done[part]
 
     def _leaf(self, part: Part) -> Pieces:
         if isinstance(part, List):
             return [part.handler.with_items(part.obj, items) for items in self.take_items(part.items)]
         if isinstance(part, Loop):
-            shards = range(len(self._sizes))
-            return (
-                None
-                if part.target.rows is None
-                else [point_back(self._stand_ins, (part.target, n), part) for n in shards]
-            )
+            if part.target.rows is None:
+                return None
+            return [point_back(self._stand_ins, (part.target, n), part) for n in range(len(self._sizes))]
         if isinstance(part, Flat | Key):
             if part.group not in self._row_maps:
-                self._row_maps[part.group] = ragged.row_map(part.group, self._whole)
+                self._row_maps[part.group] = ragged.rows_of_group(part.group, self._whole)
             rows = self._row_maps[part.group]
             return ragged.cut(part, rows, self._bounds) if ragged.has_rows(part, rows) else None
-        return None if isinstance(part, Table) and part.length != self._whole else self.take_rows(part)
+        is_a_shared_table = isinstance(part, Table) and part not in self._layout.per_sample
+        return None if is_a_shared_table else self.take_rows(part)
 
     def _rebuild(self, part: Container) -> Pieces:
         columns = {}
@@ -106,19 +113,18 @@ class Cut:
             if handler.traits.size_attribute is not None:
                 object_state.assign(piece, {handler.traits.size_attribute: size})
             if handler.traits.inline not in (dict, list, tuple):
-                refusals.check_own_size(part, piece, self._whole, size)
+                check_own_size(part, piece, self._whole, size)
             pieces.append(self._stand_ins.close((part, number), handler, piece))
         return pieces
 
     def leave_receipts(self) -> None:
-        lists = {part.path: verdict.per_sample for part, verdict in self._reading.verdicts.items()}
-        if not lists and not self._tree.groups:
+        lists = self._layout.lists
+        if not lists and not self._layout.tree.groups:
             return
         cut = self.pieces
         leaf = next((part for part in cut if isinstance(part, Rows | Flat | Key)), None)
-        samples = next(
-            (p for p in cut if isinstance(p, List) and self._reading.is_per_sample(p) and p.rows is not None), None
-        )
+        per_sample = (part for part in cut if isinstance(part, List) and part in self._layout.per_sample)
+        samples = next((part for part in per_sample if part.rows is not None), None)
         for number, (start, size) in enumerate(zip(self._bounds, self._sizes, strict=False)):
             if leaf is not None:
                 receipts.leave(cut[leaf][number], receipts.Receipt(leaf.path, size, lists))
@@ -132,3 +138,35 @@ def _leave_with_first_sample(samples: List, start: int, receipt: receipts.Receip
     leaf = next((part for part in descend(item) if isinstance(part, Rows)), None)
     if item is not None and leaf is not None:
         receipts.leave(leaf.obj, receipt._replace(path=(*samples.path, 0, *leaf.path[len(item.path) :])))
+
+
+def says_size(part: Container, size: int) -> bool:
+    """Whether the object's own `len` or shape is `size`, and counts its samples."""
+    if isinstance(part.obj, Mapping | Sequence | Set) or own_size(part.obj) != size:
+        return False
+    # A `len` may count fields or layers instead, and be the batch's size by chance.
+    others = {len(part.children), *(len(inner.items) for inner in part.parts.values() if isinstance(inner, List))}
+    return size not in others or any(type(value) is int and value == size for value in part.children.values())
+
+
+def check_own_size(part: Container, rebuilt: Any, size_before: int, size: int) -> None:
+    """An object whose `len` or shape gave the number of samples must still give it once it is cut or joined."""
+    if size != size_before and says_size(part, size_before) and own_size(rebuilt) != size:
+        raise Refusal(
+            f"with {size} sample(s) it would still give {own_size(rebuilt)} as its length, so a {type_name(part.obj)} "
+            "holds more than its rows show. Register a Handler with size, take and concat for it."
+        )
+
+
+class Reorder(Cut):
+    """Makes one shard, of the samples at the positions in `order`."""
+
+    def __init__(self, layout: Layout, order: Sequence[int]) -> None:
+        super().__init__(layout, [len(order)])
+        self._order = np.asarray(order, np.int64)
+
+    def take_items(self, items: list[Any]) -> list[list[Any]]:
+        return [[items[position] for position in self._order.tolist()]]
+
+    def take_rows(self, part: Part) -> Sequence[Any]:
+        return [ragged.select(part, part.along.axis, torch.from_numpy(self._order))]

@@ -10,45 +10,61 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 import batchmove as bm
-from batchmove._split import list_rules
+from batchmove._split import contract
 from tests.helpers import ROOT, Plain, assert_same, graph, t
 from tests.split.families import FAMILIES, sample
 
 SIXTEEN = range(16)
 # For each rule, a batch that it alone settles, and the number of samples.
 BY_RULE = {
-    "single_graphs": ([graph(3), graph(3)], 2),
-    "records_with_plain_values": ([(t(3, 8, 8), n) for n in range(4)], 4),
-    "longer_side": ([(f"q{n}", f"a{n}") for n in SIXTEEN], 16),
-    "lists_of_lists": ({"y": t(2), "boxes": [[t(1), t(3)], [t(4), t(5)]]}, 2),
-    "inputs_and_targets": ([t(2, 5, 5), t(2, 5, 5)], 2),
-    "beside_values": ({"images": [t(3, 8, 8)] * 16, "prompts": [f"p{n}" for n in SIXTEEN]}, 16),
-    "images_and_targets": (([t(3, 4, 4), t(3, 5, 5)], [{"boxes": t(3, 4)}, {"boxes": t(3, 4)}]), 2),
-    "varied_shapes": ([t(2, 20 + n) for n in SIXTEEN], 16),
+    "unlike_items": ([t(3, 4), t(3), t(3, 2, 2)], 3),
+    "records": ([(t(3, 8, 8), n) for n in range(4)], 4),
     "plain_values": ({"x": t(2), "ids": ["a", "b"]}, 2),
-    "few_fields": ({"views": [t(16, 3), t(16, 3), t(16, 3)]}, 16),
+    "neighbours": ({"images": [t(3, 8, 8)] * 4, "prompts": list("abcd")}, 4),
+    "tuples_and_pairs": ([t(2, 5, 5)], 2),
+    "lists_of_lists": ({"y": t(2), "boxes": [[t(1), t(3)], [t(4), t(5)]]}, 2),
+    "few_against_many": ({"views": [t(16, 3), t(16, 3), t(16, 3)]}, 16),
 }
+RULES = [rule.__name__ for rule in contract.RULES]
 
 
-@pytest.mark.parametrize("rule", list_rules.RULES, ids=lambda rule: rule.__name__)
+@pytest.mark.parametrize("rule", ["unlike_items", *RULES])
 def test_each_rule_settles_a_batch_that_the_others_do_not(rule, monkeypatch):
-    batch, size = BY_RULE[rule.__name__]
-    shards = bm.split(batch, 2)
-    assert bm.batch_size(batch) == size
-    monkeypatch.setattr(list_rules, "RULES", [other for other in list_rules.RULES if other is not rule])
-    with pytest.raises((bm.BatchMoveWarning, AssertionError)):
-        assert_same(bm.split(batch, 2), shards)
+    batch, size = BY_RULE[rule]
+    assert len(bm.split(batch, 99)) == size
+    monkeypatch.setattr(contract, "RULES", [other for other in contract.RULES if other.__name__ != rule])
+    monkeypatch.setattr(contract, rule, lambda *_: None)
+    with pytest.raises(bm.BatchMoveError, match="two ways"):
+        bm.split(batch, 99)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (t(7, 4), t(9, 4)),
+        [t(7, 4), t(9, 4)],
+        (t(16), t(500), t(16)),
+        ({"ids": t(16, 12)}, {"ids": t(64, 50)}),
+        [{"ids": t(16, 12)}, {"ids": t(64, 50)}],
+    ],
+)
+def test_inputs_and_targets_that_disagree_are_an_error_and_not_a_few_samples(batch, monkeypatch):
+    with pytest.raises(bm.BatchMoveError, match=r"'0.*' has \d+ rows, but '1.*' has"):
+        bm.batch_size(batch)
+    monkeypatch.setattr(contract, "inputs_and_targets", lambda *_: False)
+    assert bm.batch_size(batch) == len(batch)
 
 
 def test_each_rule_has_a_row_in_the_manual():
     page = (ROOT / "docs/splitting.md").read_text().lower()
-    assert [rule for rule in list_rules.RULES if f"| {rule.__name__.replace('_', ' ')} |" not in page] == []
+    names = ["unlike_items", "inputs_and_targets", *RULES]
+    assert [name for name in names if f"| {name.replace('_', ' ')} |" not in page] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=6)
 @given(st.integers(0, 999), st.sampled_from([8, 16]), st.integers(1, 5))
-def test_law_an_epoch_through_one_mover_is_cut_by_sample_with_no_warning(family, seed, full, last):
+def test_law_an_epoch_through_one_mover_is_cut_by_sample(family, seed, full, last):
     collate, mover, numbers = FAMILIES[family], bm.Mover(), random.Random(seed)
     for size in (full, last):
         samples, half = [sample(numbers, n) for n in range(size)], (size + 1) // 2
@@ -69,14 +85,14 @@ def test_law_an_epoch_through_one_mover_is_cut_by_sample_with_no_warning(family,
         lambda n: [{"ids": t(n, 2), "modality": "text"}, {"ids": t(n, 3), "modality": "text"}],
         lambda n: [{"x": t(n, 3, 4, 4), "labelled": True}, {"x": t(n, 3, 4, 4), "labelled": False}],
         lambda n: tuple(t(n, width) for width in (17, 6, 1, 17, 4, 2, 3)),
-        lambda n: [t(n, 4), t(n, 4), t(n, 4)],
+        lambda n: [t(n, 4), t(n, 4), t(n)],
         lambda n: {"hidden": tuple(t(n, 3, 4) for _ in range(13))},
         lambda n: {"x": t(n, 2), "ids": tuple(range(5, 5 + n)), "graph_id": torch.arange(n)},
-        lambda n: {"state": (t(n, 4), t(n, 4)), "y": t(n)},
+        lambda n: {"state": (t(n, 4), t(n)), "y": t(n)},
         lambda n: {"x": t(n, 2), "idx": torch.arange(n), "sample_index": torch.arange(n), "lengths": torch.ones(n)},
     ],
 )
-def test_ordinary_batches_never_warn(make, size):
+def test_ordinary_batches_are_never_refused(make, size):
     assert bm.batch_size(make(size)) == size
     assert_same(bm.concat(bm.split(make(size), 2)), make(size))
 
@@ -85,45 +101,56 @@ CHATS = [{"label": n, "turns": [{"text": f"question {n}"}, {"text": f"answer {n}
 IN_DOUBT = {
     "stereo or two views": {"waves": [t(2, 30), t(2, 40)], "labels": t(2)},
     "three images or three views": ([t(3, 4, 4), t(3, 4, 4) + 1, t(3, 4, 4) + 2], t(3)),
-    "many of one shape": [t(3, 4, 4) + n for n in range(8)],
+    "clips or crops": [t(3, 2, 4, 4) + n for n in range(8)],
     "pairs or collated pairs": {"x": t(2), "pairs": [("q0", "a0"), ("q1", "a1")]},
+    "two pairs or two columns": [("q0", "a0"), ("q1", "a1")],
     "collated chats": default_collate(CHATS),
     "a size": {"x": t(2), "size": (224, 192)},
     "two domains or two clips": [{"x": t(16, 4), "name": "a"}, {"x": t(16, 4), "name": "b"}],
+    "two images with one label": [(t(3, 4, 4), 7), (t(3, 4, 4) + 1, 7)],
+    "a tuple of records": tuple({"image": t(3, 8, 8), "label": n} for n in range(4)),
     "four cameras or four clips": {"y": t(4), "cameras": [{"x": t(4, 3, 2, 2) + n, "name": f"c{n}"} for n in range(4)]},
     "spectrograms or fields": [t(80, 20 + n) for n in range(8)],
+    "a few spectrograms": {"mel": [t(80, 20 + n) for n in range(3)]},
     "the state of an RNN": {"x": t(2, 7), "state": (t(1, 2, 8), t(1, 2, 8))},
     "three pairs or three columns": [[t(n), t(n + 1)] for n in (2, 4, 6)],
-    "time-major": (t(7, 4), t(9, 4)),
 }
 
 
 @pytest.mark.parametrize("name", IN_DOUBT)
-def test_a_doubt_is_one_warning_with_a_rule_for_each_reading(name):
-    batch, mover = IN_DOUBT[name], bm.Mover()
-    with pytest.warns(bm.BatchMoveWarning, match="two ways") as warned:
-        shards, _ = mover.split(batch, 2), mover.split(batch, 2)
-    taken, other = (eval(rule) for rule in re.findall(r"dims=(\{.*?\})", str(warned[0].message)))
-    assert len(warned) == 1
-    assert_same(bm.split(batch, 2, dims=taken), shards)
+def test_a_doubt_is_an_error_with_a_rule_for_each_reading(name):
+    with pytest.raises(bm.BatchMoveError, match=r"(?s)two ways.*infer_dims") as caught:
+        bm.split(IN_DOUBT[name], 2)
+    one, other = (
+        bm.split(IN_DOUBT[name], 2, dims=eval(rule)) for rule in re.findall(r"dims=(\{.*?\})", str(caught.value))
+    )
     with pytest.raises(AssertionError):
-        assert_same(bm.split(batch, 2, dims=other), shards)
+        assert_same(one, other)
 
 
 @pytest.mark.parametrize(
     ("batch", "size"),
     [
-        ([{"ids": t(16, 4), "pad_id": 0}, {"ids": t(16, 5), "pad_id": 0}], 16),
-        ([{"image": t(3, 8, 8), "task": "masks"} for _ in range(2)], 2),
+        ([graph(3), graph(3)], 2),
+        ([t(4, 5), t(4, 5), t(4, 5)], 4),
+        ([t(3, 4, 4) + n for n in range(8)], 8),
+        ([t(8, 20 + n) for n in range(8)], 8),
+        ([(f"q{n}", f"a{n}") for n in SIXTEEN], 16),
+        ([[n] * 16 for n in SIXTEEN], 16),
+        ([(t(n + 1), t(n + 2)) for n in SIXTEEN], 16),
         ([tuple(t(channels, 4 + n, 4) for n in range(4)) for channels in (3, 1)], 4),
         ([[["a"], ["b", "c"], []], [[1], [2, 3], []]], 3),
-        ([(["a", "b", "c"], [1, 2, 3])], 1),
+        ([[[1, 2], [3], [4, 5, 6], [7]], [[1], [2, 3], [4], [5, 6]]], 4),
         ([(graph(3), t(1)) for _ in range(4)], 4),
         ([(graph(3), graph(4)) for _ in range(3)], 3),
         ([(graph(3),) * 4, (graph(4),) * 4], 4),
+        (([t(3, 4, 4)] * 3, [t(n, 4) for n in (1, 2, 5)]), 3),
+        ({"pair": tuple([f"{side}{n}" for n in SIXTEEN] for side in "qa")}, 16),
+        ({"views": [t(16, 4)] * 2, "captions": [[f"{view}{n}" for n in SIXTEEN] for view in "ab"]}, 16),
         ({"frames": [t(16, 3, 4, 4) for _ in range(8)], "labels": list(SIXTEEN)}, 16),
         ({"levels": [t(16, 3, side, side) for side in (8, 4, 2)]}, 16),
         ({"ids": t(4, 5), "images": [[t(3, 4, 4)], [], [t(3, 4, 4), t(3, 4, 4)], []]}, 4),
+        ({"ids": t(2, 5), "media": [t(3, 4, 4), t(7, 3, 4, 4)]}, 2),
     ],
 )
 def test_batches_that_resemble_another_kind(batch, size):
@@ -132,34 +159,19 @@ def test_batches_that_resemble_another_kind(batch, size):
     assert_same(bm.concat(shards), batch)
 
 
-@pytest.mark.parametrize(
-    "batch",
-    [
-        {name: [t(2, 3, side, side) for side in (8, 4, 2)] for name in ("image", "depth")},
-        {"media": [t(3, 4, 4), t(3, 5, 4, 4)] * 2, "prompts": list("abcd")},
-        tuple(zip(*[(t(1, 4), t(1, 1))] * 5, strict=True)),
-        {"pair": tuple([f"{side}{n}" for n in SIXTEEN] for side in "qa")},
-        {"views": [t(16, 3, 4, 4), t(16, 3, 4, 4)], "captions": [[f"{view}{n}" for n in SIXTEEN] for view in "ab"]},
-    ],
-)
-def test_a_size_that_may_be_wrong_gets_a_warning(batch):
-    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
-        bm.batch_size(batch)
+def test_time_major_tokens_with_their_lengths_are_not_two_samples():
+    with pytest.raises(bm.BatchMoveError, match=r"'text.0' has 7 rows, but 'text.1' has 2"):
+        bm.split({"text": (t(7, 2), t(2)), "y": t(2)}, 2)
 
 
 def test_one_constant_tuple_in_every_shard_is_still_per_sample():
     assert bm.concat([{"x": t(2), "language": ("en", "en")} for _ in range(2)])["language"] == ("en",) * 4
 
 
-def test_counting_warns_only_if_the_size_is_in_doubt():
+def test_counting_is_refused_only_if_the_size_is_in_doubt():
     assert bm.batch_size(IN_DOUBT["stereo or two views"]) == 2
-    with pytest.warns(bm.BatchMoveWarning, match="8 sample"):
-        assert bm.batch_size(IN_DOUBT["many of one shape"]) == 3
-
-
-def test_a_stray_tensor_does_not_overrule_images_beside_prompts_in_silence():
-    with pytest.warns(bm.BatchMoveWarning, match="'images'"):
-        bm.batch_size(BY_RULE["beside_values"][0] | {"mean": t(3)})
+    with pytest.raises(bm.BatchMoveError, match="two ways"):
+        bm.batch_size(IN_DOUBT["clips or crops"])
 
 
 def test_a_mover_remembers_and_the_plain_functions_and_other_movers_do_not():
@@ -179,8 +191,8 @@ def test_what_was_learnt_gives_way_to_a_batch_that_it_does_not_fit():
 
 @pytest.mark.parametrize("carry", [lambda shard: bm.move(shard, "meta"), copy.deepcopy])
 def test_copies_of_shards_are_not_joined_in_another_way_in_silence(carry):
-    with pytest.warns(bm.BatchMoveWarning, match="two ways"):
-        bm.concat([carry(shard) for shard in bm.split([t(3), t(5)], 2)])
+    with pytest.raises(bm.BatchMoveError, match="two ways"):
+        bm.concat([carry(shard) for shard in bm.split([t(3), t(7), t(5)], 3)])
 
 
 def test_a_loaders_batches_of_one_tensor_are_joined():
@@ -210,7 +222,10 @@ def test_samples_that_lead_through_their_corpus_are_cut():
 
 
 def test_sentences_whose_tokens_have_vectors_of_one_width_are_samples():
-    batch = [Plain(tokens=[Plain(form=word, vector=t(6)) for word in text.split()]) for text in ("a b", "c d", "e f")]
+    batch = [
+        Plain(tokens=[Plain(form=word, vector=t(6), start=ord(word)) for word in text.split()])
+        for text in ("a b", "c d", "e f")
+    ]
     assert bm.split(batch, 3) == [[sentence] for sentence in batch]
 
 

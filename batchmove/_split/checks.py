@@ -1,0 +1,310 @@
+"""The errors for a batch that the contract cannot read, and for one that it would cut wrongly though its sizes agree.
+
+Four boxes in a batch of four images agree with the images by chance. The `batch_idx` beside them shows that they are
+not one to a sample, and so the batch is refused until it has a rule. No check here ever chooses a reading.
+"""
+
+import array
+import functools
+import re
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.inspect import places_in
+from batchmove._core.paths import Argument, Path, as_pattern, has_pattern, show, type_name
+from batchmove._core.patterns import Pattern
+from batchmove._core.routes import Kind, Routes
+from batchmove._split import ragged
+from batchmove._split.contract import Fit, may_be_a_setting
+from batchmove._split.cut import says_size
+from batchmove._split.layout import Container, Flat, Layout, List, Part, Rows, Table
+
+_HANDLER = "a Handler with size, take and concat"
+_INFER = "dims=infer_dims(collate_fn, samples)"
+_SCALARS = (type(None), bool, int, float, str, torch.device, torch.dtype)
+
+
+# Batches that the contract cannot read
+
+
+def size_error(fit: Fit, verb: str, expected: int | None) -> BatchMoveError:
+    """For a batch whose parts do not agree with each other, or with the `expected` number of samples."""
+    assert fit.tree.root is not None
+    parts = _witnesses(fit, fit.tree.root)
+    claims = [_what_it_holds(part) for part in parts[:4]]
+    if len(claims) == 1 and fit.sizes[parts[0]] and expected is not None:
+        claims.insert(0, f"it stands for {expected} samples")
+    problem = claims[0] if len(claims) == 1 else f"{claims[0]}, but {', and '.join(claims[1:])}"
+    has_bare_argument = any(len(part.path) == 1 and isinstance(part.path[0], Argument) for part in parts)
+    return BatchMoveError(
+        f"cannot {verb} this batch: {problem}.\nTo have the rules found for you, pass {_INFER}. Or write them in dims: "
+        "an axis, a Ragged for flat rows, or None for a part that all samples share. "
+        + "A tensor that is an argument of its own has a name in dims only if it is passed by keyword. "
+        * has_bare_argument
+        + f"If no rule fits, register {_HANDLER} for the batch's type."
+    )
+
+
+def _witnesses(fit: Fit, part: Part) -> list[Part]:
+    """Parts, at or below `part`, whose sizes cannot all be right. If it has a size, one part that shows it."""
+    if not isinstance(part, Container) or (isinstance(part, List) and fit.as_samples[part]):
+        return [part]
+    by_sizes = {fit.sizes.get(inner): inner for inner in reversed(part.parts.values())}
+    if frozenset() in by_sizes:
+        return _witnesses(fit, by_sizes[frozenset()])
+    counted = [inner for inner in part.parts.values() if fit.sizes.get(inner) and by_sizes[fit.sizes[inner]] is inner]
+    return [_witnesses(fit, inner)[0] for inner in counted[: 1 if fit.sizes[part] else None]] or [part]
+
+
+def _what_it_holds(part: Part) -> str:
+    if isinstance(part, List):
+        count, unit = len(part.items), "item"
+    elif isinstance(part, Rows | Table):
+        count, unit = part.rows if isinstance(part, Rows) else part.length, "row" if part.shape else "sample"
+    else:
+        rule = f" and the rule {part.group.rule!r}" if isinstance(part, Flat) else ""
+        return f"{show(part.path)} has the shape {ragged.shape_of(part)}{rule}"
+    return f"{show(part.path)} has {count} {unit}{'' if count == 1 else 's'}"
+
+
+def doubt_error(part: List, verb: str) -> BatchMoveError:
+    """For a list that can be read in two ways."""
+    is_time_major = isinstance(part.obj, tuple) and len(part.items) == 2 and _second_axes(part) == {2} != {part.rows}
+    rule = _rule((*part.path, "*"), 1 if is_time_major else part.along.axis)
+    other = f"each of its items holds every sample, pass {rule}"
+    if part.is_private or may_be_a_setting(part):
+        other = f"all samples share it, pass {_rule(part.path, None)}"
+    private = " It is private, so only its class knows which." if part.is_private else ""
+    return BatchMoveError(
+        f"cannot {verb} this batch: {show(part.path)} can be read in two ways.{private}\nIf its {len(part.items)} "
+        f"item(s) are one for each sample, pass {_rule(part.path, 0)}. If {other}. "
+        "infer_dims(collate_fn, samples) finds the rule for you."
+    )
+
+
+def _second_axes(part: List) -> set[int]:
+    return {size for inner in part.parts.values() for size in (inner.shape or ())[1:2]}
+
+
+def _rule(path: Path, value: object) -> str:
+    return f"dims={{{as_pattern(path)}: {value}}}"
+
+
+def refuse_closed_objects(layout: Layout, routes: Routes, verb: str) -> None:
+    """An object that knows how to move, but shows us nothing that it could be moving, hides its samples."""
+    for part in layout.reached:
+        if not isinstance(part, Container) or part.rows is not None:
+            continue
+        cls = type(part.obj)
+        if routes.opening[cls].kind is Kind.OPAQUE or (routes[cls].call is not None and _shows_nothing(part, routes)):
+            raise BatchMoveError(
+                f"cannot {verb} {show(part.path)}: a {type_name(part.obj)} can be moved, but nothing can open it. "
+                f"Register {_HANDLER} for it."
+            )
+
+
+def _shows_nothing(part: Container, routes: Routes) -> bool:
+    places = list(places_in(part.obj, routes))[1:]
+    if any(p.route.kind in (Kind.TENSOR, Kind.ARRAY) or isinstance(p.obj, list | tuple) for p in places):
+        return False
+    return not places or any(p.route.kind is not Kind.OPEN and type(p.obj) not in _SCALARS for p in places)
+
+
+# Parts that every shard would get whole, though they describe the samples
+
+
+def refuse_idle_rules(layout: Layout, was_cut: Collection[Part], patterns: Collection[Pattern]) -> None:
+    """A rule that names a part and gives it an axis must have cut it."""
+    for container in layout.reached:
+        if not isinstance(container, Container) or container.along.rule is None or container in layout.per_sample:
+            continue
+        for name, child in container.children.items():
+            rule = container.along.rule.step(name)
+            is_absent = child is None or (isinstance(child, Mapping | list | tuple) and not child)
+            if rule is None or rule.axis is None or is_absent or container.parts.get(name) in was_cut:
+                continue
+            if any(pattern in patterns and not {"*", "**"} & set(pattern.steps) for pattern in rule.matched):
+                raise BatchMoveError(
+                    f"cannot split {show((*container.path, name))}: its dims rule is {rule.axis!r}, but this "
+                    f"{type_name(child)} has no rows to cut. Remove the rule, or register {_HANDLER} for it."
+                )
+
+
+def refuse_uncut_parts(layout: Layout, was_cut: Collection[Part]) -> None:
+    for part in layout.reached:
+        if part in was_cut:
+            continue
+        if isinstance(part, Table) and part.length != 1:
+            problem = f"this {type_name(part.obj)} has {part.length} rows, in a batch of {layout.size}."
+            raise _not_per_sample("split", part.path, problem)
+        if isinstance(part, Container) and says_size(part, layout.size or 0):
+            problem = f"the length of this {type_name(part.obj)} is the batch's size. To cut it, register {_HANDLER}."
+            raise _not_per_sample("split", part.path, problem)
+
+
+_SIZE = re.compile(r"_*(batch_size|bsz|n(um)?_?(samples|examples|sentences|graphs))")
+
+
+def refuse_values_that_follow_the_size(layout: Layout, verb: str, shared: set[Path]) -> None:
+    """Values are passed on as they are, which is wrong for one that counts or lists the samples.
+
+    One that does not match this batch's size is added to `shared`, so that it may match a later one's by chance.
+    """
+    for path, value in _values(layout):
+        if type(value) is int and isinstance(path[-1], str) and _SIZE.fullmatch(path[-1]):
+            sizes, problem = {value}, "it seems to be the number of samples. Use batchmove.batch_size in its place."
+        elif isinstance(value, range | array.array):
+            sizes, problem = {len(value)}, "it has an item for each sample. To cut it, make it a list."
+        elif isinstance(value, torch.nn.Module):
+            sizes = {len(tensor) if tensor.ndim else -1 for tensor in (*value.parameters(), *value.buffers())}
+            problem = f"its tensors have a row for each sample. To cut it, register {_HANDLER} for {type_name(value)}."
+        else:
+            continue
+        if sizes != {layout.size}:
+            shared.add(path)
+        elif path not in shared:
+            raise _not_per_sample(verb, path, problem)
+
+
+def _values(layout: Layout) -> Iterator[tuple[Path, Any]]:
+    """The children that are no parts, and have no rule."""
+    for part in layout.reached:
+        if type(part) is Container and len(part.children) > len(part.parts):
+            for name, child in part.children.items():
+                if name not in part.parts and name not in part.shared:
+                    yield (*part.path, name), child
+
+
+def _not_per_sample(verb: str, path: Path, problem: str) -> BatchMoveError:
+    cure = f"pass {_rule(path, None)}" if has_pattern(path) else "pass it by keyword, and set that to None in dims"
+    return BatchMoveError(f"cannot {verb} {show(path)}: {problem} If all samples share it, {cure}.")
+
+
+# An index or offsets with no rule
+
+_SAMPLE_INDEX = re.compile(r"(^|_)((batch|seq|sequence)_?(idx|index|indices|inds?)|batch_?ids?)$")
+_ANY_INDEX = re.compile(
+    r"(^|_)(batch|(image|img|sample|example|graph|segment)_?(idxs?|index|indices|inds?))$|^_?(idx|index)(_m)?$"
+)
+_OFFSETS = re.compile(r"(^|_)(offsets?|(ind)?ptr|row_splits)($|_)|^cu_")
+_LENGTHS = re.compile(r"(^|_)(n|num|counts?|sizes|\w*lens?|\w*lengths?)($|_)")
+_POSITIONS = "position_ids"
+
+
+class _Numbering(NamedTuple):
+    """How a part may divide flat rows among the samples."""
+
+    form: str
+    """The argument of `Ragged` that takes it."""
+    samples: int
+    """How many it shows. There may be more than an index shows."""
+    rows: int
+
+
+@functools.lru_cache(maxsize=1024)
+def may_number_rows(key: Hashable) -> bool:
+    """Whether a tensor under this key needs a look, because it may be an index, offsets or positions."""
+    name = _name((key,))
+    return name == _POSITIONS or any(names.search(name) for names in (_SAMPLE_INDEX, _ANY_INDEX, _OFFSETS))
+
+
+def _name(path: Path) -> str:
+    return next((step.lower() for step in reversed(path) if isinstance(step, str) and len(step) < 200), "")
+
+
+def refuse_numbering_with_no_rule(layout: Layout, verb: str, renumbers: bool) -> None:
+    """Refuse a batch whose rows seem to be flat ones and, if the operation `renumbers`, any index or offsets."""
+    size = layout.size or 0
+    tensors = [part for part in layout.reached if isinstance(part, Rows) and part.shape is not None]
+    for part in layout.reached:
+        for found in _numberings(part, size):
+            has_flat_rows = any(ragged.flat_axis(tensor.shape or (), found.rows) is not None for tensor in tensors)
+            is_about_one_row_each = found.form == "index" and 1 < size < 2 * found.samples
+            if has_flat_rows and 1 < found.samples != size and found.rows > 1 and not is_about_one_row_each:
+                problem = f"it is read as {size} sample(s), but {show(part.path)} shows {found.samples} in it"
+            elif renumbers and found.form in ("index", "offsets") and found.samples <= size == found.rows:
+                problem = f"{show(part.path)} looks like the {found.form} of flat rows, but has no rule"
+            else:
+                continue
+            is_per_sample = isinstance(part, Rows) or part in layout.per_sample
+            raise BatchMoveError(
+                f"cannot {verb} this batch: {problem}.\nPass {_INFER}, or give each part whose rows it divides "
+                f"{_ragged_rule(part, found)}. If it is an ordinary value, set {as_pattern(part.path)} to "
+                f"{0 if is_per_sample else None} in dims."
+            )
+
+
+def _ragged_rule(part: Part, found: _Numbering) -> str:
+    if _name(part.path) == _POSITIONS:
+        return "a Ragged rule"
+    return f"the rule batchmove.Ragged({found.form}={as_pattern(part.path)})"
+
+
+def refuse_idle_index(layout: Layout, verb: str) -> None:
+    """An index whose rule no other part has is renumbered alone. That is right only while no rows go with it."""
+    for group in layout.tree.groups:
+        is_alone = group.rule.index is not None and group.rule.column is None and not group.flats
+        numbers = _host_numbers(group.key) if group.key is not None and is_alone else None
+        if numbers is not None and numbers.size == layout.size and (numbers.flatten() != np.arange(numbers.size)).any():
+            raise BatchMoveError(
+                f"cannot {verb} this batch: by its {group.rule!r} some samples have several rows and others none, "
+                "but no other part has that rule. Give it to each part whose rows the index divides. If the rules "
+                "are from infer_dims, give that samples with different numbers of rows."
+            )
+
+
+def _numberings(part: Part, size: int) -> Iterator[_Numbering]:
+    """It takes both the name and the values. Those are read only on the host, so this never waits for a device."""
+    name, rule = _name(part.path), part.along.rule
+    is_a_list_of_values = isinstance(part, List) and part.rows is None
+    is_suspect = (isinstance(part, Rows) or is_a_list_of_values) and may_number_rows(name)
+    has_a_rule = rule is not None and bool(rule.matched)
+    if has_a_rule or not (is_suspect or (is_a_list_of_values and _LENGTHS.search(name))):
+        return
+    numbers = _host_numbers(part)
+    if numbers is None:
+        is_on_a_device = isinstance(part.obj, torch.Tensor) and not part.obj.is_cpu
+        if is_on_a_device and _SAMPLE_INDEX.search(name) and part.shape == (size,):
+            yield _Numbering("index", size, size)
+    elif numbers.squeeze().ndim <= 1:
+        yield from _numberings_by_name(name, numbers)
+
+
+def _numberings_by_name(name: str, matrix: np.ndarray) -> Iterator[_Numbering]:
+    numbers = matrix.flatten()
+    count, first, last, is_sorted = len(numbers), int(numbers[0]), int(numbers[-1]), (np.diff(numbers) >= 0).all()
+    if name == _POSITIONS:
+        zeros = numbers == 0
+        counts_up = first == 0 and (zeros[1:] | (np.diff(numbers) == 1)).all()
+        if counts_up and (zeros[1:] & ~zeros[:-1]).any():  # padding on the left, with its run of zeros, never restarts
+            yield _Numbering("lengths", int(zeros.sum()), count)
+    elif _OFFSETS.search(name):
+        if is_sorted:
+            yield _Numbering("offsets", count - 1, last) if first == 0 else _Numbering("ends", count, last)
+        if is_sorted and first == 0 < last <= count:  # they leave out the total, which is then their own length
+            yield _Numbering("offsets", count, count)
+    elif _SAMPLE_INDEX.search(name) or _ANY_INDEX.search(name):
+        # `sample_idx` may be each sample's place in the dataset, but then no number is there twice.
+        has_repeats = first == 0 and len(set(numbers.tolist())) < count
+        counts_samples = is_sorted and last > 0 and (has_repeats or _SAMPLE_INDEX.search(name))
+        is_a_column = matrix.shape[1:] == (1,)  # as a sample's experimental batch is
+        if (name == "batch_idx" or counts_samples) and not is_a_column:
+            yield _Numbering("index", int(numbers.max()) + 1, count)
+    else:
+        yield _Numbering("lengths", count, int(numbers.sum()))
+
+
+def _host_numbers(part: Part) -> np.ndarray | None:
+    """Its values, if they are on the host, and all are whole numbers that are not negative."""
+    obj = part.obj
+    if isinstance(obj, list | tuple):
+        obj = np.array(obj) if all(type(item) is int for item in obj) else None
+    elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout is torch.strided and part.shape is not None:
+        obj = None if obj.ndim > 2 or obj.is_complex() or obj.is_quantized else obj.detach().double().numpy()
+    if not isinstance(obj, np.ndarray) or not obj.size or obj.dtype.kind not in "iuf" or not np.isfinite(obj).all():
+        return None
+    return obj.astype(np.int64) if (obj >= 0).all() and (obj == obj.round()).all() else None
