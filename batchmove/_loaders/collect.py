@@ -1,10 +1,14 @@
-"""`collect`: every rank's outputs as one batch, in dataset order."""
+"""`collect`: every rank's outputs as one batch, in dataset order.
+
+A loader that shuffles, buckets or shards gives its samples in an order of its own, and may repeat a few so that every
+rank takes the same number of steps. It knows each step's dataset rows, so the outputs can be put back, each once.
+"""
 
 import io
 import itertools
 import pickle
 from collections.abc import Iterable, Mapping, Sized
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -29,10 +33,18 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     """All ranks' outputs as one batch on the host, in dataset order, with each sample once. Every rank must call it.
 
     Args:
-        outputs: One batch of any type for each of this rank's steps in the loader's current epoch.
+        outputs: One batch of any type for each of this rank's steps in the loader's current epoch. Those of the
+            last steps, which only repeat a sample to keep the ranks in step, may be left out.
         loader: The `DatasetLoader` or `TorchtextLoader` that gave the steps, or a `Prefetcher` around it.
         dst: The only rank that gets the result. The others get `None`.
         **options: Those of `Mover`, such as `dims` and `pad`.
+
+    Returns:
+        What one step over the whole dataset would have given.
+
+    Raises:
+        BatchMoveError: On every rank, if a sample has no output, or if the outputs cannot be joined. A value that is
+            not per sample and differs between steps, such as a loss, cannot be, unless `dims` sets it to `None`.
 
     >>> from batchmove import DatasetLoader
     >>> loader = DatasetLoader(["a", "ccc", "bb"], 2, lengths=len)
@@ -44,16 +56,36 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     _check_ranks(ranks, dst)
     try:
         steps = planned.rows()
-        joined = _joined(engine, outputs, steps)
+        listed = _listed(outputs, steps)
+    except Exception as error:
+        ranks.share_failure(error, "collect")
+    ranks.share_failure(None, "collect")
+    done = steps[: len(listed)]
+    shares = ranks.exchange(_Share(_flat(steps), len(steps), len(done), len(_flat(done))))
+    order = _order(shares)
+    try:
+        joined = _joined(engine, listed, done) if listed else None
         parcel = _pickled(joined) if ranks.connected else joined
     except Exception as error:
         ranks.share_failure(error, "collect")
     ranks.share_failure(None, "collect")
-    parcels, rows = zip(*ranks.exchange((parcel, _flat(steps)), dst), strict=True)
+    parcels = ranks.exchange(parcel, dst)
     if dst not in (None, ranks.rank):
         return None
-    shares = [joined if rank == ranks.rank else pickle.loads(parcel) for rank, parcel in enumerate(parcels)]
-    return engine.splitting.reorder(shares, list(map(len, rows)), _order(rows, len(steps)))
+    with_outputs = [rank for rank, share in enumerate(shares) if share.outputs]
+    batches = [joined if rank == ranks.rank else pickle.loads(parcels[rank]) for rank in with_outputs]
+    return engine.splitting.reorder(batches, [shares[rank].samples for rank in with_outputs], order)
+
+
+class _Share(NamedTuple):
+    """One rank's part of the epoch."""
+
+    rows: Rows
+    """The dataset rows of all its steps."""
+    steps: int
+    outputs: int
+    samples: int
+    """How many of `rows` its outputs stand for."""
 
 
 def _planned(loader: Any) -> PlannedEngine:
@@ -77,18 +109,28 @@ def _check_ranks(ranks: Ranks, dst: int | None) -> None:
         )
 
 
-def _joined(engine: Engine, outputs: Any, steps: list[list[int]]) -> Any:
-    """This rank's outputs as one batch, which holds neither a graph nor the larger tensors that they are views of."""
+def _listed(outputs: Any, steps: list[list[int]]) -> list[Any]:
     if isinstance(outputs, str | Mapping | torch.Tensor) or not isinstance(outputs, Iterable):
         raise UsageError(f"outputs must be a list with one batch for each step, not a {type_name(outputs)}.")
-    if len(outputs := list(outputs)) != len(steps):
-        raise BatchMoveError(
-            f"collect was given {len(outputs)} output(s), but the loader's epoch has {len(steps)} step(s) on this "
-            "rank. Pass one for each step of a whole epoch: without limit_predict_batches, without those of earlier "
-            "epochs or a sanity check, and with those from before a resume."
-        )
+    listed = list(outputs)
+    # A step that only repeats a sample has one row, so the outputs of larger steps are surely missing.
+    if len(listed) > len(steps) or any(len(rows) > 1 for rows in steps[len(listed) :]):
+        raise _not_one_for_each_step(len(listed), len(steps), "this rank")
     if not steps:
         raise BatchMoveError("there is nothing to collect: the loader's epoch has no steps.")
+    return listed
+
+
+def _not_one_for_each_step(outputs: int, steps: int, where: str) -> BatchMoveError:
+    return BatchMoveError(
+        f"collect was given {outputs} output(s), but the loader's epoch has {steps} step(s) on {where}. Pass one for "
+        "each step of a whole epoch: without limit_predict_batches, without those of earlier epochs or a sanity "
+        "check, and with those from before a resume."
+    )
+
+
+def _joined(engine: Engine, outputs: list[Any], steps: list[list[int]]) -> Any:
+    """This rank's outputs as one batch, which holds neither a graph nor the larger tensors that they are views of."""
     if not any(_may_have_samples(place) for place in places_in(outputs[0], engine.routes)):
         raise UsageError(
             f"collect needs a value for each sample, but a step's output is a {type_name(outputs[0])} with no batch "
@@ -118,14 +160,17 @@ def _flat(steps: list[list[int]]) -> Rows:
     return np.fromiter(itertools.chain.from_iterable(steps), np.int64)
 
 
-def _order(rows: Iterable[Rows], steps: int) -> list[int]:
+def _order(shares: list[_Share]) -> list[int]:
     """Where each dataset row first lies in the ranks' outputs, laid end to end."""
-    everyones = np.concatenate(rows := list(rows))
-    order: list[int] = np.unique(everyones, return_index=True)[1].tolist()
+    planned = np.concatenate([share.rows for share in shares])
     # A row is repeated only if there are too few to give every step of every rank one.
-    if len(order) < len(everyones) != steps * len(rows):
+    if len(np.unique(planned)) < len(planned) != sum(share.steps for share in shares):
         raise BatchMoveError(
             "the ranks' loaders are in different epochs, so some samples have no output. Call set_epoch with the "
             "same number on every rank."
         )
-    return order
+    given, order = np.unique(np.concatenate([share.rows[: share.samples] for share in shares]), return_index=True)
+    for rank, share in enumerate(shares):
+        if not np.isin(share.rows, given).all():
+            raise _not_one_for_each_step(share.outputs, share.steps, f"rank {rank}")
+    return order.tolist()  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""On one rank. tests/scripts has the several ranks."""
+"""On one rank, but for the last test. tests/scripts has the several ranks."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
-from tests.helpers import Frozen, assert_same, bucket, graph, t, text_dataset
+from tests.helpers import Frozen, assert_same, bucket, graph, t, text_dataset, torchrun
 
 OUTPUTS = {
     "tensor": lambda rows: t(11, 2)[rows],
@@ -52,6 +52,9 @@ def test_the_result_holds_no_graph():
     ("outputs", "loader", "options", "cause"),
     [
         ([t(2)], bm.DatasetLoader(range(4), 2), {}, "given 1 output.*has 2 step"),
+        ([t(1)], bm.DatasetLoader(range(2), 1), {}, "given 1 output.*has 2 step"),
+        ([{"y": t(2), "loss": n} for n in (0.0, 9.0)], bm.DatasetLoader(range(4), 2), {}, "'loss': the shards differ"),
+        ([{"y": t(2), "words": ["a"] * n} for n in (3, 5)], bm.DatasetLoader(range(4), 2), {}, "'words' has 8 items"),
         ([t(2), t(3)], bm.DatasetLoader(range(4), 2), {}, "3"),
         ([t(1), t(3)], bm.DatasetLoader(range(4), 2), {}, "stands for 2 samples"),
         ([1.0, 2.0], bm.DatasetLoader(range(4), 2), {}, "sample"),
@@ -67,3 +70,7 @@ def test_the_result_holds_no_graph():
 def test_what_cannot_be_collected_is_named(outputs, loader, options, cause):
     with pytest.raises(bm.BatchMoveError, match=cause):
         bm.collect(outputs, loader, **options)
+
+
+def test_steps_that_only_repeat_a_row_may_have_an_output_or_none():
+    assert torchrun(2, "tests/scripts/collecting.py").count("is done") == 2
