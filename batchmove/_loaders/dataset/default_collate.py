@@ -22,7 +22,7 @@ def chosen_collate(given: Any) -> Any:
 @lasting("collate_samples")
 def collate_samples(samples: Any) -> Any:
     if "torch_geometric" in sys.modules and isinstance(samples, list) and _holds_a_graph(samples[0]):
-        return importlib.import_module("torch_geometric.loader.dataloader").Collater(None)(samples)
+        return importlib.import_module("batchmove._loaders.dataset.graph_collate").GraphCollater(None)(samples)
     return default_collate(samples)
 
 
