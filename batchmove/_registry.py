@@ -1,11 +1,11 @@
 """`Registry` and `register`: where users say how their own types are handled."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar, overload
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, warn
+from batchmove._core.errors import BatchMoveError, Refusal, UsageError
 from batchmove._core.handler import Handler, defines
 from batchmove._core.registrations import Key, Registered, Registrations, same_class
 from batchmove._core.routes import CurrentRoutes
@@ -54,7 +54,8 @@ class Registry:
         with self._lock:
             entries = self._entries
             taken = [old for old in entries if same_class(old, key)]
-            if taken and not replace:
+            is_free = all(isinstance(entries[old], _LeftBehind) for old in taken)
+            if not is_free and not replace:
                 if self._inherited.issuperset(taken):
                     # A spawned process runs its imports again, and the parent has had the last word.
                     self._inherited.difference_update(taken)
@@ -128,17 +129,46 @@ class SpawnRegistrations:
     """Pickles into the default registry of the process that loads it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        sealed = []
+        sealed, left_behind = [], []
         for key, handler in DEFAULT._entries.items():
             try:
+                Sealed(handler, "the handler").check()  # alone, so that the path in the error starts at the handler
                 sealed.append(Sealed((key, handler), "the handler").check())
             except BatchMoveError as error:
-                warn(f"the handler for {_name(key)} does not reach spawned processes: {error}")
-        return _inherit, (sealed,)
+                left_behind.append((_name(key), _source_of(handler), str(error)))
+        return _inherit, (sealed, left_behind)
+
+
+def _source_of(handler: Any) -> tuple[str, int]:
+    """Where a handler is defined, which is the same in a process that has run the same registration."""
+    code = getattr(handler, "__code__", None)
+    return (type(handler).__qualname__, 0) if code is None else (code.co_qualname, code.co_firstlineno)
+
+
+@lasting("LeftBehind")
+class _LeftBehind(Handler[Any]):
+    """Stands for a handler that could not be sent to this process. It is no error until a batch needs it."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def flatten(self, obj: Any) -> NoReturn:
+        raise Refusal(
+            f"its handler could not be sent to this spawned process: {self._reason} Or register it in each process: "
+            "at the top level of a module, or in setup()."
+        )
+
+    def rebuild(self, obj: Any, children: Any) -> NoReturn:
+        self.flatten(obj)
 
 
 @lasting("inherit_registrations")
-def _inherit(entries: list[tuple[Key, Registered]]) -> None:
+def _inherit(entries: list[tuple[Key, Registered]], left_behind: Iterable[tuple[str, Any, str]] = ()) -> None:
     for key, handler in entries:
         DEFAULT.register(key, handler, replace=True)
         DEFAULT._inherited.add(key)
+    for name, source, reason in left_behind:
+        # This process has run the script's imports again, and those may have registered the very same handler.
+        own = [handler for key, handler in DEFAULT._entries.items() if same_class(key, name)]
+        if [*map(_source_of, own)] != [source]:
+            DEFAULT.register(name, _LeftBehind(reason), replace=True)

@@ -1,5 +1,6 @@
 import concurrent.futures
 import pickle
+import subprocess
 import sys
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 import batchmove as bm
 from tests.handlers.test_containers import Mirrored
-from tests.helpers import Plain, assert_same, graph, notes, t
+from tests.helpers import ROOT, Plain, assert_same, graph, notes, t
 
 
 class Utterances(Plain):
@@ -194,3 +195,12 @@ def test_fields_of_a_dict_that_mirrors_its_items(registry):
     registry.register(Mirrored, bm.Fields("x"))
     moved = bm.move(Mirrored(x=t(2)), "meta", registry=registry)
     assert moved["x"] is moved.x and moved.x.is_meta
+
+
+def test_a_handler_that_cannot_be_sent_to_a_spawned_process_is_an_error_where_it_is_needed():
+    command = [sys.executable, ROOT / "tests/scripts/unsendable_handlers.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
+    said = dict(line.split(" ", 1) for line in done.stdout.splitlines())
+    assert (said["Imported"], said["Late"], said["SimpleNamespace"]) == ("4.0", "4.0", "8.0")
+    for name in ("Guarded", "Replaced"):
+        assert "cannot move 'part': its handler could not be sent" in said[name] and "'LOCK' is a lock" in said[name]
