@@ -11,7 +11,7 @@ from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._move import upload
+from batchmove._move import results, upload
 from batchmove._move.cast import Cast
 from batchmove._move.collect import Collect, casts_of
 from batchmove._move.devices import Target
@@ -101,21 +101,26 @@ class Move(walk.Walk):
         if rule is not None:
             self._refuse_keep_inside(obj, route, rule)
         is_own = route.kind is Kind.OWN_TO
-        non_blocking = self._non_blocking
-        try:
-            moved = self._call(obj, route.call, is_own, non_blocking)
-        except TypeError as error:
-            if not (is_own and non_blocking and "non_blocking" in str(error)):
-                raise
-            moved = self._call(obj, route.call, is_own, False)  # its **kwargs go to a `.to` without the flag
-        if rule is None:
-            return moved
-        return run_within_reach(lambda: Cast(self.routes, self.path), moved, rule, self.routes)
+        if is_own:
+            moved = self._call_own_to(obj, route.call)
+        elif results.is_final(obj, self.target.device, self.routes):
+            moved = obj
+        else:
+            moved = route.call(obj, self.target.device, self._non_blocking)
+        if rule is not None:
+            moved = run_within_reach(lambda: Cast(self.routes, self.path), moved, rule, self.routes)
+        if not is_own and moved is not obj:
+            results.remember(moved, self.target.device, self.routes)
+        return moved
 
-    def _call(self, obj: Any, call: Callable[..., Any], shielded: bool, non_blocking: bool) -> Any:
-        if not shielded:
-            return call(obj, self.target.device, non_blocking)
-        moved, large = call_shielded(call, obj, self.target.device, non_blocking)
+    def _call_own_to(self, obj: Any, call: Callable[..., Any]) -> Any:
+        try:
+            moved, large = call_shielded(call, obj, self.target.device, self._non_blocking)
+        except TypeError as error:
+            if not (self._non_blocking and "non_blocking" in str(error)):
+                raise
+            # Its **kwargs go to a `.to` that has no such flag.
+            moved, large = call_shielded(call, obj, self.target.device, False)
         if large:
             self.huge += [((*self.path, *path), part, items) for path, part, items in large]
         return moved

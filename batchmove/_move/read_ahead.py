@@ -13,7 +13,8 @@ from batchmove._core.inspect import tensors_in
 from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
-from batchmove._core.routes import Route, Routes
+from batchmove._core.routes import Kind, Route, Routes
+from batchmove._move import results
 from batchmove._move.devices import Target
 from batchmove._move.engine import MoveEngine
 from batchmove._move.marks import Mark, wait
@@ -54,6 +55,8 @@ class _ReadAhead(Move):
             arrived = (place.obj for place in tensors_in(moved, self.routes) if not place.obj.is_cpu)
             self._snapshot.converted.update({id(new): new for new in arrived if id(new) not in sources})
             moved = self._snapshot.of(moved)
+            if route.kind is not Kind.OWN_TO:  # the snapshot may be another object than the function's result
+                results.remember(moved, self.target.device, self.routes)
         self.returned.append(moved)
         return moved
 

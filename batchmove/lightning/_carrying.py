@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.walk import Walk
 from batchmove._mover import Mover, engine_of, mover_for
-from batchmove.lightning._precision import ruled_tensors
+from batchmove.lightning._ruled import ruled_tensors
 from batchmove.lightning._run import Run
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

@@ -1,3 +1,4 @@
+import collections
 import copy
 import importlib
 import pickle
@@ -98,11 +99,40 @@ def test_a_datamodule_uses_its_own_rules_or_defers_to_the_module(pl):
     assert dtype(own, datamodule(pl)) is torch.float16
 
 
-def test_a_datamodule_that_shadows_the_modules_rules_is_reported(pl):
-    hook = {"transfer_batch_to_device": lambda self, batch, device, index: batch}
-    for shadowing in (datamodule(pl, mixin=False, **hook), datamodule(pl, batch_mover=HALF)):
-        with pytest.warns(bm.BatchMoveWarning, match="batch_mover of Model is ignored"):
-            trainer(pl).fit(recorder(pl, batch_mover=DOUBLE), datamodule=shadowing)
+OWN_HOOK = {"transfer_batch_to_device": lambda self, batch, device, index: batch}
+
+
+@pytest.mark.parametrize("rules", [DOUBLE, {"keep": ["x"]}])
+def test_a_datamodule_that_would_hide_the_modules_rules_is_an_error(pl, rules):
+    for shadowing in (datamodule(pl, mixin=False, **OWN_HOOK), datamodule(pl, batch_mover=HALF)):
+        with pytest.raises(bm.BatchMoveError, match="batch_mover of Model cannot be obeyed"):
+            trainer(pl).fit(recorder(pl, batch_mover=rules), datamodule=shadowing)
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_train_start"])
+def test_hidden_rules_that_are_set_late_are_an_error_too(pl, hook):
+    module = recorder(pl, **{hook: lambda self, **_: setattr(self, "batch_mover", DOUBLE)})
+    with pytest.raises(bm.BatchMoveError, match="'dtype' in the batch_mover of Model cannot be obeyed"):
+        trainer(pl).fit(module, datamodule=datamodule(pl, batch_mover=HALF))
+
+
+def test_a_datamodule_may_have_the_modules_rules_and_more(pl):
+    data = datamodule(pl, batch_mover={"keep": ["y"], "dtype": "float16", "pack": False})
+    assert run_stage(trainer(pl), "fit", recorder(pl, batch_mover=HALF), datamodule=data)[0].x.dtype is torch.half
+
+
+def test_a_datamodules_own_hook_leaves_the_mixin_unused(pl):
+    with pytest.warns(bm.BatchMoveWarning, match="BatchMoveMixin of Model moves nothing"):
+        trainer(pl).fit(recorder(pl), datamodule=datamodule(pl, mixin=False, **OWN_HOOK))
+
+
+@pytest.mark.parametrize("cls", [Frozen, collections.namedtuple("Pixels", "x")])
+def test_a_function_does_not_run_again_on_what_the_users_prefetcher_has_moved(pl, registry, cls):
+    registry.register(cls, lambda pixels, device: cls(pixels.x.to(device) / 2))
+    mover, batches = bm.Mover(registry=registry), loader(cls(torch.tensor(8.0)))
+    loaders = [bm.Prefetcher(batches, "cpu", mover=mover), batches]
+    seen = run_stage(trainer(pl, precision="64-true"), "test", recorder(pl, batch_mover=mover), loaders)
+    assert [(batch.x.item(), batch.x.dtype) for batch in seen] == [(4, torch.float64)] * 2
 
 
 def test_the_trainer_is_left_as_it_was(pl):

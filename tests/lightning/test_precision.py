@@ -96,12 +96,36 @@ def test_a_users_own_cast_stays(pl):
     assert seen["x"].dtype is torch.half and seen["box"].x.dtype is torch.float32
 
 
+OWN_CASTS = {
+    "a new batch": lambda batch, key: batch | {key: batch[key].float()},
+    "in place": lambda batch, key: batch.update({key: batch[key].float()}) or batch,
+}
+
+
+@pytest.mark.parametrize("cast", OWN_CASTS)
 @pytest.mark.parametrize("key", ["time", "kept"])
-def test_a_users_own_cast_that_breaks_a_rule_is_reported_once(pl, key):
-    used = trainer(pl, plugins=[own_plugin(pl, lambda batch: batch | {key: batch[key].float()})])
-    with pytest.warns(bm.BatchMoveWarning, match=f"Mine.convert_input casts '{key}' to torch.float32") as caught:
-        used.fit(recorder(pl, batch_mover=RULES), *[loader(mixed_batch(), mixed_batch())] * 2)
-    assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
+def test_a_users_own_cast_yields_to_a_rule_in_every_batch(pl, key, cast):
+    used = trainer(pl, plugins=[own_plugin(pl, lambda batch: OWN_CASTS[cast](batch, key))])
+    seen = run_stage(used, "fit", recorder(pl, batch_mover=RULES), loader(mixed_batch(), mixed_batch()))
+    assert [(batch["time"].item(), batch["kept"].dtype) for batch in seen] == [(TIME, torch.float64)] * 2
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda batch: {"time": (batch["time"] - 1).float()}, lambda batch: {"time": batch["wide"].float()}],
+    ids=["computes", "swaps"],
+)
+def test_a_users_own_cast_that_cannot_be_undone_is_an_error(pl, convert):
+    module, batch = recorder(pl, batch_mover={"dtype": {"time": None}}), {"time": t(2).double(), "wide": t(3).double()}
+    with pytest.raises(bm.BatchMoveError, match=r"rule for 'time'.*torch.float32 already.*Mine.convert_input"):
+        trainer(pl, plugins=[own_plugin(pl, convert)]).test(module, loader(batch))
+
+
+def test_a_users_own_cast_yields_to_a_rule_that_fits_only_after_a_hook(pl):
+    used = trainer(pl, plugins=[own_plugin(pl, lambda batch: [batch[0].half()])])
+    hook = {"on_before_batch_transfer": lambda self, batch, index: {"time": batch[0]}}
+    module = recorder(pl, batch_mover={"dtype": {"time": None}}, **hook)
+    assert run_stage(used, "test", module, loader([mixed_batch()["time"]]))[0]["time"].item() == TIME
 
 
 def test_a_step_that_calls_the_plugins_cast_gets_it_subject_to_the_rules(pl):
@@ -113,12 +137,61 @@ def test_a_step_that_calls_the_plugins_cast_gets_it_subject_to_the_rules(pl):
     assert seen["x"].dtype is torch.bfloat16 and seen["time"].item() == TIME
 
 
-@pytest.mark.parametrize("rules", [{"dtype": {"time": None}}, {"keep": ["time"]}])
-def test_a_rule_that_fits_only_what_an_overridden_hook_passes_on_is_reported_once(pl, rules):
+def passing_on(change):
     def hook(self, batch, device, index):
-        return BatchMoveMixin.transfer_batch_to_device(self, {"time": batch[0]}, device, index)
+        return BatchMoveMixin.transfer_batch_to_device(self, change(batch), device, index)
 
+    return hook
+
+
+TIME_RULES = [{"dtype": {"time": None}}, {"keep": ["time"]}, {"dtype": {"time": "float64"}}]
+
+
+@pytest.mark.parametrize("rules", TIME_RULES)
+def test_a_rule_that_fits_only_what_an_overridden_hook_passes_on_is_obeyed(pl, rules):
+    hook = passing_on(lambda batch: {"time": Frozen(batch[0]), "x": batch[1]})
     module = recorder(pl, transfer_batch_to_device=hook, batch_mover=rules)
-    with pytest.warns(bm.BatchMoveWarning, match="'time' was cast to torch.bfloat16 before") as caught:
-        trainer(pl, precision="bf16-true").fit(module, *[loader([t(1)], [t(1)])] * 2)
-    assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
+    batches = loader(*[[mixed_batch()["time"], t(1)] for _ in range(2)])
+    seen = run_stage(trainer(pl, precision="bf16-true"), "fit", module, batches)
+    assert [(batch["time"].x.item(), batch["x"].dtype) for batch in seen] == [(TIME, torch.bfloat16)] * 2
+
+
+@pytest.mark.parametrize("rules", TIME_RULES)
+@pytest.mark.parametrize("compute", [lambda time: time[:1], lambda time: time.sub_(1e9)], ids=["new", "in place"])
+def test_a_ruled_tensor_that_a_hook_computes_from_a_cast_one_is_an_error(pl, rules, compute):
+    hook = passing_on(lambda batch: {"time": compute(batch[0])})
+    module = recorder(pl, transfer_batch_to_device=hook, batch_mover=rules)
+    with pytest.raises(bm.BatchMoveError, match=r"rule for 'time' in batch_mover cannot be obeyed.*bfloat16 already"):
+        trainer(pl, precision="bf16-true").test(module, loader([mixed_batch()["time"]]))
+
+
+def test_a_hook_may_compute_from_a_tensor_that_has_a_rule_too(pl):
+    hook = passing_on(lambda batch: batch | {"time": batch["t"] - 1})
+    module = recorder(pl, transfer_batch_to_device=hook, batch_mover={"dtype": {"t": None, "time": None}})
+    (seen,) = run_stage(trainer(pl, precision="bf16-true"), "test", module, loader({"t": mixed_batch()["time"]}))
+    assert seen["time"].item() == TIME - 1
+
+
+@pytest.mark.parametrize("rules", TIME_RULES)
+@pytest.mark.parametrize("hook", ["transfer_batch_to_device", "on_before_batch_transfer"])
+def test_a_hook_that_takes_a_tensor_away_from_its_rule_is_an_error(pl, rules, hook):
+    def rename(batch):
+        return {"stamp": batch["time"]}
+
+    hooks = {"transfer_batch_to_device": passing_on(rename), "on_before_batch_transfer": lambda _, b, i: rename(b)}
+    module = recorder(pl, batch_mover=rules, **{hook: hooks[hook]})
+    with pytest.raises(bm.BatchMoveError, match=rf"(?s)Model.{hook} passes that tensor on as 'stamp'.*\"stamp\""):
+        trainer(pl, precision="bf16-true").test(module, loader(mixed_batch()))
+
+
+@pytest.mark.parametrize(("key", "to"), [("time", torch.half), ("kept", torch.half), ("kept", "meta")])
+def test_a_hook_that_breaks_a_rule_without_calling_ours_is_an_error(pl, key, to):
+    hook = {"transfer_batch_to_device": lambda self, batch, device, index: batch | {key: batch[key].to(to)}}
+    with pytest.raises(bm.BatchMoveError, match=rf"(?s)rule for '{key}' in batch_mover is not obeyed.*super"):
+        trainer(pl).test(recorder(pl, batch_mover=RULES, **hook), loader(mixed_batch()))
+
+
+def test_a_dtype_rule_holds_for_a_hook_that_does_not_call_ours(pl):
+    hook = {"transfer_batch_to_device": lambda self, batch, device, index: batch}
+    module = recorder(pl, batch_mover={"dtype": {"x": "float16"}}, **hook)
+    assert run_stage(trainer(pl), "test", module, loader(mixed_batch()))[0]["x"].dtype is torch.half
