@@ -1,5 +1,7 @@
 """What the library raises and warns."""
 
+import numbers
+import operator
 import os
 import sys
 import warnings
@@ -53,13 +55,24 @@ def warn(message: str) -> None:
     warnings.warn(message, BatchMoveWarning, stacklevel=level)
 
 
+def quoted(argument: object) -> str:
+    """A bad argument, for its error. Only its type if it may be a batch or a sample that was put in the wrong place."""
+    is_word = isinstance(argument, str) and len(argument) <= 32 and len(argument.split()) <= 1
+    if is_word or argument is None or isinstance(argument, numbers.Number):
+        return repr(argument)
+    return f"a {type(argument).__name__}"
+
+
 def require_int(name: str, value: object, least: int) -> int:
-    index = None if isinstance(value, bool) else getattr(type(value), "__index__", None)
-    if index is None or index(value) < least:
-        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return int(index(value))
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = None
+    if number is None or number < least:
+        raise UsageError(f"{name} must be an integer of at least {least}, not {quoted(value)}.")
+    return int(number)
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {quoted(value)}.")

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -11,6 +12,10 @@ from batchmove._core.errors import BatchMoveError, Refusal
 Path = tuple[Hashable, ...]
 
 _LONGEST_KEY = 200
+
+_FIELD_NAME = re.compile(r"(?!.*\d{4})[^\W\d][\w./:-]{0,63}")
+"""One word, with no long number in it."""
+_LARGEST_POSITION = 1023
 
 MAX_DEPTH = 256
 """Levels of nesting. Low enough for every traversal to fit in Python's default stack."""
@@ -43,6 +48,22 @@ def dotted(path: Iterable[Hashable]) -> str:
 def _by_name(step: Hashable) -> Hashable:
     """A key that is a member of an enum goes by its name."""
     return step.name if isinstance(step, enum.Enum) else step
+
+
+def is_field_name(step: Hashable) -> bool:
+    """Whether a step looks like a name from the program, or a position, and not like data such as a person or an id."""
+    if isinstance(step, str):
+        return _FIELD_NAME.fullmatch(step) is not None
+    if type(step) is tuple:  # such as a graph's edge type
+        return all(type(part) is str and is_field_name(part) for part in step)
+    if type(step) is int:
+        return 0 <= step <= _LARGEST_POSITION
+    return step is None or isinstance(step, bool | enum.Enum | Argument)
+
+
+def without_data(path: Path) -> Path:
+    """The path for a note that nobody asked for, which may end up in a log. A key that may be data becomes `*`."""
+    return tuple(step if is_field_name(step) else "*" for step in path)
 
 
 def _inside_argument(path: Path) -> Path:
@@ -100,5 +121,5 @@ def reraise(error: Exception, verb: str, path: Path) -> NoReturn:
         raise BatchMoveError(f"cannot {verb} {show(path)}: {error}") from error.__cause__
     if isinstance(error, RecursionError) and len(path) > 16:
         raise too_deep(verb, path) from None
-    error.add_note(f"batchmove: raised while trying to {verb} {show(path)}.")
+    error.add_note(f"batchmove: raised while trying to {verb} {show(without_data(path))}.")
     raise error

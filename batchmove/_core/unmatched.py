@@ -7,7 +7,7 @@ from typing import Any
 
 from batchmove._core.errors import warn
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Path, as_pattern, dotted, escape
+from batchmove._core.paths import Path, as_pattern, dotted, escape, without_data
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import Kind, Routes
 
@@ -38,5 +38,13 @@ def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
     near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
     near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
     near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
-    hint = f" The nearest paths are {', '.join(as_pattern(known[name]) for name in near)}." if near else ""
+    # A key is quoted if it looks like a field's name, or like what the user wrote. Any other may be data.
+    patterns = dict.fromkeys(as_pattern(_quotable(known[name], pattern)) for name in near)
+    hint = f" The nearest paths are {', '.join(patterns)}." if near else ""
     return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"
+
+
+def _quotable(path: Path, pattern: Pattern) -> Path:
+    written = [dotted(pattern.steps), *(dotted([step]) for step in pattern.steps)]
+    steps = zip(path, without_data(path), strict=True)
+    return tuple(step if difflib.get_close_matches(dotted([step]), written) else safe for step, safe in steps)

@@ -12,9 +12,9 @@ from torch import nn
 
 from batchmove._core.errors import UsageError
 from batchmove._core.inspect import Place, places_in, tensors_in
-from batchmove._core.paths import as_pattern, dotted, show, type_name
+from batchmove._core.paths import as_pattern, dotted, show, type_name, without_data
 from batchmove._core.routes import Kind
-from batchmove._diagnostics.describe import describe_with
+from batchmove._diagnostics.describe import describe_without_content
 from batchmove._mover import PLAIN, Mover, engine_of
 from batchmove._pickles import public
 
@@ -31,7 +31,8 @@ _MOST = 8
 def explain(batch: Any, module: nn.Module | None = None) -> Iterator[None]:
     """Add a note to a torch error raised in the block: which tensors are on the odd device, and the cure.
 
-    The exception keeps its type. The note ends with a description of the batch.
+    The exception keeps its type. The note ends with the paths, types and shapes in the batch. It holds no sample's
+    content, since tracebacks end up in logs: `describe` shows that.
     """
     if module is not None and not isinstance(module, nn.Module):
         raise UsageError(f"explain takes the batch and then the torch.nn.Module, not a {type_name(module)}.")
@@ -53,14 +54,20 @@ def diagnose(error: BaseException, batch: Any, module: nn.Module | None, mover: 
         elif _DEVICE_ERROR.search(str(error)):
             notes += _devices(batch, module, mover)
         notes = [f"batchmove: {note}" for note in notes]
-        notes.append(f"batchmove: the batch is\n{describe_with(batch, mover)}")
+        notes.append(f"batchmove: the batch is\n{describe_without_content(batch, mover)}")
     except Exception as failure:
         notes.append(f"batchmove: could not look into the batch ({type_name(failure)}).")
     return notes
 
 
+def _inputs(batch: Any, mover: Mover) -> list[Place]:
+    """The batch's tensors, with paths that are fit for a note."""
+    places = tensors_in(batch, engine_of(mover).routes, engine_of(mover).moving.rule)
+    return [place._replace(path=without_data(place.path)) for place in places]
+
+
 def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
-    places = [p for p in tensors_in(batch, engine_of(mover).routes) if p.obj.ndim == 1 and not p.obj.is_cpu]
+    places = [p for p in _inputs(batch, mover) if p.obj.ndim == 1 and not p.obj.is_cpu]
     passed = {id(frame.f_locals.get("lengths")) for frame, _ in traceback.walk_tb(error.__traceback__)}
     integers = [place for place in places if not place.obj.is_floating_point()]
     # Failing the very tensor that was passed, guess: torchtext gives `(tokens, lengths)`, and others say "len".
@@ -68,7 +75,7 @@ def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
     found = [place for place in places if id(place.obj) in passed] or named
     if not found:
         return ["the sequence lengths must be on the host. Pass lengths.cpu(), or keep them there with a keep rule."]
-    rule = ", ".join(as_pattern(place.path) for place in found)
+    rule = ", ".join(dict.fromkeys(as_pattern(place.path) for place in found))
     return [
         f"the sequence lengths in {_some([show(place.path) for place in found])} are on {found[0].obj.device}, but "
         f"packing needs them on the host. Leave them there with keep=[{rule}]; under Lightning, "
@@ -97,7 +104,7 @@ def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> I
 
 
 def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
-    inputs = list(tensors_in(batch, engine_of(mover).routes, engine_of(mover).moving.rule))
+    inputs = _inputs(batch, mover)
     weights = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
     model_device = _main_device([tensor for _, tensor in weights])
     input_device = _main_device([place.obj for place in inputs])
@@ -159,9 +166,10 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
             own, engine_of(PLAIN).routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()
         ):
             if place.route.kind is Kind.TENSOR:
-                tensors.append((show(place.path), place.obj))
+                tensors.append((show(without_data(place.path)), place.obj))
             elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:
-                layers += [(show(place.path), tensor) for tensor in [*place.obj.parameters(), *place.obj.buffers()][:1]]
+                first = [*place.obj.parameters(), *place.obj.buffers()][:1]
+                layers += [(show(without_data(place.path)), tensor) for tensor in first]
     notes = [
         f"in the model, {phrase}, not {wanted}: model.to() does not move a plain tensor attribute. "
         "Make it a buffer, with self.register_buffer(name, tensor)."

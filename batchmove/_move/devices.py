@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from batchmove._core.errors import BatchMoveError, UsageError
+from batchmove._core.errors import BatchMoveError, UsageError, quoted
 from batchmove._core.walk import Convert
 
 DeviceLike = torch.device | str | int
@@ -52,7 +52,7 @@ def _target(given: DeviceLike) -> Target:
     try:
         device = torch.device(given)
     except RuntimeError as error:
-        raise UsageError(f"{given!r} is not a device that torch knows here. {_available()}") from error
+        raise UsageError(f"{quoted(given)} is not a device that torch knows here. {_available()}") from error
     # Asking for the accelerator starts its driver, after which a forked worker cannot use it.
     accelerator = None if device.type in ("cpu", "meta") else streaming_accelerator()
     streams = accelerator is not None and accelerator.type == device.type
@@ -72,6 +72,6 @@ def _target(given: DeviceLike) -> Target:
 def target(device: DeviceLike) -> Target:
     if type(device) is not torch.device and (not isinstance(device, str | int) or type(device) is bool):
         raise UsageError(
-            f'the device must be a torch.device, an index or a string such as "cuda:0", not {device!r:.80}.'
+            f'the device must be a torch.device, an index or a string such as "cuda:0", not {quoted(device)}.'
         )
     return _target(device)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmove._core.inspect import tensors_in
-from batchmove._core.paths import escape, type_name
+from batchmove._core.paths import type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import loader_engine
@@ -113,6 +113,7 @@ def _save(batch: Any, host_batch: Any, directory: pathlib.Path, context: dict[st
             save_batch(host_batch, path, context)
             which = "the batch as it was before its transfer"
     except Exception as failure:
-        reason = f"{type_name(failure)}: {escape(str(failure)[:200])}"
+        # Any other message may come from the batch's own code, and quote a sample.
+        reason = (isinstance(failure, OSError) and failure.strerror) or type_name(failure)
         return f"batchmove: could not save the batch in {os.fspath(directory)!r} ({reason})."
     return f"batchmove: saved {which}. Replay it with batchmove.load_batch({os.fspath(path)!r})."

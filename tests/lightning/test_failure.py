@@ -93,3 +93,17 @@ def test_an_error_in_our_own_move_gets_the_note_too(pl, registry):
     with pytest.raises(ZeroDivisionError) as caught:
         trainer(pl).fit(recorder(pl, batch_mover=bm.Mover(registry=registry)), bm.IterableLoader([Frozen(t(3))]))
     assert "before a batch's step began" in notes(caught.value)
+
+
+def test_the_notes_hold_no_sample(pl, tmp_path):
+    class Unsavable:
+        __slots__ = ("name",)
+
+        def __reduce__(self):
+            raise ValueError("Jane Roe")
+
+    (tmp_path / "file").touch()
+    batch = {"x": t(2), "report": ["Jane Roe, test positive"], "by_name": {"Jane Roe": t(1)}, "other": Unsavable()}
+    with pytest.raises(RuntimeError) as caught:
+        trainer(pl).test(failing(pl, 0, failed_batch_dir=tmp_path / "file"), bm.IterableLoader([batch]))
+    assert "Roe" not in notes(caught.value) and "report" in notes(caught.value) and "by_name.*" in notes(caught.value)

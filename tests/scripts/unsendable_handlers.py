@@ -1,4 +1,4 @@
-"""Spawn a process with a module, while handlers are registered that cannot be pickled. It prints what each move does."""
+"""Spawn a process with a module, while handlers are registered that cannot be pickled. It prints each outcome."""
 
 import multiprocessing
 import threading

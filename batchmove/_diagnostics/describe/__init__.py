@@ -29,9 +29,11 @@ def describe(batch: Any, **options: Unpack[Options]) -> str:
       lengths  Tensor   [4] int64 cpu  32 B  stays: a keep rule
     2 tensors: 160 B on cpu
     """
-    return Description(describe_with(batch, mover_for(options) if options else PLAIN))
+    engine = engine_of(mover_for(options) if options else PLAIN)
+    return Description(render(Tree(batch, engine.routes, engine.moving.rule, shows_content=True)))
 
 
-def describe_with(batch: Any, mover: Mover) -> str:
+def describe_without_content(batch: Any, mover: Mover) -> str:
+    """For a note on an exception: no value, no error's message, and no key that may be data."""
     engine = engine_of(mover)
-    return render(Tree(batch, engine.routes, engine.moving.rule))
+    return render(Tree(batch, engine.routes, engine.moving.rule, shows_content=False))

@@ -25,7 +25,9 @@ def attempt(read: Callable[[], Any], otherwise: Any = None) -> Any:
         return otherwise
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: Exception, shows_content: bool) -> str:
+    if not shows_content:
+        return type_name(error)  # its message may quote a sample, as a KeyError's does
     message = attempt(lambda: str(error), "").strip().partition("\n")[0]
     return f"{type_name(error)}: {escape(message[:120])}" if message else type_name(error)
 

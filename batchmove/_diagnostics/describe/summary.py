@@ -12,8 +12,8 @@ from batchmove._diagnostics.describe.guarded import is_tensor, one_line
 _LONGEST_TEXT = 60
 
 
-def summary(obj: Any) -> str:
-    """Empty for any other object. No `repr` of a user's class is called."""
+def summary(obj: Any, shows_content: bool) -> str:
+    """Empty for any other object, and for a plain value unless it `shows_content`. It calls no user's `repr`."""
     cls = type(obj)
     try:
         if is_tensor(obj):
@@ -21,7 +21,9 @@ def summary(obj: Any) -> str:
         if issubclass(cls, np.ndarray):
             return f"{list(obj.shape)} {escape(str(obj.dtype))}  {size(obj.nbytes)}"
     except Exception as error:
-        return f"reading it raises {one_line(error)}"
+        return f"reading it raises {one_line(error, shows_content)}"
+    if not shows_content:
+        return ""
     if cls in (str, bytes):
         return escape(repr(obj[:_LONGEST_TEXT])) + ("..." if len(obj) > _LONGEST_TEXT else "")
     is_short = obj is None or cls in (bool, float) or (cls is int and abs(obj) < 10**_LONGEST_TEXT)

@@ -1,11 +1,12 @@
 """Print the tree in columns, with long lists folded."""
 
+import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core import object_state
-from batchmove._core.paths import dotted, type_name
+from batchmove._core.paths import Path, dotted, type_name, without_data
 from batchmove._diagnostics.describe.guarded import attempt
 from batchmove._diagnostics.describe.summary import size, summary
 from batchmove._diagnostics.describe.tree import Node, Tree
@@ -23,7 +24,7 @@ class _Row(NamedTuple):
 
 
 def render(tree: Tree) -> str:
-    all_rows = _rows(tree.root)
+    all_rows = _rows(tree.root, tree.shows_content)
     rows = list(itertools.islice(all_rows, _LINES))
     names, types = (min(_WIDEST_COLUMN, max(len(row[column]) for row in rows)) for column in (0, 1))
     lines = [f"{row.name:<{names}}  {row.type:<{types}}   {row.facts}".rstrip() for row in rows]
@@ -38,36 +39,61 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def _rows(root: Node) -> Iterator[_Row]:
-    stack: list[Node | _Row] = [root]
+def _rows(root: Node, shows_content: bool) -> Iterator[_Row]:
+    stack: list[tuple[Node, Path, bool] | _Row] = [(root, (), False)]
     while stack:
-        node = stack.pop()
-        if isinstance(node, _Row):
-            yield node
+        item = stack.pop()
+        if isinstance(item, _Row):
+            yield item
             continue
-        indent = "  " * min(len(node.place.path), 12)
-        facts = "  ".join(filter(None, (_facts(node), node.remark)))
-        yield _Row(indent + _name(node), type_name(node.place.obj), facts)
+        node, path, has_data_for_keys = item
+        indent = "  " * min(len(path), 12)
+        facts = "  ".join(filter(None, (_facts(node, shows_content), node.remark)))
+        yield _Row(indent + _name(path), type_name(node.place.obj), facts)
         shown = _unfolded(node.children)
         if folded := len(node.children) - len(shown):
             stack.append(_Row(f"{indent}  ...", "", f"{folded:,} more, with no other device or dtype"))
-        stack += reversed(shown)
+        keyed_by_data = set() if shows_content else _keyed_by_data(node)
+        for child in reversed(shown):
+            step = child.place.path[-1:]
+            if not shows_content:
+                step = ("*",) if has_data_for_keys or _is_tally(node) else without_data(step)
+            stack.append((child, path + step, id(child) in keyed_by_data))
 
 
-def _name(node: Node) -> str:
-    path = node.place.path
+def _is_tally(node: Node) -> bool:
+    """Whether it is a mapping that counts or indexes things, such as words, and so is no record with fields."""
+    cls = type(node.place.obj)
+    return issubclass(cls, collections.Counter) or (issubclass(cls, Mapping) and len(node.children) > _DICT_ITEMS)
+
+
+def _keyed_by_data(parent: Node) -> set[int]:
+    """The ids of the children whose keys may be data, though they look like names.
+
+    Those are the mappings that hold no tensor, whose paths no note needs; and the mappings in a list whose keys differ
+    from one sample to the next.
+    """
+    mappings = [child for child in parent.children if issubclass(type(child.place.obj), Mapping)]
+    if issubclass(type(parent.place.obj), list | tuple):
+        keys = [[inner.place.path[-1] for inner in child.children] for child in mappings]
+        if attempt(lambda: any(set(each) != set(keys[0]) for each in keys), True):
+            return set(map(id, mappings))
+    return {id(child) for child in mappings if not child.kinds}
+
+
+def _name(path: Path) -> str:
     return attempt(lambda: dotted(path) or "batch") or f"<a {type_name(path[-1])} that cannot be printed>"
 
 
-def _facts(node: Node) -> str:
+def _facts(node: Node, shows_content: bool) -> str:
     obj = node.place.obj
     base = object_state.container_base(type(obj))
     if base is None:
-        return summary(obj)
+        return summary(obj, shows_content)
     count = attempt(lambda: base.__len__(obj), 0)
     if not count or node.children or type(obj) not in (list, tuple) or node.place.first_seen is not None:
         return _counted(count, "item")
-    first = [summary(item) or type_name(item) for item in obj[:_LIST_ITEMS]]
+    first = [summary(item, shows_content) or type_name(item) for item in obj[:_LIST_ITEMS]]
     return f"{_counted(count, 'item')}: {', '.join(first)}{', ...' if count > _LIST_ITEMS else ''}"
 
 

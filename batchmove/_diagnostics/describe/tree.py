@@ -30,7 +30,9 @@ class Node:
 
 
 class Tree:
-    def __init__(self, batch: Any, routes: Routes, rule: Rule | None) -> None:
+    def __init__(self, batch: Any, routes: Routes, rule: Rule | None, shows_content: bool) -> None:
+        self.shows_content = shows_content
+        """Whether values, errors' messages and keys that may be data are to be shown."""
         self.bytes_by_device: collections.Counter[str] = collections.Counter()
         self.tensors: dict[int, Any] = {}
         """By id, so that each counts once."""
@@ -86,7 +88,7 @@ class Tree:
             children = place.route.handler.flatten(obj)
             node.is_opened = not place.kept or len(children) <= _MOST_KEPT_ITEMS
             if (error := self._routes.failure(obj)) and not place.kept:
-                node.remark += f"; could not look into it: {one_line(error)}"
+                node.remark += f"; could not look into it: {one_line(error, self.shows_content)}"
 
     def _limit_reached(self, place: Place) -> str | None:
         if self._parts > _MOST_PARTS:
@@ -105,6 +107,8 @@ class Tree:
         if reason := self._stays.reasons and self._stays.reasons.get(place.path):
             return reason
         if place.first_seen is not None:
+            if not self.shows_content:
+                return "the same object as one above"
             return f"the same object as {attempt(lambda: dotted(place.first_seen or ()), '?') or 'batch'}"
         if route.kind is Kind.TENSOR:
             dtype = place.rule and place.rule.dtype

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from batchmove._core.errors import UsageError, require_int
+from batchmove._core.errors import UsageError, quoted, require_int
 from batchmove._core.paths import type_name
 from batchmove._diagnostics.profile.advice import advise
 from batchmove._diagnostics.profile.measure import measure
@@ -41,7 +41,7 @@ def profile(
     if not is_iterable(loader):
         raise UsageError(f"profile takes an iterable of batches, such as a DataLoader, not a {type_name(loader)}.")
     if step is not None and not callable(step):
-        raise UsageError(f"step must be a function of the batch, not {step!r:.80}.")
+        raise UsageError(f"step must be a function of the batch, not {quoted(step)}.")
     count = require_int("batches", batches, 1)
     if isinstance(loader, Prefetcher):
         its_device, its_mover = settings_of(loader)

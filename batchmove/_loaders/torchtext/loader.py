@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int, warn
+from batchmove._core.errors import BatchMoveError, UsageError, quoted, require_choice, require_int, warn
 from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.base import Loader
@@ -239,7 +239,7 @@ class TorchtextLoader(Loader):
     ) -> None:
         _check_iterator(iterator)
         if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be a function of a batch, not {transform!r:.80}.")
+            raise UsageError(f"transform must be a function of a batch, not {quoted(transform)}.")
         require_int("the iterator's batch_size", iterator.batch_size, 1)
         require_choice("on_empty", on_empty, ("warn", "skip", "raise"))
         self._engine = _TorchtextEngine(
