@@ -16,6 +16,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 PRE_FORWARD = "_pre_forward"
 """The method of DistributedDataParallel that moves the inputs."""
 
+MAKE_ITERATOR = "_get_iterator"
+"""The method of a DataLoader that makes an iterator, which takes the loader's `collate_fn` at that moment."""
+
+LOAD_NEXT_BATCH, BATCHES_GIVEN = "_next_data", "_num_yielded"
+"""That iterator's method which gives what the `collate_fn` returned, and its count of the batches before that one."""
+
 COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = default_collate_fn_map
 """What `default_collate` does with each type."""
 
@@ -42,6 +48,15 @@ def _clone_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 clone_each: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]] = getattr(torch, "_foreach_clone", _clone_each)
 """As `copy_each`, into new tensors. Older releases of torch lack the operator."""
+
+
+def collectives_so_far() -> int:
+    """A number that grows with each collective in the default process group. It is 0 if the backend has none."""
+    group: Any = torch.distributed.group.WORLD if torch.distributed.is_available() else None
+    try:
+        return 0 if group is None else int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
 
 
 def is_capturing(stream: torch.Stream) -> bool:

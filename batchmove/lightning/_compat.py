@@ -2,21 +2,21 @@
 
 Lightning's loops, fetchers and progress counters are private throughout. Their names with an underscore are used only
 here. A feature may use the others directly, as `_resume` does, once it has checked the `Needs` that lists them. The
-fields of a logged metric are read only here too, but cannot be checked before one is logged.
+fields of a logged value are in `_logs_compat`.
 
 All else is the Trainer's public properties, a Callback, and the methods that a custom strategy, precision plugin or
 module may override. tests/lightning/test_compat.py renames the names below, and looks for unlisted ones.
 """
 
 import collections
+import contextlib
 import itertools
 import math
 import operator
 import sys
+from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
-
-import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import Path
@@ -31,7 +31,7 @@ class Needs(NamedTuple):
     feature: str
     """As messages call it: "cannot {feature}"."""
     names: tuple[str, ...]
-    """Attribute paths that start at `trainer`, at `combined`, which is a CombinedLoader, or at a data `fetcher`."""
+    """Attribute paths that start at `trainer`, at `combined`, which is a CombinedLoader, or at a kind of `fetcher`."""
     essential: bool = False
     """Whether values would be wrong without the feature. Then a missing name is an error, and otherwise a warning."""
 
@@ -45,12 +45,12 @@ COUNTS = ("ready", "started", "processed", "completed")
 """Lightning counts each epoch and each batch four times."""
 _EVALUATION_LOOPS = ("fit_loop.epoch_loop.val_loop", "validate_loop", "test_loop")
 _LOOPS = ("fit_loop", *_EVALUATION_LOOPS, "predict_loop")
+_LOGGING_LOOPS = ("fit_loop.epoch_loop", *_EVALUATION_LOOPS)
 _LOADERS = (*_paths(_LOOPS, ("_combined_loader",)), "combined._mode")
 
 DATAMODULE = Needs(
     "tell which DataModule is in use", ("trainer._data_connector._datahook_selector.datamodule",), essential=True
 )
-SEVERAL_LOADERS = Needs("weigh logged means by the first of several loaders", _LOADERS)
 FAILURE_NOTES = Needs("explain and save a batch whose step raises", (*_LOADERS, *_paths(_LOOPS, ("run",))))
 PREFETCHING = Needs("prefetch", _LOADERS)
 HIDDEN_SAMPLER = Needs(
@@ -88,12 +88,36 @@ RESUMING = Needs(
 PREDICTION_INDICES = Needs(
     "give a prediction writer the rows of batchmove's loaders", ("trainer.predict_loop._get_batch_indices",)
 )
-IDLE_RANKS = Needs(
-    "sync metrics with a rank that has no batch",
+PREDICTIONS = Needs(
+    "move predictions to the host, and leave out those of fillers",
     (
-        *_paths(_EVALUATION_LOOPS, ("_results",), ("valid_items", "dataloader_idx", "log")),
-        *_paths(_EVALUATION_LOOPS, ("_store_dataloader_outputs", "on_run_start", "on_run_end")),
-        *_paths(_EVALUATION_LOOPS, ("batch_progress.current.ready",)),
+        *_LOADERS,
+        *_paths(("predict_loop",), ("_predict_step", "_store_data_for_prediction_writer")),
+        *_paths(("predict_loop",), ("_predictions", "_return_predictions")),
+    ),
+)
+STEP_ORIGINS = Needs(
+    "tell which of a loader's batches a step has",
+    (
+        *_LOADERS,
+        *_paths(_LOOPS, ("_data_fetcher",)),
+        "combined._iterator._idx",
+        "combined._iterator._consumed",
+        "fetcher.fetched",
+        "fetcher.batches",
+        *(f"drawing_fetcher.{name}" for name in ("_batch", "_batch_idx", "_dataloader_idx")),
+    ),
+)
+LOGGED_VALUES = Needs(
+    "get logged values right on several ranks",
+    (
+        *_paths(_LOGGING_LOOPS, ("_results",), ("valid_items", "dataloader_idx", "log", "update_metrics")),
+        *_paths(_LOGGING_LOOPS, ("_results",), ("metrics", "reset")),
+        *_paths(_LOGGING_LOOPS, ("batch_progress.increment_processed",)),
+        *_paths((*_EVALUATION_LOOPS, "predict_loop"), ("run", "on_run_start", "on_run_end")),
+        *_paths(_EVALUATION_LOOPS, ("_store_dataloader_outputs",)),
+        *_paths(("_logger_connector",), ("on_batch_end", "on_epoch_end", "_first_loop_iter")),
+        "trainer.fit_loop.on_advance_end",
     ),
 )
 
@@ -108,6 +132,7 @@ def missing_names(trainer: Any, needs: Needs) -> list[str]:
         trainer=trainer,
         combined=iter(package.utilities.CombinedLoader([], "max_size_cycle")),
         fetcher=getattr(package.loops.fetchers, "_PrefetchDataFetcher", object)(),
+        drawing_fetcher=getattr(package.loops.fetchers, "_DataLoaderIterDataFetcher", object)(),
     )
 
     def first_missing(name: str) -> str | None:
@@ -176,15 +201,25 @@ def loops(trainer: Any) -> list[Any]:
     return [operator.attrgetter(loop)(trainer) for loop in _LOOPS]
 
 
+def _running_loop(trainer: Any) -> Any:
+    if trainer.training:
+        return trainer.fit_loop
+    return trainer.predict_loop if trainer.predicting else evaluation_loop(trainer)
+
+
+def loaders_of(trainer: Any, stage: str) -> Any:
+    """As `combined_loader`, for a caller that knows the stage and runs at every step."""
+    if stage == "train":
+        return trainer.fit_loop._combined_loader
+    if stage == "validation":
+        is_in_fit = trainer.state.fn.name == "FITTING"
+        return (trainer.fit_loop.epoch_loop.val_loop if is_in_fit else trainer.validate_loop)._combined_loader
+    return (trainer.test_loop if stage == "test" else trainer.predict_loop)._combined_loader
+
+
 def combined_loader(trainer: Any) -> Any:
     """The loaders of the loop that is running, or `None` before they are set up."""
-    if trainer.training:
-        loop = trainer.fit_loop
-    elif trainer.predicting:
-        loop = trainer.predict_loop
-    else:
-        loop = evaluation_loop(trainer)
-    return loop._combined_loader
+    return _running_loop(trainer)._combined_loader
 
 
 LOAD_LOADER_STATES = "_load_combined_loader_states"
@@ -241,8 +276,26 @@ def ends_with_shortest(combined: Any) -> bool:
 
 BATCH_INDICES = "_get_batch_indices"
 """The prediction loop's method that gives a loader's indices for all steps."""
-SYNC_LOADERS_METRICS = "_store_dataloader_outputs"
-"""An evaluation loop's method that computes, and so syncs, what was logged for the loader that has just ended."""
+PREDICT_BATCH = "_predict_step"
+"""The prediction loop's method that runs one step with its hooks, and keeps the predictions."""
+NOTE_INDICES = "_store_data_for_prediction_writer"
+"""Its method that notes a step's indices for the writers, and says whether one wants the epoch's predictions."""
+STORE_LOADER_OUTPUTS = "_store_dataloader_outputs"
+"""An evaluation loop's method that computes what was logged for the loader that has just ended."""
+
+
+@contextlib.contextmanager
+def not_returning_predictions(loop: Any) -> Iterator[None]:
+    before, loop._return_predictions = loop._return_predictions, False
+    try:
+        yield
+    finally:
+        loop._return_predictions = before
+
+
+def kept_predictions(loop: Any) -> list[list[Any]]:
+    """A list for each loader."""
+    return loop._predictions  # type: ignore[no-any-return]
 
 
 def evaluation_loop(trainer: Any) -> Any:
@@ -251,33 +304,76 @@ def evaluation_loop(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
 
 
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [operator.attrgetter(loop)(trainer) for loop in _EVALUATION_LOOPS]
+
+
+def logging_loops(trainer: Any) -> list[Any]:
+    """Those that have results of their own."""
+    return [operator.attrgetter(loop)(trainer) for loop in _LOGGING_LOOPS]
+
+
 def results_of(loop: Any) -> Any:
     return loop._results
 
 
-class SyncedMetric(NamedTuple):
-    arguments: dict[str, Any]
-    """With which the result collection's `log` makes the same entry."""
-    dtypes: tuple[Any, Any] | None
-    """Those of the sum and of the weight. A torchmetrics Metric has none."""
-    has_own_group: bool
+def running_results(trainer: Any) -> Any:
+    return results_of(trainer.fit_loop.epoch_loop if trainer.training else evaluation_loop(trainer))
 
 
-def synced_metrics(results: Any) -> list[SyncedMetric]:
-    """Those of the current loader whose value over the epoch takes a collective."""
-    found = []
-    for _, entry in results.valid_items():
-        meta, sync = entry.meta, entry.meta.sync
-        if not meta.on_epoch or (entry.is_tensor and (sync.rank_zero_only or not sync.should)):
-            continue
-        names = "name prog_bar logger on_step on_epoch reduce_fx enable_graph add_dataloader_idx metric_attribute"
-        arguments = {name: getattr(meta, name) for name in names.split()}
-        arguments |= {"fx": meta.fx.partition(".")[0], "sync_dist": sync.should, "rank_zero_only": sync.rank_zero_only}
-        dtypes = (
-            (entry.value.dtype, getattr(entry, "cumulated_batch_size", entry.value).dtype) if entry.is_tensor else None
-        )
-        found.append(SyncedMetric(arguments, dtypes, sync.group not in (None, torch.distributed.group.WORLD)))
-    return found
+def logger_connector(trainer: Any) -> Any:
+    return trainer._logger_connector
+
+
+@contextlib.contextmanager
+def looking_at_loader(trainer: Any, dataloader_idx: int | None) -> Iterator[None]:
+    """Have the running results report one loader's values, and then go on with whatever step was running."""
+    results, connector = running_results(trainer), trainer._logger_connector
+    before = results.dataloader_idx, connector._first_loop_iter
+    results.dataloader_idx = dataloader_idx
+    try:
+        yield
+    finally:
+        results.dataloader_idx, connector._first_loop_iter = before
+
+
+def end_steps(trainer: Any) -> None:
+    """From now on, Lightning reports the epoch's values and not the step's."""
+    trainer._logger_connector._first_loop_iter = None
+
+
+class Drawn(NamedTuple):
+    """The last batch that a step has drawn from its `dataloader_iter`."""
+
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+    total: int
+    """How many batches the loop has drawn so far."""
+
+
+def last_drawn(trainer: Any) -> Drawn:
+    fetcher = _running_loop(trainer)._data_fetcher
+    # After a resume, only the total includes the training batches from before it.
+    batch_idx = fetcher.fetched - 1 if trainer.training else fetcher._batch_idx
+    return Drawn(fetcher._batch, batch_idx, fetcher._dataloader_idx, fetcher.fetched)
+
+
+def training_batches_handed_over(trainer: Any) -> int:
+    """Since the training loaders were last started. After a resume, that is fewer than Lightning's count of steps."""
+    loop = trainer.fit_loop
+    return int(loop._combined_loader._iterator._idx) - len(loop._data_fetcher.batches)
+
+
+def cycles(combined: Any) -> bool:
+    """Whether a loader that runs out is started again, until the longest has run out."""
+    return bool(combined._mode == "max_size_cycle")
+
+
+def has_run_out(combined: Any, loader: Any) -> bool:
+    """Whether a cycled loader has been started again."""
+    ran_out = zip(combined.flattened, combined._iterator._consumed, strict=True) if cycles(combined) else ()
+    return any(has for other, has in ran_out if other is loader)
 
 
 def is_sequential(combined: Any) -> bool:
@@ -296,12 +392,14 @@ def limit_of(trainer: Any, loader: Any) -> float:
 
 def batch_parts(trainer: Any) -> list[tuple[Path, Any]]:
     """If each batch is put together from all the running loaders, where each one's part lies in it."""
+    return parts_of(combined_loader(trainer))
 
+
+def parts_of(combined: Any) -> list[tuple[Path, Any]]:
     def find(iterables: Any, path: Path) -> list[tuple[Path, Any]]:
         if type(iterables) not in (dict, list, tuple, collections.OrderedDict):
             return [(path, iterables)]
         members = iterables.items() if isinstance(iterables, dict) else enumerate(iterables)
         return [found for key, member in members for found in find(member, (*path, key))]
 
-    combined = combined_loader(trainer)
     return [] if combined is None or is_sequential(combined) else find(combined.iterables, ())

@@ -1,16 +1,14 @@
 """Give `self.log` the true size of the batch, which is a logged value's weight in its epoch's mean."""
 
-import contextlib
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from batchmove._core.errors import BatchMoveError, warn
-from batchmove.lightning import _compat
+from batchmove.lightning import _compat, _steps
+from batchmove.lightning._counting import Counter
 from batchmove.lightning._run import Run
 
 # The arguments of `LightningModule.log` in their order, up to the one that we supply.
@@ -24,7 +22,8 @@ def attach(run: Run) -> None:
     weigh = torch.compiler.disable(_Weights(run).weigh)  # a compiled step must not trace the counting
 
     def log(lightnings: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        is_for_one_step = len(args) <= 2 and not kwargs.get("on_epoch") and run.trainer.training  # the usual call
+        in_training_step = run.step is not None and run.step.stage == "train"
+        is_for_one_step = in_training_step and len(args) <= 2 and not kwargs.get("on_epoch")  # the usual call
         weight = None if is_for_one_step else weigh(lightnings, args, kwargs)
         if weight is not None and len(args) < len(_ARGUMENTS):
             kwargs["batch_size"] = weight
@@ -48,11 +47,10 @@ def attach(run: Run) -> None:
 
 class _Weights:
     def __init__(self, run: Run) -> None:
-        self._run, self._finds_parts = run, run.can(_compat.SEVERAL_LOADERS)
+        self._run, self._counter = run, Counter(run)
         # Such a step draws its own batches, and Lightning insists on being told their size.
-        self._draws_itself = "dataloader_iter" in inspect.signature(run.module.training_step).parameters
+        self._draws_itself = run.hands_over_iterator("train")
         self._takes_batch_size = functools.cache(_takes_batch_size)
-        self._has_warned = False
 
     def weigh(self, log: Callable[..., None], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """The `batch_size` for a call of `log`, or `None` to leave the call as it is."""
@@ -74,60 +72,22 @@ class _Weights:
         """Whether the value goes into a mean over the epoch. In a training step, Lightning keeps none unless asked."""
         on_epoch, reduction = arguments.get("on_epoch"), arguments.get("reduce_fx", "mean")
         if on_epoch is None:
-            on_epoch = not self._run.trainer.training
+            on_epoch = self._run.step is None or self._run.step.stage != "train"
         if not on_epoch:
             return False
         is_mean = reduction.lower() in ("mean", "avg") if isinstance(reduction, str) else reduction is torch.mean
         return is_mean and not isinstance(arguments.get("value"), torch.nn.Module)  # a Metric averages by itself
 
     def _size(self) -> int | None:
-        step = self._run.step
-        if step is None or step.batch is None:
+        step = _steps.current(self._run)
+        if step is None or (step.batch is None and step.batches == 1):
             return None
         if step.size is None:
-            step.size = self._count(step.batch)
+            step.size = 1 if self._run.is_filler() else self._counter.samples_in(step)  # a filler's is not used
         return step.size
-
-    def _count(self, batch: Any) -> int:
-        try:
-            return self._run.rules().splitting.batch_size(self._first_part(batch))
-        except BatchMoveError as refusal:
-            guess: int = _compat.package_of(self._run.trainer).utilities.data.extract_batch_size(batch)
-            if not self._has_warned and _lightning_feels_sure(batch):
-                self._has_warned = True
-                warn(
-                    f"self.log weighs this batch by Lightning's guess of {guess}, which may be wrong: {refusal}\n"
-                    "Put such a rule in batch_mover, or pass batch_size to self.log."
-                )
-            return guess
-
-    def _first_part(self, batch: Any) -> Any:
-        """Of a batch from several loaders, the first one's part, at the same path so that the patterns still fit."""
-        with contextlib.suppress(LookupError, TypeError):  # a hook has given the batch another structure
-            for path, _ in _compat.batch_parts(self._run.trainer) if self._finds_parts else ():
-                if (part := functools.reduce(lambda inner, key: inner[key], path, batch)) is not None:
-                    return functools.reduce(lambda inner, key: {key: inner}, reversed(path), part)
-        return batch
 
 
 def _takes_batch_size(log: Callable[..., None]) -> bool:
     """A base class of the user's may have given `log` another meaning."""
     parameters = inspect.signature(log).parameters.values()
     return any(parameter.name == "batch_size" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
-def _lightning_feels_sure(batch: Any) -> bool:
-    """Whether it guesses from rows without a word. It warns itself if the tensors that it finds differ in length."""
-    lengths = {tensor.shape[:1] for tensor in _tensors_that_lightning_finds(batch)}
-    return len({length or (1,) for length in lengths}) == 1 and lengths != {()}
-
-
-def _tensors_that_lightning_finds(batch: Any) -> Iterator[torch.Tensor]:
-    if isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, Iterable) and not isinstance(batch, str):
-        for member in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors_that_lightning_finds(member)
-    elif dataclasses.is_dataclass(batch):
-        for field in dataclasses.fields(batch):
-            yield from _tensors_that_lightning_finds(getattr(batch, field.name))

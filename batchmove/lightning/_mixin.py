@@ -60,6 +60,18 @@ class BatchMoveMixin(PortableModule):
             return move_unchecked(mover, batch, device) if is_example(self, batch) else mover.move(batch, device)
         return run.transfer(self, batch, device, dataloader_idx)
 
+    def is_filler_step(self) -> bool:
+        """Whether the running step only repeats a batch, so that this rank takes as many steps as the others.
+
+        Logged values, torchmetrics objects and predictions leave such a step out by themselves. Ask this before you
+        add a step's outputs to a list of your own.
+
+        Raises:
+            BatchMoveError: If the step has several batches, and only some of them are fillers.
+        """
+        run = RUNS.get(id(self))
+        return run is not None and run.is_filler()
+
     if not TYPE_CHECKING:  # editors go on showing Lightning's signature
 
         def log(self, *args: Any, **kwargs: Any) -> None:

@@ -26,8 +26,16 @@ class Step:
     batch_idx: int | None
     """`None` from the transfer until the step starts, when Lightning tells it."""
     dataloader_idx: int
+    stage: str | None = None
+    """One of "train", "validation", "test" and "predict", once it has started. Asking the Trainer takes longer."""
     size: int | None = None
     """The number of samples, once a logged value has needed it."""
+    is_filler: bool | None = None
+    """Whether the batch only repeats an earlier one, once that has been asked."""
+    drawn: int | None = None
+    """If the step takes `dataloader_iter`, how many batches the loop had drawn when the fields above were set."""
+    batches: int = 1
+    """How many it has in hand: `batch`, and those that it drew along with that one."""
 
 
 def overrides(obj: Any, hook: str) -> bool:
@@ -39,6 +47,9 @@ class Run:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.step: Step | None = None
         """The step that is running."""
+        self.at_step_start: list[Callable[[Step], None]] = []
+        """What features do before any of the user's hooks sees a step."""
+        self.at_step_end: list[Callable[[], None]] = []
         self.dtype: torch.dtype | None = None
         """What floating tensors are cast to, where no rule says otherwise."""
         self._undo = contextlib.ExitStack()
@@ -58,6 +69,10 @@ class Run:
                 self._report(needs, missing)
             self._usable[needs] = not missing
         return self._usable[needs]
+
+    def require(self, needs: _compat.Needs) -> None:
+        """Raise unless this Lightning has a feature's private names. It is for when a result depends on them."""
+        self.can(needs._replace(essential=True))
 
     def _report(self, needs: _compat.Needs, missing: list[str]) -> None:
         lost = [
@@ -100,6 +115,19 @@ class Run:
             return original(loader)
 
         self.wrap(self.trainer.strategy, "process_dataloader", process)
+
+    def add_callback(self, hooks: Mapping[str, Callable[..., None]]) -> None:
+        """Add one with these hooks where `configure_callbacks` would: last, but before those that save checkpoints."""
+        trainer, package = self.trainer, _compat.package_of(self.trainer)
+        ours, others = _callback(package.Callback, hooks), trainer.callbacks
+        checkpoints = (n for n, other in enumerate(others) if isinstance(other, package.callbacks.Checkpoint))
+        place = next(checkpoints, len(others))
+        trainer.callbacks = [*others[:place], ours, *others[place:]]
+
+        def remove() -> None:
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ours]
+
+        self.on_end(remove)
 
     def on_end(self, action: Callable[[], object]) -> None:
         self._undo.callback(action)
@@ -154,6 +182,10 @@ class Run:
         """A call of the module's `log`. Features wrap it."""
         lightnings(*args, **kwargs)
 
+    def is_filler(self) -> bool:
+        """Whether the running step only repeats a batch, to keep this rank in step. `_fillers` wraps it."""
+        return False
+
     def overriding(self, hook: str) -> list[Any]:
         """Which of the DataModule and the module have their own `hook`."""
         return [obj for obj in (self.datamodule, self.module) if obj is not None and overrides(obj, hook)]
@@ -166,7 +198,15 @@ class Run:
         """Whether a user's code may change the batch between our move and the step."""
         return self.has_own_transfer() or bool(self.overriding("on_after_batch_transfer"))
 
-    def hands_over_iterator(self) -> bool:
-        """Whether the running stage's step takes `dataloader_iter`, so that Lightning transfers nothing."""
-        step = getattr(self.module, _STEP_METHODS.get(self.trainer.state.stage.value, "validation_step"))
+    def hands_over_iterator(self, stage: str | None = None) -> bool:
+        """Whether this or the given stage's step takes `dataloader_iter`, so that Lightning transfers nothing."""
+        step = getattr(self.module, _STEP_METHODS.get(stage or self.trainer.state.stage.value, "validation_step"))
         return "dataloader_iter" in inspect.signature(step).parameters
+
+
+def _callback(base: type, hooks: Mapping[str, Callable[..., None]]) -> Any:
+    """An instance of `base`, which is one Lightning package's Callback. A copy of it is a plain one."""
+    # Lightning skips a hook that is `None`, which is several times as quick as calling an empty one.
+    each_step = [name for name in vars(base) if name.startswith(("on_before_", "on_after_")) or "_batch_" in name]
+    members = dict.fromkeys(each_step) | {name: staticmethod(hook) for name, hook in hooks.items()}
+    return type("BatchInHand", (base,), members | {"state_key": "BatchInHand", "__reduce__": lambda _: (base, ())})()

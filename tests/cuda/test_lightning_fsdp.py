@@ -35,3 +35,15 @@ def test_it_learns_as_a_plain_loop_on_the_cpu_does(ranks, fit):
         losses.append(loss.item())
     means = torch.tensor([rank[fit]["losses"] for rank in ranks]).mean(0)
     assert means.tolist() == pytest.approx(losses, rel=1e-5 if EXPECTED[fit][1] == FULL else 0.05)
+
+
+@pytest.mark.parametrize("evaluation", sharded_fit.EVALUATIONS)
+@pytest.mark.parametrize("kind", sharded_fit.UNEVEN)
+def test_evaluation_counts_each_sample_once_though_one_rank_runs_out(ranks, evaluation, kind):
+    values = sorted(sharded_fit.VALUES[: 1 if kind == "one row" else None].tolist())
+    reports = [rank[evaluation][kind] for rank in ranks]
+    assert sorted(reports[0]["predicted"] + reports[1]["predicted"]) == values
+    sums = {f"rank {rank}": sum(report["predicted"]) for rank, report in enumerate(reports)}
+    for report in reports:
+        assert report["logged"] == pytest.approx({"mean_epoch": sum(values) / len(values), **sums})
+        assert report["metric"] == values

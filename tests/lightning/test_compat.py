@@ -18,8 +18,19 @@ from tests.helpers import t
 from tests.lightning.recorder import loader, one_of_two_ranks, recorder, trainer
 
 PACKAGES = ("pytorch_lightning", "lightning_fabric")
-PUBLIC = {"trainer", "combined", "fetcher", "fit_loop", "validate_loop", "test_loop", "predict_loop", "datamodule"}
-IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in (_compat.PREDICTION_INDICES, _compat.IDLE_RANKS)]
+PUBLIC = {
+    "trainer",
+    "drawing_fetcher",
+    "combined",
+    "fetcher",
+    "fit_loop",
+    "validate_loop",
+    "test_loop",
+    "predict_loop",
+    "datamodule",
+}
+ELSEWHERE = (_compat.PREDICTION_INDICES, _compat.PREDICTIONS, _compat.LOGGED_VALUES)
+IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in ELSEWHERE]
 NAMES = sorted({step for needs in IN_A_FIT for name in needs.names for step in name.split(".")} - PUBLIC)
 
 
@@ -101,6 +112,21 @@ def test_a_prediction_says_when_a_writer_cannot_be_given_the_rows(renamed):
         trainer(pl).predict(recorder(pl), bm.DatasetLoader(range(2), 2))
 
 
+@pytest.mark.parametrize("name", ["_predict_step", "_predictions", "_return_predictions"])
+def test_a_prediction_says_when_lightning_must_keep_the_predictions_itself(renamed, name):
+    pl = renamed(name)
+    with pytest.warns(bm.BatchMoveWarning, match="cannot move predictions to the host"):
+        assert trainer(pl).predict(recorder(pl, predict_step=lambda self, batch: 3), loader(t(1))) == [3]
+
+
+@pytest.mark.parametrize("name", ["update_metrics", "_store_dataloader_outputs", "_data_fetcher", "_predictions"])
+def test_fillers_that_could_not_be_left_out_are_refused(renamed, name):
+    pl = renamed(name)
+    with warnings.catch_warnings(), pytest.raises(bm.BatchMoveError, match=rf"has no \S*{name}, so"):
+        warnings.simplefilter("ignore", bm.BatchMoveWarning)
+        trainer(pl).test(recorder(pl), bm.DatasetLoader(range(3), 1, rank=1, world_size=2))
+
+
 def test_the_installed_lightning_has_every_name(pl):
     def look(module, batch):
         return [name for needs in _compat.all_needs() for name in _compat.missing_names(module.trainer, needs)]
@@ -131,7 +157,7 @@ def test_every_name_that_a_feature_uses_on_a_loop_or_its_counters_is_listed(pl):
         name for obj in (fit, fit.epoch_loop, fit.epoch_loop.val_loop, steps, steps.total) for name in dir(obj)
     }
     listed = {step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")}
-    for module in ("_resume", "_fit_progress", "_uneven_ranks", "_prediction_rows", "_failure"):
+    for module in ("_resume", "_fit_progress", "_fillers", "_synced_logs", "_predictions", "_failure"):
         nodes = list(ast.walk(ast.parse(Path(_compat.__file__).with_stem(module).read_text())))
         used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         used |= {node.value for node in nodes if isinstance(node, ast.Constant)}

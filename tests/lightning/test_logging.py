@@ -1,5 +1,4 @@
 import copy
-import itertools
 
 import pytest
 import torch
@@ -43,12 +42,9 @@ def test_logging_weights_by_the_true_batch_size(pl, kind, stage):
     assert used.callback_metrics["one"] == used.callback_metrics["many"] == 2
 
 
-def test_a_given_batch_size_wins_and_an_unknown_one_does_no_harm(pl):
+def test_a_given_batch_size_wins(pl):
     run_stage(used := trainer(pl), "test", logging_module(pl, iter([0.0, 8.0]), batch_size=1), loader(t(6), t(2)))
     assert used.callback_metrics["one"] == 4
-    odd = [{"x": t(n), "table": t(99)} for n in (6, 2)]
-    run_stage(used, "test", logging_module(pl, iter([0.0, 8.0])), loader(*odd))
-    assert used.callback_metrics["one"] == 2
 
 
 def test_logging_with_several_loaders(pl):
@@ -59,15 +55,14 @@ def test_logging_with_several_loaders(pl):
     assert [used.callback_metrics[f"one/dataloader_idx_{index}"] for index in (0, 1)] == [2, 6]
 
 
-def test_a_guess_that_lightning_would_make_in_silence_is_reported_once(pl):
+def test_a_count_that_nobody_knows_is_an_error_and_a_rule_cures_it(pl):
     module = logging_module(pl, iter([0.0, 8.0]))
     batches = [{"x": t(5, n), "box": Plain(y=t(n))} for n in (6, 2)]
-    with pytest.warns(bm.BatchMoveWarning, match=r"(?s)Lightning's guess of 5.*dims=") as caught:
-        run_stage(used := trainer(pl), "test", module, loader(*batches))
-    assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
+    with pytest.raises(bm.BatchMoveError, match=r"(?s)neither the loader nor the batch.*Pass batch_size.*'x'"):
+        run_stage(trainer(pl), "test", module, loader(*batches))
     module = logging_module(pl, iter([0.0, 8.0]))
     module.batch_mover = {"dims": {"x": 1}}
-    run_stage(used, "test", module, loader(*batches))
+    run_stage(used := trainer(pl), "test", module, loader(*batches))
     assert used.callback_metrics["one"] == 2
 
 
@@ -76,17 +71,49 @@ def test_a_batch_with_no_rows_counts_as_one(pl):
     assert used.callback_metrics["one"] == 4
 
 
-def in_doubt(count=5):
-    return [t(3, 4 + number) for number in range(count)]
+def test_the_count_is_needed_only_for_an_epochs_mean(pl):
+    def look(module, batch):
+        module.log("step", 1.0, on_step=True, on_epoch=False)
+        module.log("sum", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+
+    run_stage(used := trainer(pl), "test", recorder(pl, look), loader(*[{"x": t(6), "table": t(99)}] * 2))
+    assert used.callback_metrics["sum"] == 2
 
 
-def test_a_doubt_about_the_size_reaches_the_user_once_and_only_if_the_size_is_needed(pl):
-    run_stage(trainer(pl), "fit", recorder(pl, lambda module, _: module.log("step", 1.0)), loader(in_doubt()))
-    module = logging_module(pl, itertools.repeat(1.0))
-    with pytest.warns(bm.BatchMoveWarning, match="two ways") as caught:
-        trainer(pl, max_epochs=2).fit(module, *[loader(in_doubt(), in_doubt(4))] * 2)
-        trainer(pl, precision="64-true").test(module, loader(in_doubt()))
-    assert [warning.category for warning in caught].count(bm.BatchMoveWarning) == 1
+def test_combined_evaluation_loaders_need_a_batch_size_where_their_counts_differ(pl):
+    def combined(mode, second):
+        return pl.utilities.CombinedLoader({"a": loader(t(6), t(2)), "b": loader(*map(t, second))}, mode)
+
+    for mode, second in (("min_size", [6, 2]), ("max_size", [6])):
+        run_stage(used := trainer(pl), "test", logging_module(pl, iter([0.0, 8.0])), combined(mode, second))
+        assert used.callback_metrics["one"] == 2
+    with pytest.raises(bm.BatchMoveError, match=r"\(2 in 'a', 5 in 'b'\).*Pass batch_size"):
+        run_stage(trainer(pl), "test", logging_module(pl, iter([0.0, 8.0])), combined("min_size", [6, 5]))
+    run_stage(used, "test", logging_module(pl, iter([0.0, 8.0]), batch_size=3), combined("min_size", [6, 5]))
+    assert used.callback_metrics["one"] == 4
+
+
+def test_a_step_that_draws_its_batches_is_weighed_by_the_one_that_it_has_drawn(pl):
+    def drawing(count):
+        def test_step(self, dataloader_iter):
+            batches = [next(dataloader_iter) for _ in range(count)]
+            self.log("one", 8.0 * batches[-1][1])
+
+        return recorder(pl, test_step=test_step)
+
+    run_stage(used := trainer(pl), "test", drawing(1), loader(t(6), t(2)))
+    assert used.callback_metrics["one"] == 2
+    with pytest.raises(bm.BatchMoveError, match=r"has drawn 2 batches.*Pass batch_size"):
+        run_stage(used, "test", drawing(2), loader(t(6), t(2)))
+
+
+def test_a_step_that_finds_nothing_to_draw_is_over_when_the_epoch_ends(pl):
+    module = recorder(
+        pl,
+        test_step=lambda self, dataloader_iter: self.log("one", next(dataloader_iter)[0].sum()),
+        on_test_epoch_end=lambda self: self.log("end", 3.0),
+    )
+    assert trainer(pl).test(module, bm.IterableLoader(lambda: iter([t(2)])), verbose=False) == [{"one": 1, "end": 3}]
 
 
 def test_each_module_reads_a_short_last_batch_as_it_read_the_full_ones(pl):

@@ -1,4 +1,4 @@
-"""One rank of Lightning fits under FSDP and FSDP2: `sharded_fit.py DIRECTORY`. It writes what it saw to rankN.json."""
+"""One rank of Lightning runs under FSDP and FSDP2: `sharded_fit.py DIRECTORY`. It writes what it saw to rankN.json."""
 
 import collections
 import dataclasses
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils.data import DataLoader, default_collate
@@ -185,9 +186,64 @@ def fit(model_class, strategy, precision):
     return model.report
 
 
+VALUES = torch.tensor([9.0, 1, 2, 4, 3, 20, 5])
+
+
+class Evaluated(BatchMoveMixin, pl.LightningModule):
+    """Every step gathers the layer's weights, so a rank that took fewer steps would leave the other waiting."""
+
+    prefetch_depth = 2
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(1, 1), torchmetrics.CatMetric()
+        nn.init.ones_(self.layer.weight), nn.init.zeros_(self.layer.bias)
+
+    def validation_step(self, batch):
+        outputs = self.layer(batch[:, None])
+        self.log("mean", outputs.mean(), sync_dist=True, on_step=True, on_epoch=True)
+        self.log(f"rank {self.global_rank}", outputs.sum(), sync_dist=True, reduce_fx="sum")
+        self.seen.update(outputs)
+
+    def predict_step(self, batch):
+        return Plain(outputs=self.layer(batch[:, None]))
+
+
+class EvaluatedInParts(Evaluated):
+    def configure_model(self):
+        fsdp.fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
+
+EVALUATIONS = {"fsdp evaluation": (Evaluated, fsdp1), "fsdp2 evaluation": (EvaluatedInParts, fsdp2)}
+UNEVEN = {
+    "rows": lambda: bm.DatasetLoader(VALUES, 1),
+    "one row": lambda: bm.DatasetLoader(VALUES[:1], 1),
+    "stream": lambda: bm.IterableLoader(lambda: iter(VALUES.split(3)), shard=True),
+}
+
+
+def evaluate(model_class, strategy, loader):
+    def trainer():
+        options = {"accelerator": "cuda", "devices": RANKS, "inference_mode": False}
+        return pl.Trainer(strategy=strategy(), **options, **QUIET)
+
+    class Computes(pl.Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            report["metric"] = sorted(module.seen.compute().flatten().tolist())
+
+    report = {}
+    (used := trainer()).callbacks.append(Computes())
+    (report["logged"],) = used.validate(model_class(), loader(), verbose=False)
+    predictions = [each.outputs for each in trainer().predict(model_class(), loader())]
+    assert all(outputs.is_cpu for outputs in predictions)
+    return report | {"predicted": [value for outputs in predictions for value in outputs.flatten().tolist()]}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", bm.BatchMoveWarning)
     report = {name: fit(*arguments) for name, arguments in FITS.items()}
+    for name, arguments in EVALUATIONS.items():
+        report[name] = {kind: evaluate(*arguments, loader) for kind, loader in UNEVEN.items()}
     Path(sys.argv[1], f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(report))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -1,0 +1,182 @@
+"""How many samples the running step has, which is the weight of its logged values in an epoch's mean.
+
+The loader is asked first, since a batch can mislead: time-major tokens of `(5, 8)` look like 5 samples, and are 8. The
+batch overrules the loader only if it clearly holds fewer, which `_dropped_samples` decides. If the loader does not
+know, the batch is counted as `bm.batch_size` would count it. If that raises too, the user must give the count.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.inspect import places_in
+from batchmove._core.paths import Path, show
+from batchmove._core.routes import Kind, Routes
+from batchmove._loaders import counts
+from batchmove._loaders.base import LoaderEngine, loader_engine
+from batchmove._loaders.iterable_engine import IterableEngine
+from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.prefetch import innermost
+from batchmove._mover import engine_of
+from batchmove.lightning import _compat
+from batchmove.lightning._dropped_samples import RowEvidence, arrays_in
+from batchmove.lightning._origins import Origin, origins_of
+from batchmove.lightning._replacing import Replacement
+from batchmove.lightning._run import Run, Step
+
+_PASS_IT = "Pass batch_size to self.log"
+_LOST: Any = object()
+
+
+@dataclasses.dataclass
+class _History:
+    """What is kept about one loader."""
+
+    planned: counts.PlannedCounts = dataclasses.field(default_factory=counts.PlannedCounts)
+    sources: collections.deque[Any] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=2))
+    """An IterableLoader's, newest first. Its function may have made another while a batch was still on its way."""
+    rows: RowEvidence = dataclasses.field(default_factory=RowEvidence)
+
+
+class Counter:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._histories: dict[int, _History] = {}  # by the id of the loader
+        self._tallied: weakref.WeakSet[Any] = weakref.WeakSet()
+        if run.trainer.state.fn != "predict":
+            run.on_loader(self._watch)
+            run.on_end(self._stop_tallies)
+
+    def _watch(self, wrapped: Any) -> None:
+        engine = loader_engine(loader := innermost(wrapped))
+        if engine is None and not isinstance(loader, DataLoader):
+            return
+        if id(loader) not in self._histories:
+            self._run.stay_in(self._keeping_history(id(loader), engine), loader)
+        self._tally(loader)
+
+    @contextlib.contextmanager
+    def _keeping_history(self, key: int, engine: LoaderEngine | None) -> Iterator[None]:
+        history = self._histories[key] = _History()
+
+        def prepare(original: Callable[..., None], source: Any, *args: Any, **kwargs: Any) -> None:
+            history.sources.appendleft(innermost(source))
+            self._tally(innermost(source))
+            original(source, *args, **kwargs)
+
+        with contextlib.ExitStack() as scope:
+            scope.callback(self._histories.pop, key)
+            if isinstance(engine, IterableEngine):
+                scope.callback(Replacement(engine, "prepare", prepare).undo)
+            yield
+
+    def _tally(self, loader: Any) -> None:
+        if counts.start_tally(loader):
+            self._tallied.add(loader)
+
+    def _stop_tallies(self) -> None:
+        for loader in list(self._tallied):
+            counts.stop_tally(loader)
+
+    def samples_in(self, step: Step) -> int:
+        """Raises BatchMoveError if nobody knows, or if combined evaluation loaders differ."""
+        assert step.batch_idx is not None
+        if step.batches != 1:
+            raise BatchMoveError(
+                f"self.log cannot weigh this value: the step has drawn {step.batches} batches from dataloader_iter, "
+                f"and it is not known which the value is for. {_PASS_IT}."
+            )
+        if not self._run.can(_compat.STEP_ORIGINS):
+            return self._count_unaided(step.batch)
+        origins = origins_of(self._run.trainer, step.stage, step.dataloader_idx, step.batch_idx)
+        by_path: dict[Path, int] = {}
+        for origin in origins:
+            if (count := self._count_part(origin, step.batch)) is not None:
+                if len(origins) == 1 or step.stage == "train":
+                    return count
+                by_path[origin.path] = count
+        if len(set(by_path.values())) > 1:
+            sizes = ", ".join(f"{count} in {show(path)}" for path, count in by_path.items())
+            raise BatchMoveError(
+                f"self.log cannot weigh this value: the combined loaders gave different numbers of samples ({sizes}), "
+                f"and it is not known which the value is for. {_PASS_IT}."
+            )
+        return next(iter(by_path.values())) if by_path else self._count_unaided(step.batch)
+
+    def _count_part(self, origin: Origin, batch: Any) -> int | None:
+        """`None` if the loader has no part in the batch, or if nothing is known of it."""
+        part = _part_at(origin.path, batch) if origin.path else batch
+        if part is None:
+            return None
+        history = self._histories.get(id(origin.loader))
+        if part is _LOST:
+            return None if history is None else _loaders_count(origin, history)
+        for key in reversed(origin.path):  # it stays at its path, so that the patterns of the rules still fit
+            part = {key: part}
+        if history is None:
+            return self._count_unaided(part)
+        try:
+            rows = self._run.rules().splitting.batch_size(part)
+        except BatchMoveError:
+            rows = None
+        if rows is not None and rows == history.rows.full_size:
+            return rows
+        if (given := _loaders_count(origin, history)) is None:
+            return self._count_unaided(part) if rows is None else rows
+        return history.rows.count(given, rows, lambda: arrays_in(part, self._routes()))
+
+    def _count_unaided(self, batch: Any) -> int:
+        try:
+            return self._run.rules().splitting.batch_size(batch)
+        except BatchMoveError as doubt:
+            if _is_one_sample(batch, self._routes()):
+                return 1
+            raise BatchMoveError(
+                f"self.log needs the number of samples in this batch for the epoch's mean, and neither the loader nor "
+                f"the batch tells it. {_PASS_IT}, or put a dims rule in batch_mover.\n{doubt}"
+            ) from None
+
+    def _routes(self) -> Routes:
+        return engine_of(self._run.rules().mover).routes
+
+
+def _loaders_count(origin: Origin, history: _History) -> int | None:
+    engine, batch_idx = origin.engine, origin.batch_idx
+    if batch_idx is None:
+        return None
+    if isinstance(engine, PlannedEngine):
+        return history.planned.last_before(engine, engine.epochs.in_hand(batch_idx, 0))
+    if not isinstance(engine, IterableEngine):
+        return counts.count_in_pass(origin.loader, batch_idx)
+    index = engine.source_index(batch_idx)
+    for source in history.sources if index is not None else ():
+        if isinstance(inner := loader_engine(source), PlannedEngine):
+            return history.planned.last_before(inner, inner.current()[0].at(index + 1))
+        if (count := counts.count_in_epoch(source, index)) is not None:
+            return count
+    return None
+
+
+def _part_at(path: Path, batch: Any) -> Any:
+    try:
+        return functools.reduce(lambda inner, key: inner[key], path, batch)
+    except (LookupError, TypeError):  # a hook has given the batch another structure
+        return _LOST
+
+
+def _is_one_sample(batch: Any, routes: Routes) -> bool:
+    """Whether it holds only numbers and strings, as an item of a DataLoader with `batch_size=None` may."""
+    with contextlib.suppress(BatchMoveError):
+        for place in places_in(batch, routes):
+            is_record = place.route.kind is Kind.OPEN and not isinstance(place.obj, list)
+            if not (is_record or isinstance(place.obj, str | float | int | None) or getattr(place.obj, "ndim", 1) == 0):
+                return False
+        return True
+    return False

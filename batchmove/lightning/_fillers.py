@@ -1,0 +1,144 @@
+"""Keep a filler step out of every result.
+
+Every rank takes the same number of steps, so that FSDP, per-step syncing and a user's own `all_gather` never wait in
+vain. A rank whose batches have run out gets *fillers*, which repeat earlier ones: of three batches on two ranks, the
+second rank's second step is a filler. The step and its hooks run as usual, but what it logs is left out here, what it
+gives to a Metric in `_metrics`, and what it predicts in `_predictions`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._loaders import ranks
+from batchmove._loaders.base import loader_engine
+from batchmove._loaders.iterable_engine import IterableEngine
+from batchmove._loaders.prefetch import innermost
+from batchmove.lightning import _compat, _metrics, _steps
+from batchmove.lightning._logs_compat import Entry
+from batchmove.lightning._origins import origins_of
+from batchmove.lightning._run import Run, Step
+
+
+def attach(run: Run) -> None:
+    expect_fillers = functools.cache(lambda: _Fillers(run))  # a run on one rank is spared the cost
+
+    def look_at(wrapped: Any) -> None:
+        engine = loader_engine(loader := innermost(wrapped))
+        if engine is None:
+            return
+        if engine.find_ranks().world_size > 1:
+            expect_fillers()
+        if isinstance(engine, IterableEngine) and run.trainer.world_size > 1:
+            run.stay_in(engine.with_agreed_length(), loader)
+
+    run.on_loader(look_at)
+
+
+class _Fillers:
+    def __init__(self, run: Run) -> None:
+        for needs in (_compat.STEP_ORIGINS, _compat.LOGGED_VALUES, _compat.PREDICTIONS):
+            run.require(needs)
+        self._run, self._trainer = run, run.trainer
+        self._guard = _metrics.FillerGuard(run)
+        self._is_guarding = self._has_just_looked = False
+        run.is_filler = self._is_filler  # type: ignore[method-assign]
+        run.at_step_start.append(self._start_step)
+        run.at_step_end.append(self._end_step)
+        for results in map(_compat.results_of, _compat.logging_loops(run.trainer)):
+            run.wrap(results, "update_metrics", functools.partial(self._log, results))
+        if run.trainer.world_size > 1 and ranks.world().connected:
+            self._allow_uneven_states()
+
+    def _allow_uneven_states(self) -> None:
+        """Every rank looks for metrics at the same moments: after an epoch's first hooks, and before its last."""
+        allow = functools.partial(_metrics.allow_uneven_states, self._run)
+
+        def start(original: Callable[[], None]) -> None:
+            original()
+            allow()
+
+        for loop in (*_compat.evaluation_loops(self._trainer), self._trainer.predict_loop):
+            self._run.wrap(loop, "on_run_start", start)
+            self._run.before(loop, "on_run_end", allow)
+        self._run.before(self._trainer.fit_loop, "on_advance_end", allow)
+        allow()
+
+    def _is_filler(self) -> bool:
+        step = _steps.current(self._run)
+        if step is None:
+            return False
+        if step.is_filler is None:
+            step.is_filler = self._ask_loaders(step)
+        return step.is_filler
+
+    def _ask_loaders(self, step: Step) -> bool:
+        answers = _answers(self._trainer, step)
+        if len(answers) > 1 and step.stage != "train":  # an epoch's mean over training steps is only a guide
+            raise BatchMoveError(_mixed_step(step))
+        return answers == {True}
+
+    def _start_step(self, step: Step) -> None:
+        """Looking for metrics takes time, so it is done only at the first of a series of fillers."""
+        may_be_filler = step.drawn is not None or True in _answers(self._trainer, step)
+        if not may_be_filler:
+            step.is_filler = False
+        is_first = not self._is_guarding or step.batch_idx == 0
+        self._is_guarding, self._has_just_looked = may_be_filler, may_be_filler and is_first
+        if self._has_just_looked:
+            self._guard.guard_all()
+
+    def _end_step(self) -> None:
+        has_just_looked, self._has_just_looked = self._has_just_looked, False
+        step = _steps.current(self._run) if has_just_looked else None
+        if step is not None:
+            self._guard.guard_new_ones(reset=_answers(self._trainer, step) == {True})
+
+    def _log(self, results: Any, original: Callable[..., None], key: str, value: Any, weight: Any) -> None:
+        if not self._is_filler():
+            original(key, value, weight)
+            return
+        entry = Entry(results[key])
+        if entry.reduction == "metric" or _has_nothing_better(entry):
+            original(key, value, weight)
+        else:
+            with entry.keeping_totals():
+                original(key, value, weight)
+        # A filler is trained on like any batch, so in training the step's own values stand.
+        if not self._trainer.training and not _is_synced_each_step(entry):
+            entry.set_step_value(None)
+
+
+def _answers(trainer: Any, step: Step) -> set[bool]:
+    """For each batch in the step's hands, whether it is a filler."""
+    assert step.batch_idx is not None
+    numbers = range(max(0, step.batch_idx + 1 - step.batches), step.batch_idx + 1)
+    return {
+        origin.is_filler()
+        for number in numbers
+        for origin in origins_of(trainer, step.stage, step.dataloader_idx, number)
+        if not origin.is_outlasted
+    }
+
+
+def _has_nothing_better(entry: Entry) -> bool:
+    """A rank with only fillers has no mean of its own. It keeps a filler's, since a checkpoint may monitor the name."""
+    return entry.is_empty and not entry.is_synced and entry.reduction != "sum"
+
+
+def _is_synced_each_step(entry: Entry) -> bool:
+    return bool(entry.metric.dist_sync_on_step) if entry.reduction == "metric" else entry.is_synced
+
+
+def _mixed_step(step: Step) -> str:
+    if step.batches > 1:
+        what = f"this step drew {step.batches} batches at once"
+        cure = "Log, update or return the results of each batch before you draw the next"
+    else:
+        what = "this step's batch has a part from each of several loaders"
+        cure = 'Evaluate the loaders one after the other, with a list of them or CombinedLoader(..., mode="sequential")'
+    return (
+        f"cannot count each sample once: {what}, and only some are fillers, which repeat earlier batches so that every "
+        f"rank takes the same number of steps. It is not known which of them a result comes from.\n{cure}."
+    )

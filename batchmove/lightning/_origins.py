@@ -1,0 +1,58 @@
+"""Which of which loader's batches a step has, so that the loader can be asked about it.
+
+Lightning tells a step only its `batch_idx` and `dataloader_idx`. With combined loaders, the batch has a part from each:
+in `{"images": a, "texts": b}`, the part at `"texts"` is one of `b`'s batches, from its second pass if `b` is cycled.
+"""
+
+from typing import Any, NamedTuple
+
+from batchmove._core.paths import Path
+from batchmove._loaders.base import LoaderEngine, loader_engine
+from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.sources import length_of
+from batchmove.lightning import _compat
+
+
+class Origin(NamedTuple):
+    loader: Any
+    """Without the Prefetchers around it."""
+    engine: LoaderEngine | None
+    path: Path
+    """Where its part lies in the step's batch."""
+    batch_idx: int | None
+    """For our loaders, the number that their engines go by; for others, that within the pass. `None` if not known."""
+    is_outlasted: bool = False
+    """Whether a longer loader makes its part `None` in this step, or has it cycled. Its fillers then do not matter."""
+
+    def is_filler(self) -> bool:
+        return self.engine is not None and self.batch_idx is not None and self.engine.is_filler(self.batch_idx)
+
+
+def origins_of(trainer: Any, stage: str | None, dataloader_idx: int, batch_idx: int) -> list[Origin]:
+    """One for each loader that has a part in the running stage's batch with these numbers."""
+    assert stage is not None
+    combined = _compat.loaders_of(trainer, stage)
+    if _compat.is_sequential(combined):
+        loader = innermost(combined.flattened[dataloader_idx])
+        return [Origin(loader, loader_engine(loader), (), batch_idx)]
+    parts = _compat.parts_of(combined)
+    return [_origin(trainer, stage == "train", combined, path, loader, batch_idx) for path, loader in parts]
+
+
+def _origin(trainer: Any, is_training: bool, combined: Any, path: Path, wrapped: Any, batch_idx: int) -> Origin:
+    loader = innermost(wrapped)
+    engine = loader_engine(loader)
+    if is_training and engine is not None:  # it follows the fit, through its cycles and resumes
+        return Origin(loader, engine, path, batch_idx)
+    if is_training:
+        batch_idx = _compat.training_batches_handed_over(trainer) - 1
+    if len(combined.flattened) == 1:
+        return Origin(loader, engine, path, batch_idx)
+    length, cycles = length_of(loader), _compat.cycles(combined)
+    if not length:
+        has_run_out = _compat.has_run_out(combined, wrapped)
+        return Origin(loader, engine, path, None if has_run_out else batch_idx, is_outlasted=has_run_out)
+    if cycles:
+        longest = max(length_of(other) or 0 for other in combined.flattened)
+        return Origin(loader, engine, path, batch_idx % length, is_outlasted=length < longest or batch_idx >= length)
+    return Origin(loader, engine, path, batch_idx if batch_idx < length else None, is_outlasted=batch_idx >= length)
