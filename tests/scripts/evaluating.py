@@ -583,7 +583,7 @@ def metrics_can_be_copied_after_a_run():
 
 @check
 def predictions_can_be_collected():
-    for count, size in ((7, 2),):
+    for count, size in ((7, 2), (7, 1), (1, 1)):
         loader = bm.DatasetLoader(range(count), size, lengths=[3, 1, 4, 1, 5, 9, 2][:count])
         module = model(predict_step=lambda self, batch: [f"row {row}" for row in batch.tolist()])
         assert bm.collect(trainer().predict(module, loader), loader) == [f"row {row}" for row in range(count)]
