@@ -142,3 +142,23 @@ def test_a_torchtext_iterators_own_device_does_not_defeat_keep(wrap, depth):
     seen = run_stage(trainer(pl), "fit", module, loader := wrap(iterator))
     assert {(batch.text[0].device, batch.text[1].is_cpu) for batch in seen} == {(DEVICE, True)}
     assert next(iter(loader)).text[1].device == DEVICE
+
+
+def test_a_function_does_not_run_again_behind_the_users_own_prefetcher(registry):
+    registry.register(Plain, lambda pixels, device: Plain(x=pixels.x.to(device) / 2))
+    mover = bm.Mover(registry=registry)
+    batches = bm.Prefetcher(bm.IterableLoader([Plain(x=torch.tensor([8.0]))] * 3), DEVICE, mover=mover)
+    module = recorder(pl, lambda module, batch: batch.x.cpu().item(), batch_mover=mover)
+    assert run_stage(trainer(pl), "test", module, batches) == [4] * 3
+
+
+def test_a_rule_that_a_hook_brings_to_bear_only_after_prefetching_has_cast_is_an_error():
+    def rename(self, batch, device, index):
+        return super(type(self), self).transfer_batch_to_device({"time": batch["t"]}, device, index)
+
+    module = recorder(pl, transfer_batch_to_device=rename, batch_mover={"dtype": {"time": None}}, prefetch_depth=2)
+    with (
+        pytest.warns(bm.BatchMoveWarning, match="matches nothing"),
+        pytest.raises(bm.BatchMoveError, match="rule for 'time' in batch_mover cannot be obeyed"),
+    ):
+        trainer(pl, precision="bf16-true").test(module, bm.IterableLoader([{"t": t(2).double()}]))

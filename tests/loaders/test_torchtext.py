@@ -153,16 +153,14 @@ def test_an_example_that_is_in_the_dataset_twice_comes_twice():
 
 
 @pytest.mark.parametrize("kind", ["bucket", "subclass"])
-def test_the_order_follows_from_the_seed_and_the_epoch_alone(kind, monkeypatch):
+def test_the_order_follows_from_the_seed_and_the_epoch_alone(kind):
     def order(epoch, **options):
         random.seed()
         loader = bm.TorchtextLoader(ITERATORS[kind](text_dataset()), **options)
         loader.set_epoch(epoch)
         return rows(loader)
 
-    assert order(3) == order(3, seed=0) != order(3, seed=5) != order(4, seed=5)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "5")
-    assert order(3) == order(3, seed=5)
+    assert order(3, seed=0) == order(3, seed=0) != order(3, seed=5) != order(4, seed=5)
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(2, 4), (7, 1)])
@@ -329,8 +327,9 @@ def test_a_bptt_loader_has_no_rows():
 
 
 def test_a_transform_keeps_the_length_and_the_state():
-    plain = bm.TorchtextLoader(bucket(text_dataset()))
-    loader = pickle.loads(pickle.dumps(bm.TorchtextLoader(plain.iterator, transform=lambda batch: batch.row.tolist())))
+    plain = bm.TorchtextLoader(bucket(text_dataset()), seed=0)
+    loader = bm.TorchtextLoader(plain.iterator, seed=0, transform=lambda batch: batch.row.tolist())
+    loader = pickle.loads(pickle.dumps(loader))
     assert len(loader) == len(plain) and next(iter(loader)) == next(iter(plain)).row.tolist()
     assert loader.state_dict() == plain.state_dict() and list(loader) == rows(plain)
 

@@ -152,12 +152,21 @@ def test_a_change_in_mid_epoch_is_seen_in_the_next_batch(cache):
     to_one_example = [] if cache else ["examples[7].label = 'l0'", "text.vocab.stoi['w1'] = 0"]
     for change in TO_FIELDS + TO_ALL_EXAMPLES + to_one_example:
         ours, theirs = make_script("plain"), make_script("plain")
-        loader = bm.TorchtextLoader(ours.iterator, cache=cache)
+        epoch(loader := bm.TorchtextLoader(ours.iterator, cache=cache))
         for step, pair in enumerate(zip(loader, theirs.iterator, strict=True)):
             assert_same(*pair, (change,))
             if step == 1:
                 apply(change, ours, theirs)
         assert_same(epoch(loader), epoch(theirs.iterator), (change,))
+
+
+def test_a_script_that_edits_single_examples_as_it_goes_is_followed_in_every_epoch():
+    ours, theirs = make_script("plain", 40), make_script("plain", 40)
+    next(iter(loader := bm.TorchtextLoader(ours.iterator)))
+    for number in range(3):
+        for step, pair in enumerate(zip(loader, theirs.iterator, strict=True)):
+            assert_same(*pair)
+            apply(f"e = examples[{step + 4}]; e.label = 'l{number}'; e.text[0] = 'w{number + 1}'", ours, theirs)
 
 
 def test_a_change_on_every_step_loses_no_batch():

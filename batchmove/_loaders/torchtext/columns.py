@@ -61,6 +61,8 @@ class Column:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        self.has_lasted_an_epoch = False
+        """Until it has, each batch's examples are compared with the snapshot, since the script may be editing them."""
         self.streams: dict[int, torch.Tensor] = {}
         """A BPTTIterator's encoded text, by the number of streams that it is cut into."""
 

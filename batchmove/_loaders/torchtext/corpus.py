@@ -152,15 +152,16 @@ class Corpus:
     def batches(self, rows: Rows, sizes: list[int], device: Callable[[], Any]) -> Iterator[Any]:
         """Cut `rows` into batches of these sizes, and give what torchtext's `Batch` would be for each.
 
-        The consumer may change things between two batches. Comparing every example each time would take longer than
-        all the rest, so within an epoch only the Fields and a few examples that are still to come are watched.
+        The consumer may change things between two batches. Comparing each batch's examples takes longer than all the
+        rest, so that is done only for a column that is new in this epoch. Otherwise only the Fields, and a few examples
+        that are still to come, are watched.
         """
         count = len(sizes)
         while sizes:
             some = sizes[:count]
             watched = rows[-_WATCHED_EXAMPLES:].tolist()
             examples = [self.examples[row] for row in watched]
-            self._drop_outdated_columns(watched, examples)
+            self._drop_outdated_columns(watched)
             watch = Watch(self.dataset, [column.snapshot for column in self.columns.values()], examples)
             done, target = 0, device()
             for batch in self._unwatched_batches(rows[: sum(some)], some, target):
@@ -171,14 +172,14 @@ class Corpus:
             rows, sizes = rows[sum(sizes[:done]) :], sizes[done:]
             count = 2 * done  # where changes are frequent, most of a long run would be padded in vain
 
-    def _drop_outdated_columns(self, rows: list[int], examples: list[Any]) -> None:
+    def _drop_outdated_columns(self, rows: list[int]) -> None:
         """The Field of such a column does its own work for the rest of the epoch."""
         self._read_fields()
         self.columns = {
             name: column
             for name, column in self.columns.items()
             if column.snapshot.matches_field(self.fields.get(name), every_word=False)
-            and are_equal(self._values_of(name, examples), [column.snapshot.values[row] for row in rows])
+            and self._are_as_encoded(name, rows)
         }
 
     def _unwatched_batches(self, rows: Rows, sizes: list[int], device: Any) -> Iterator[Any]:
@@ -205,8 +206,23 @@ class Corpus:
         encoded = self.columns[name].encoded if name in self.columns else None
         if encoded is None:
             return (self._process(name, rows[part].tolist(), device) for part in parts)
-        on_host = encoded.batches(rows, parts)
-        return on_host if device is None else (_sent(field, device) for field in on_host)
+        made = encoded.batches(rows, parts)
+        if device is not None:
+            made = (_sent(field, device) for field in made)
+        if self.columns[name].has_lasted_an_epoch:
+            return made
+        return (self._checked(name, rows[part].tolist(), next(made), device) for part in parts)
+
+    def _checked(self, name: str, rows: list[int], encoded: Any, device: Any) -> Any:
+        return encoded if self._are_as_encoded(name, rows) else self._process(name, rows, device)
+
+    def _are_as_encoded(self, name: str, rows: list[int]) -> bool:
+        values, snapshot = self._values_of(name, [self.examples[row] for row in rows]), self.columns[name].snapshot
+        return are_equal(values, [snapshot.values[row] for row in rows])
+
+    def end_epoch(self) -> None:
+        for column in self.columns.values():
+            column.has_lasted_an_epoch = True
 
     def _process(self, name: str, rows: list[int], device: Any) -> Any:
         values = self._values_of(name, [self.examples[row] for row in rows])

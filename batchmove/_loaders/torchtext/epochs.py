@@ -143,11 +143,11 @@ class ExampleEpochs(RowEpochs):
         return [self._reference[index] for index in order]
 
     def order(self, seed: int, cursor: Cursor) -> str:
-        """A digest of which rows form the batches of the cursor's epoch, and of all that decides who gets each."""
-        key = seed, cursor.epoch, cursor.earlier[0][0] if cursor.earlier else cursor.world_size
+        """A digest of which rows each rank gets in each step of the cursor's epoch."""
+        key = seed, cursor.epoch, tuple(cursor.earlier), cursor.world_size
         if key != self._last_order[0]:
-            batches = self._epoch(*key)
-            numbers = np.concatenate([np.array([*map(len, batches)], np.int64), *batches, self._lengths])
+            batches = self._deal(seed, cursor, cursor.world_size).batches
+            numbers = np.concatenate([np.array([*map(len, batches)], np.int64), *batches])
             self._last_order = key, hashlib.blake2b(numbers.astype("<i8").tobytes(), digest_size=8).hexdigest()
         return self._last_order[1]
 
@@ -162,7 +162,12 @@ class ExampleEpochs(RowEpochs):
                 rows = self.in_batch_order(np.concatenate(some).reshape(len(some), -1)).ravel()
             else:
                 rows = np.concatenate([*map(self.in_batch_order, some)])
-            yield from self._corpus.batches(rows, sizes, device)
+            batches = self._corpus.batches(rows, sizes, device)
+            yield from itertools.islice(batches, len(some) - 1)
+            last = next(batches)
+            if start + count >= len(share):
+                self._corpus.end_epoch()  # now, since a trainer does not ask for a batch after the last
+            yield last
 
     def in_batch_order(self, rows: Rows) -> Rows:
         """The rows of one batch, or of several along the last axis, as `sort_within_batch` arranges them."""

@@ -165,19 +165,19 @@ class _TorchtextEngine(PlannedEngine):
     def _for_a_state(self) -> _Reading:
         return self._reading() if self._is_in_a_pass() else self._read()
 
-    def order(self, seed: int, cursor: Cursor) -> str:
-        """A digest of the epoch's plan. `sort_key` and `batch_size_fn` decide that too, and `data` cannot see them."""
-        return self.plan().order(seed, cursor)
+    def epoch_digest(self, cursor: Cursor) -> str:
+        """`sort_key` and `batch_size_fn` decide the plan too, and `data` cannot see what they read."""
+        return self.plan().order(self.chosen_seed, cursor)
 
     def identity(self, cursor: Cursor) -> dict[str, Any]:
-        order = {"order": self.order(self.chosen_seed, cursor)} if _is_in_mid_epoch(cursor) else {}
+        order = {"order": self.epoch_digest(cursor)} if _is_in_mid_epoch(cursor) else {}
         return super().identity(cursor) | order
 
     def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
         seed_before = self.seed
         self.plan(refresh=True)
         super().adopt(state, cursor)
-        if "order" in state and _is_in_mid_epoch(cursor) and state["order"] != self.order(self.chosen_seed, cursor):
+        if "order" in state and _is_in_mid_epoch(cursor) and state["order"] != self.epoch_digest(cursor):
             self.seed = seed_before
             raise BatchMoveError(
                 "cannot load this state: the loader that saved it put other examples together in this epoch, so its "
@@ -203,17 +203,18 @@ class TorchtextLoader(Loader):
     """A legacy torchtext iterator, made picklable, sharded, sized and resumable.
 
     Over all ranks every example appears once an epoch, and every rank takes the same number of steps.
-    Changes to the examples, the Fields and their vocabularies are seen, as torchtext sees them. The iterator's
+    Each epoch reads the examples, the Fields and their vocabularies as they are when it begins. The iterator's
     options, such as `batch_size` and `sort`, can be read and set on the loader.
 
     Args:
         iterator: An `Iterator`, `BucketIterator` or `BPTTIterator`, or a subclass. It is not changed.
-        seed: With the epoch, it decides the order. `None` follows Lightning's `seed_everything`, else 0.
+        seed: With the epoch, it decides the order. `None` draws one from torch's generator.
         shard: `False` gives all the data to whichever rank iterates, for work on one rank.
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
         drop_last: Give full batches only.
         on_empty: What to do about examples with an empty sequential field.
-        cache: Encode the examples once, and again when they change. `False` saves that memory, and is slower.
+        cache: Encode the examples once, and again in an epoch before which they changed. `False` encodes each batch
+            as it is drawn, for a script that edits single examples or vocabulary entries in mid-epoch.
         transform: A function that is applied to each batch.
 
     Raises:
