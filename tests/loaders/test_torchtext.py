@@ -3,6 +3,7 @@ import pickle
 import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -423,3 +424,18 @@ def test_a_subclass_that_makes_examples_of_its_own_is_refused():
     copying = {"data": lambda self: list(map(copy.copy, self.dataset))}
     with pytest.raises(bm.BatchMoveError, match="Copying makes examples that are not in its Dataset"):
         rows(bm.TorchtextLoader(type("Copying", (data.Iterator,), copying)(text_dataset(), 4)))
+
+
+@pytest.mark.filterwarnings("ignore:Creating a tensor from a list of numpy")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32])
+@pytest.mark.parametrize("array", [np.array([0.1, 1e9 + 0.5]), np.array([[3], [2**30 + 1]]), np.array([True])])
+def test_arrays_of_features_are_converted_as_torchtext_converts_them(dtype, array):
+    field = data.Field(sequential=False, use_vocab=False, dtype=dtype, preprocessing=lambda text: array)
+    iterator = data.Iterator(text_dataset(5, [("features", field)]), 3, shuffle=False)
+    try:
+        expected = list(iterator)
+    except TypeError:
+        with pytest.raises(TypeError):
+            list(bm.TorchtextLoader(iterator))
+    else:
+        assert_same(list(bm.TorchtextLoader(iterator)), expected)

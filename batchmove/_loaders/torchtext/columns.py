@@ -18,7 +18,7 @@ import torch
 from batchmove._core import object_state
 from batchmove._integrations.torchtext.classes import stock_class
 from batchmove._loaders.plan import Rows
-from batchmove._loaders.torchtext.snapshots import Snapshot, gives_unk_for_unknown_words
+from batchmove._loaders.torchtext.snapshots import Snapshot, gives_unk_for_unknown_words, is_predictable
 
 
 @contextlib.contextmanager
@@ -45,8 +45,21 @@ def borrowed(field: Any) -> Iterator[Any]:
 
 def process(field: Any, values: list[Any], device: Any) -> Any:
     """What torchtext puts in a batch for these values."""
+    if _are_feature_arrays(field, values):
+        return torch.tensor(np.array(values), dtype=field.dtype, device=device)  # torch is slow on a list of arrays
     with borrowed(field) as usable:
         return usable.process(values, device=device)
+
+
+def _are_feature_arrays(field: Any, values: list[Any]) -> bool:
+    """Whether torchtext would only stack them. They are not encoded beforehand, since they can change in place."""
+    if type(values[0]) is not np.ndarray or not is_predictable(field):
+        return False
+    only_converts = not (field.sequential or field.use_vocab or field.include_lengths)
+    if not only_converts or field.dtype not in (torch.float32, torch.float64, torch.int64):
+        return False
+    is_exact = values[0].dtype.kind in ("fiub" if field.dtype.is_floating_point else "i")
+    return is_exact and set(map(type, values)) == {np.ndarray}
 
 
 def lengths_of(values: list[Any]) -> Rows:
@@ -140,26 +153,30 @@ class _Sequences:
 
     def batches(self, rows: Rows, parts: list[slice]) -> Iterator[Any]:
         """The field on the host, for each batch `rows[part]`."""
-        field, starts = self._field, np.array([part.start for part in parts])
-        longest = np.maximum.reduceat(self._lengths[rows], starts).tolist()
+        field = self._field
+        longest = np.maximum.reduceat(self._lengths[rows], [part.start for part in parts]).tolist()
         batches_by_shape = collections.defaultdict(list)
         for index, part in enumerate(parts):
             batches_by_shape[part.stop - part.start, field.fix_length or longest[index]].append(index)
+        order = list(itertools.chain.from_iterable(batches_by_shape.values()))
+        by_shape = np.concatenate([rows[parts[index]] for index in order])
+        ends, used = self._pads_after[by_shape], 0
+        starts = ends - self._lengths[by_shape]
         arrays: dict[int, Any] = {}
         for (size, width), indices in batches_by_shape.items():
-            padded = self._padded(rows[starts[indices][:, None] + np.arange(size)], width)
-            arrays.update(zip(indices, padded, strict=True))
+            group = slice(used, used + size * len(indices))
+            used = group.stop
+            arrays.update(zip(indices, self._padded(starts[group], ends[group], size, width), strict=True))
         tokens = map(torch.from_numpy, map(arrays.__getitem__, range(len(parts))))
         return zip(tokens, _tensors(self._out_lengths[rows], parts), strict=True) if field.include_lengths else tokens
 
-    def _padded(self, rows: Rows, width: int) -> Any:
-        """The ids of several batches of one shape, stacked. `rows` has one line for each batch."""
-        if self._field.batch_first:
-            rows, places = rows[:, :, None], np.arange(width)
-        else:
-            rows, places = rows[:, None, :], np.arange(width)[:, None]
-        ends = self._pads_after[rows]
-        starts = ends - self._lengths[rows]
+    def _padded(self, starts: Rows, ends: Rows, size: int, width: int) -> Any:
+        """The ids of several batches of one shape, stacked, from where each of their examples starts and ends."""
+        places, shape = (np.arange(width), (-1, size, 1))
+        if not self._field.batch_first:
+            places, shape = places[:, None], (-1, 1, size)
+        starts, ends = starts.reshape(shape), ends.reshape(shape)
         if self._field.pad_first:
             return self._ids.take(np.maximum(places + (ends - width), starts - 1))
-        return self._ids.take(np.minimum(places + starts, ends))
+        index = places + starts
+        return self._ids.take(np.minimum(index, ends, out=index))

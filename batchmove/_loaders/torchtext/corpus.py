@@ -22,10 +22,8 @@ from batchmove._loaders.fingerprint import digest
 from batchmove._loaders.plan import Rows
 from batchmove._loaders.row_epochs import list_rows
 from batchmove._loaders.torchtext.columns import Column, lengths_of, process
-from batchmove._loaders.torchtext.snapshots import Watch, are_equal, take_snapshot
+from batchmove._loaders.torchtext.snapshots import Watch, are_equal, in_pieces, take_snapshot
 
-_EXAMPLES_AT_ONCE = 256
-"""How many examples are compared in all their fields before the next, so that they stay in the processor's cache."""
 _WATCHED_EXAMPLES = 6
 
 
@@ -90,11 +88,9 @@ class Corpus:
             if len(column.snapshot.values) == len(self.examples)
             and column.snapshot.matches_field(self.fields.get(name), every_word=True)
         }
-        for start in range(0, len(self.examples), _EXAMPLES_AT_ONCE):
-            part = slice(start, start + _EXAMPLES_AT_ONCE)
-            examples = self.examples[part]
+        for index, examples in enumerate(in_pieces(self.examples)):
             for name in list(columns):
-                if not are_equal(self._values_of(name, examples), columns[name].snapshot.values[part]):
+                if not are_equal(self._values_of(name, examples), columns[name].snapshot.pieces[index]):
                     del columns[name]
         return columns
 

@@ -84,11 +84,7 @@ class ExampleEpochs(RowEpochs):
     def _ask_iterator(self, seed: int) -> list[Rows]:
         """Run the user's own batching, on copies, and note which rows it puts together."""
         rows, dataset = self._rows.tolist(), self._corpus.dataset
-        examples = [self._corpus.examples[row] for row in rows]
-        places = collections.defaultdict(list)
-        for row, example in zip(rows, examples, strict=True):
-            places[id(example)].append(row)
-        turns = {key: itertools.cycle(own) for key, own in places.items() if len(own) > 1}  # oversampled objects
+        examples = [*map(self._corpus.examples.__getitem__, rows)]
         is_plain = is_stock(dataset, "__getitem__", "__len__", "__iter__")
         blank = object_state.blank(type(dataset) if is_plain else self._corpus.torchtext.Dataset, {})
         dataset = object_state.assign(blank, vars(dataset) | {"examples": examples})
@@ -99,12 +95,14 @@ class ExampleEpochs(RowEpochs):
                 "TorchtextLoader plans each epoch from the seed alone. Set that attribute from your training loop, "
                 "or wrap the iterator in IterableLoader instead."
             )
-        if not all(key in places for batch in made for key in batch):
+        row_of = _row_finder(examples, rows)
+        try:
+            return [np.array([*map(row_of, batch)]) for batch in made]
+        except KeyError:
             raise BatchMoveError(
                 f"create_batches of {type_name(self._iterator)} makes examples that are not in its Dataset, so "
                 "they cannot be dealt out. Wrap the iterator in IterableLoader instead."
-            )
-        return [np.array([next(turns[k]) if k in turns else places[k][0] for k in batch]) for batch in made]
+            ) from None
 
     @functools.cached_property
     def _reference(self) -> list[Rows]:
@@ -176,6 +174,18 @@ class ExampleEpochs(RowEpochs):
         if self._iterator.sort:
             return rows[..., ::-1]
         return np.take_along_axis(rows, (-self._keys[rows]).argsort(kind="stable"), -1)
+
+
+def _row_finder(examples: list[Any], rows: list[int]) -> Callable[[int], int]:
+    """A function from an example's id to its row. An object that is in the dataset twice gets each row in turn."""
+    row_by_id = dict(zip(map(id, examples), rows, strict=True))
+    if len(row_by_id) == len(rows):
+        return row_by_id.__getitem__
+    rows_by_id = collections.defaultdict(list)
+    for row, example in zip(rows, examples, strict=True):
+        rows_by_id[id(example)].append(row)
+    turns = {key: itertools.cycle(own) for key, own in rows_by_id.items()}
+    return lambda key: next(turns[key])
 
 
 def _run_an_epoch(iterator: Any, seed: int, **changes: Any) -> tuple[list[list[int]], dict[str, Any]]:

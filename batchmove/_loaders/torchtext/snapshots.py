@@ -14,12 +14,12 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from batchmove._core import object_state
-from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.fingerprint import digest
 
 _METHODS = ("process", "pad", "numericalize")
@@ -38,15 +38,14 @@ def gives_unk_for_unknown_words(stoi: Any) -> bool:
 
 def take_snapshot(field: Any, values: list[Any]) -> "Snapshot | None":
     """A snapshot of a Field and its values, unless they can change in a way that comparing would not show."""
-    if _is_predictable(field) and _can_be_copied(field, values):
+    if is_predictable(field) and _can_be_copied(field, values):
         return Snapshot(field, values)
     return None
 
 
-def _is_predictable(field: Any) -> bool:
+def is_predictable(field: Any) -> bool:
     """Whether making a batch runs no code of the user's, which may give something else each time."""
-    definers = {object_state.definer(type(field), method) for method in _METHODS}
-    if not is_stock(field, *_METHODS) or definers != {stock_class(field, "Field")}:
+    if not _has_stock_methods(type(field)) or not vars(field).keys().isdisjoint(_METHODS):
         return False
     if field.postprocessing is not None:
         return False
@@ -55,6 +54,13 @@ def _is_predictable(field: Any) -> bool:
     stoi = field.vocab.stoi
     has_no_default = type(stoi) in (dict, defaultdict) and getattr(stoi, "default_factory", None) is None
     return has_no_default or gives_unk_for_unknown_words(stoi)
+
+
+@object_state.per_class
+def _has_stock_methods(cls: type) -> bool:
+    """Whether they are those of torchtext's `Field`, and not a NestedField's or the user's."""
+    definers = [object_state.definer(cls, method) for method in _METHODS]
+    return all(base and base.__name__ == "Field" and base.__module__.startswith("torchtext.") for base in definers)
 
 
 def _can_be_copied(field: Any, values: list[Any]) -> bool:
@@ -67,6 +73,11 @@ def _can_be_copied(field: Any, values: list[Any]) -> bool:
     elif field.sequential:
         return False
     return all(issubclass(kind, _IMMUTABLE) for kind in kinds)
+
+
+def in_pieces(items: list[Any]) -> Iterator[list[Any]]:
+    """Pieces that are small enough to stay in the processor's cache while all their fields are compared."""
+    return (items[start : start + 256] for start in range(0, len(items), 256))
 
 
 def are_equal(ours: Any, theirs: Any) -> bool:
@@ -82,6 +93,7 @@ class Snapshot:
     def __init__(self, field: Any, values: list[Any]) -> None:
         self.field = field
         self.values = [value[:] if type(value) is list else value for value in values]
+        self.pieces = list(in_pieces(self.values))
         self._options = _read_options(field)
         self.stoi: Any = field.vocab.stoi if field.use_vocab else {}
         self._words, self._indices = list(self.stoi), list(self.stoi.values())
