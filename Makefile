@@ -37,8 +37,9 @@ bench-cost: $(CUDA_VENV)/cuda.installed
 $(VENV)/bin/python $(CUDA_VENV)/bin/python: %/bin/python:
 	$(PYTHON) -m venv $*
 
-$(VENV)/%.installed: pyproject.toml requirements-demo.txt requirements-dev.txt requirements-test.txt | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml requirements-demo.txt requirements-dev.txt requirements-test.txt requirements-streams.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r requirements-$*.txt -e .
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-deps -r requirements-streams.txt)
 	touch $@
 
 $(WILD_VENV)/wild.installed: requirements-wild.txt tools/install-wild $(VENV)/dev.installed

@@ -114,6 +114,15 @@ def calling_fetcher() -> Any:
     return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
 
 
+WORKERS = "_iterator"
+"""The attribute in which a DataLoader keeps its persistent workers. They end when it is set to `None`."""
+
+
+def batches_received(iterator: object) -> int | None:
+    """How many batches or errors a DataLoader's iterator has taken from its workers. `None` if it has no workers."""
+    return getattr(iterator, "_rcvd_idx", None)
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a sparse tensor, which need not be coalesced."""
     return tensor._indices(), tensor._values()

@@ -63,10 +63,11 @@ def test_streams_of_unequal_length_finish(uneven, steps, tmp_path):
     assert all(bool(rank["warnings"]) == (uneven == "drop") and rank["mean"] == 63 / 8 for rank in ranks)
 
 
-def test_a_raw_iterator_warns_and_a_plain_dataloader_is_sharded(tmp_path):
-    run(SCRIPT, "raw", "ddp_fork", tmp_path)
-    for rank in by_rank(tmp_path):
-        assert "TorchtextLoader(iterator)" in rank["warnings"][0] and len(rank["val"]) == 8
+def test_a_raw_iterator_is_shared_out_under_spawn_and_a_plain_dataloader_too(tmp_path):
+    run(SCRIPT, "raw", "ddp_spawn", tmp_path)
+    ranks = by_rank(tmp_path)
+    assert sorted(rows(ranks, 0)) == sorted(rows(ranks, 1)) == list(range(33))
+    assert all(rank["warnings"] == [] and len(rank["val"]) == 8 for rank in ranks)
 
 
 @pytest.mark.parametrize(
@@ -95,4 +96,9 @@ def test_exact_means_and_ordered_predictions_also_with_an_idle_rank():
 
 def test_behind_a_prefetcher_every_rank_names_one_ranks_error():
     output = torchrun(2, "tests/scripts/failing_rank.py")
+    assert "rank 0 is done" in output and "rank 1 is done" in output
+
+
+def test_sources_are_shared_out_and_resumed_on_two_ranks():
+    output = torchrun(2, "tests/scripts/sharing_sources.py")
     assert "rank 0 is done" in output and "rank 1 is done" in output

@@ -1,12 +1,16 @@
-"""What the Prefetcher must know of a loader that Hugging Face's accelerate has prepared.
+"""Keep Hugging Face's accelerate informed about the batch in use.
 
-accelerate asks the loader itself about the batch in use. For example, `accumulate` steps the optimizer when the
-loader's `end_of_dataloader` is set. Reading ahead would give those answers for a later batch.
+accelerate asks the running loader. For example, `accumulate` steps the optimizer when the loader's
+`end_of_dataloader` is set. So our own loaders must answer too (`EpochEnd`), and a Prefetcher, which reads ahead, must
+put back the answers for the batch that it hands over (`Watch`).
 """
 
 import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+from batchmove._loaders.positions import Cursor
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.
 _ABOUT_THE_LAST_BATCH = ("end_of_dataloader", "remainder", "dl_state_dict")
@@ -28,6 +32,49 @@ def running() -> list[Any]:
     """The prepared loaders that are being iterated, which accelerate lists."""
     module = sys.modules.get("accelerate.state")
     return [] if module is None else [each for each in module.GradientState().dataloader_references if each is not None]
+
+
+class EpochEnd:
+    """Stands in accelerate's list of running loaders for one pass of ours, and says when its last batch is in use."""
+
+    remainder = -1  # `gather_for_metrics` has nothing to cut off
+
+    def __init__(self, state: Any) -> None:
+        self.end_of_dataloader = False
+        self._state = state
+        self._ahead: list[Any] = []
+        self._error: Exception | None = None
+        state.dataloader_references = [*state.dataloader_references, self]
+
+    @classmethod
+    def if_needed(cls) -> "EpochEnd | None":
+        """It is if gradients are accumulated, and no other loader's epochs already decide when to step."""
+        module = sys.modules.get("accelerate.state")
+        state = None if module is None else module.GradientState()
+        return cls(state) if state is not None and state.num_steps > 1 and not state.in_dataloader else None
+
+    def draw(self, batches: Iterator[Any], cursor: Cursor, end: Any) -> Any:
+        """The next batch, or `end`. Without a length, only drawing one more shows whether it is the last."""
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        batch = self._ahead.pop() if self._ahead else next(batches, end)
+        if cursor.steps is not None or batch is end:
+            self.end_of_dataloader = cursor.step + 1 == cursor.steps
+            return batch
+        cursor.step += 1  # as it will be when that batch is asked for
+        try:
+            self._ahead.append(next(batches, end))
+            self.end_of_dataloader = self._ahead[0] is end
+        except Exception as later:
+            self._error = later
+        finally:
+            cursor.step -= 1
+        return batch
+
+    def close(self) -> None:
+        if self._state.initialized:
+            self._state.dataloader_references = [each for each in self._state.dataloader_references if each is not self]
 
 
 class Watch:

@@ -53,6 +53,7 @@ class Loader(Portable, SharedState):
         return {name: self._SOURCE if name == "source" else f"_{name}" for name in fields}
 
     def __getstate__(self) -> dict[str, Any]:
+        self._engine.own_seed()  # so that the copy has the same
         state = {name: value for name, value in vars(self).items() if name != "_engine"}  # a subclass's own
         state |= {key: getattr(self._engine, name) for name, key in self._pickled_names().items()}
         return state | {"_progress": self._engine.saved_progress()}

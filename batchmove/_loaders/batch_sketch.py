@@ -1,13 +1,13 @@
-"""Tell whether two batches, made in other processes, hold the same samples.
+"""Tell whether two readings of a source, perhaps in other processes, gave the same samples.
 
-Random augmentation may change the pixels of a sample, but not its label or its name. So a sketch has one digest for
-each part of the batch, and says how much an agreement or a difference in that part proves.
+A *sketch* of a batch is a short digest for each of its parts. Random augmentation may change the pixels of a sample,
+but not its label or its name, so `compare` says which parts differ and what that proves.
 """
 
 import enum
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -16,59 +16,123 @@ import torch
 from batchmove._core.inspect import places_in
 from batchmove._mover import PLAIN, engine_of
 
-_MOST_PLACES, _MOST_PARTS, _MOST_VALUES = 256, 32, 1 << 14
+Sketch = list[str]
+
+_MOST_PLACES, _MOST_PARTS = 256, 32
+_VALUES_OF_THE_FIRST, _VALUES_OF_OTHERS = 1 << 14, 1 << 8
 # The first letter of a part's digest.
-_TELLING = "t"  # integers that vary, such as labels or tokens
-_AUGMENTED = "a"  # floats or pixels that vary
+_INTEGERS = "t"  # integers that vary, such as labels or tokens
+_PIXELS = "a"  # floats or pixels that vary
 _CONSTANT = "c"  # one value, which other samples may well have too
+_UNREAD = "?"
 
 
-class Likeness(enum.Enum):
-    SAME = enum.auto()
-    UNSURE = enum.auto()
-    DIFFERENT = enum.auto()
+def sketch(batch: Any, index: int) -> Sketch:
+    """Sketch a source's batch number `index`. It is stored in states, so its form must not change.
 
-
-def sketch(batch: Any) -> list[str]:
-    """It is empty if the batch cannot be read. It is stored in states, so its form must not change."""
+    Reading from a device waits for it, so that is done only for batches 0, 1, 2, 4, 8 and so on. The sketch is empty
+    if the batch cannot be read at all.
+    """
+    most, reads_devices = _VALUES_OF_OTHERS if index else _VALUES_OF_THE_FIRST, index.bit_count() <= 1
     try:
-        places = itertools.islice(places_in(batch, engine_of(PLAIN).routes), _MOST_PLACES)
-        return list(itertools.islice(filter(None, (_sketch_part(place.obj) for place in places)), _MOST_PARTS))
+        places = places_in(batch, engine_of(PLAIN).routes, enter=lambda place: not isinstance(place.obj, Set))
+        parts = (_sketch_part(place.obj, most, reads_devices) for place in itertools.islice(places, _MOST_PLACES))
+        return list(itertools.islice(filter(None, parts), _MOST_PARTS))
     except Exception:
         return []
 
 
-def _sketch_part(part: Any) -> str | None:
+def _sketch_part(part: Any, most: int, reads_devices: bool) -> str | None:
     if isinstance(part, str | bytes | int | float):
-        return (_AUGMENTED if isinstance(part, float) else _CONSTANT) + _digest(repr(part).encode())
+        return (_PIXELS if isinstance(part, float) else _CONSTANT) + _digest(repr(part).encode())
     if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
-        values, may_be_augmented = _some(part), part.dtype.kind == "f" or part.dtype == np.uint8
-    elif isinstance(part, torch.Tensor) and part.is_cpu and part.layout is torch.strided and not part.is_nested:
-        values = _some(part.detach()).double().numpy() if not (part.is_complex() or part.is_quantized) else np.zeros(0)
-        may_be_augmented = part.is_floating_point() or part.dtype is torch.uint8
+        values, may_be_pixels = part.flat[:: 1 + part.size // most], part.dtype.kind == "f" or part.dtype == np.uint8
+    elif isinstance(part, torch.Tensor) and part.layout is torch.strided and not (part.is_nested or part.is_meta):
+        if not (part.is_cpu or reads_devices):
+            return _UNREAD
+        values, may_be_pixels = _some_values(part.detach(), most), part.is_floating_point() or part.dtype is torch.uint8
     else:
         return None
-    kind = _AUGMENTED if may_be_augmented else _TELLING
     is_constant = not len(values) or (values == values[0]).all()
-    return (_CONSTANT if is_constant else kind) + _digest(values.tobytes())
+    return (_CONSTANT if is_constant else _PIXELS if may_be_pixels else _INTEGERS) + _digest(values.tobytes())
 
 
-def _some(array: Any) -> Any:
-    flat = array.reshape(-1)
-    return flat[:: 1 + len(flat) // _MOST_VALUES]
+def _some_values(tensor: torch.Tensor, most: int) -> Any:
+    if tensor.is_complex() or tensor.is_quantized:
+        return np.zeros(0)
+    stride = 1 + tensor.numel() // most
+    if stride == 1 or tensor.is_contiguous():
+        some = tensor.reshape(-1)[::stride]
+    else:  # flattening would copy all of it
+        some = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
+    return some.cpu().double().numpy()
 
 
 def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=6).hexdigest()
 
 
-def compare(one: Sequence[str], other: Sequence[str]) -> Likeness:
-    if not one or not other or list(one) == list(other):
-        return Likeness.SAME
-    if len(one) != len(other):
+def extend_trail(trail: str | None, batch: Sketch) -> str | None:
+    """A *trail* is one digest of the labels and names in all batches so far. It is `None` once one was not read."""
+    if trail is None or _UNREAD in batch:
+        return None
+    return _digest("".join([trail, *(part for part in batch if part[0] != _PIXELS)]).encode())
+
+
+class Likeness(enum.Enum):
+    SAME = enum.auto()
+    AUGMENTED = enum.auto()
+    """Only parts that may be random differ, and another part shows that the samples are the same."""
+    UNKNOWN = enum.auto()
+    """Only parts that may be random differ, and no other part tells the samples apart."""
+    DIFFERENT = enum.auto()
+
+
+ALIKE = (Likeness.SAME, Likeness.AUGMENTED)
+
+
+def compare(ours: Sequence[Sketch], theirs: Sequence[Sketch], again: Sequence[Sketch] | None = None) -> Likeness:
+    """Compare two readings of the same few batches.
+
+    The parts that may be random are those that differ in `again`, which is a second reading of ours. Without that,
+    they are the floats and pixels.
+    """
+    if len(ours) != len(theirs):
         return Likeness.DIFFERENT
-    agree = {ours[0] for ours, theirs in zip(one, other, strict=True) if ours == theirs}
-    differ = {ours[0] for ours, theirs in zip(one, other, strict=True) if ours != theirs}
-    if differ == {_AUGMENTED} and agree:
-        return Likeness.SAME if _TELLING in agree else Likeness.UNSURE
-    return Likeness.UNSURE if agree - {_CONSTANT} else Likeness.DIFFERENT
+    differing, random = _differing_parts(ours, theirs), _random_parts(ours, again)
+    if not differing:
+        return Likeness.SAME
+    if _HOW_MANY in random:  # then no part can be matched with another
+        return Likeness.UNKNOWN
+    if differing - random:
+        return Likeness.DIFFERENT
+    equal = set(range(min(map(len, ours)))) - differing
+    return Likeness.AUGMENTED if any(_tells_samples_apart(ours, part) for part in equal) else Likeness.UNKNOWN
+
+
+_HOW_MANY = -1
+"""Stands among the numbers of parts for the count of them."""
+
+
+def _differing_parts(ours: Sequence[Sketch], theirs: Sequence[Sketch]) -> set[int]:
+    found = set()
+    for one, other in zip(ours, theirs, strict=False):
+        if len(one) != len(other):
+            found.add(_HOW_MANY)
+            continue
+        pairs = enumerate(zip(one, other, strict=True))
+        found |= {number for number, pair in pairs if pair[0] != pair[1] and _UNREAD not in pair}
+    return found
+
+
+def _random_parts(ours: Sequence[Sketch], again: Sequence[Sketch] | None) -> set[int]:
+    if again is not None:
+        return _differing_parts(ours, again)
+    return {number for batch in ours for number, part in enumerate(batch) if part[0] == _PIXELS}
+
+
+def _tells_samples_apart(batches: Sequence[Sketch], part: int) -> bool:
+    """Labels do. Position ids, which are the same in every batch, do not."""
+    if len(batches) == 1:
+        return batches[0][part][0] in (_INTEGERS, _PIXELS)
+    return len({batch[part] for batch in batches} - {_UNREAD}) > 1

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from batchmove import _torch_compat
-from batchmove._core.errors import UsageError
+from batchmove._core.errors import UsageError, quoted
 from batchmove._loaders.parcel import SMALL, Parcel
 from batchmove._move import packing
 from batchmove._mover import PLAIN
@@ -29,7 +29,7 @@ class PackedCollate(Portable):
 
     def __init__(self, collate_fn: Callable[[Any], Any] | None = None, *, pin: bool = False) -> None:
         if collate_fn is not None and not callable(collate_fn):
-            raise UsageError(f"collate_fn must be a function of the samples, not {collate_fn!r:.80}.")
+            raise UsageError(f"collate_fn must be a function of the samples, not {quoted(collate_fn)}.")
         self.collate_fn, self.pin = collate_fn, pin
 
     def __call__(self, samples: Any) -> Any:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import enum
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,13 +11,16 @@ import torch
 
 from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.operations import operation
+from batchmove._loaders import accelerate_loaders
 from batchmove._loaders.positions import Cursor, Next, Position
-from batchmove._loaders.ranks import ALONE, Placement, Ranks, connected
-from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Trainer
+from batchmove._loaders.ranks import ALONE, Placement, Ranks, connected, world
+from batchmove._loaders.seeding import common_seed, draw_seed
+from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Progress, Signs, Trainer
 from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 END: Any = object()
 """The default for `next(batches, END)`, since a batch may be `None`."""
+_NONE_YET: Iterator[Any] = iter(())
 _FORMATS = ("DatasetLoader", "IterableLoader", "TorchtextLoader")
 
 
@@ -32,10 +36,17 @@ class LoaderEngine(abc.ABC):
     """The fields of an engine are what its loader pickles. Whatever can be made again is set in `__post_init__`."""
 
     FORMAT: ClassVar[str]
-    STATE_VERSION: ClassVar[int] = 1
+    STATE_VERSION: ClassVar[int] = 2
 
     source: Any
     placement: Placement
+    _: dataclasses.KW_ONLY
+    seed: int | None = None
+    """It is `None` until the first use, unless it was given."""
+    seed_is_given: bool = False
+    drawn_seed: int | None = None
+    drawn_under: int | None = None
+    """torch's own seed when `drawn_seed` was drawn. If the program sets another before the first use, we draw again."""
 
     def __post_init__(self) -> None:
         self.epochs: AnnouncedEpochs | FollowedEpochs = AnnouncedEpochs(Position())
@@ -87,13 +98,44 @@ class LoaderEngine(abc.ABC):
         """Whether it is certain that no batch shares memory with a later one."""
         return False
 
-    @property
-    def goes_on_after_an_error(self) -> bool:
-        """Whether the batch after one that raised can still be made."""
-        return False
+    def go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+        """The rest of a pass, after `batches` raised an error that the loop has caught."""
+        cursor.skip()
+        return self.batches(cursor, ranks)
+
+    def check_in_step(self, cursor: Cursor) -> None:  # noqa: B027
+        """Called before the second and the last batch of a pass, to compare the ranks' places."""
 
     def replace_source(self, source: Any) -> None:
         self.source = source
+
+    # The seed.
+
+    @property
+    def chosen_seed(self) -> int:
+        if self.seed is None:
+            self.seed = self.own_seed() if self.ranks_can_agree() else common_seed()
+        return self.seed
+
+    def own_seed(self) -> int:
+        """The seed that this process would take if it were alone."""
+        if self.seed is not None:
+            return self.seed
+        if self.drawn_under not in (None, torch.initial_seed()):
+            self.drawn_seed = draw_seed()
+        self.drawn_under = None
+        return common_seed() if self.drawn_seed is None else self.drawn_seed
+
+    def ranks_can_agree(self) -> bool:
+        """Whether all processes will take rank 0's seed. If not, each one's own would give them different orders."""
+        ranks = self.find_ranks()
+        can_talk = ranks.world_size == 1 or (ranks.connected and self.equal_steps)
+        return can_talk and ranks.world_size == world().world_size
+
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        """Take the place of the loader that saved `state`, as a trainer's reloaded loader does, with its seed."""
+        if not self.seed_is_given:
+            self.seed = require_int("seed", state["seed"], -(2**63))
 
     # Ranks.
 
@@ -157,6 +199,11 @@ class LoaderEngine(abc.ABC):
         cursor = self.epochs.position.cursor
         return Mark(cursor, cursor.step)
 
+    def mark_at_start(self) -> Mark:
+        """The place at which the latest pass began."""
+        cursor = self.epochs.position.cursor
+        return Mark(cursor, cursor.first_step)
+
     def state(self, mark: Mark | None = None) -> dict[str, Any]:
         """The state at `mark`, unless the loader has since been moved to another pass."""
         is_current = isinstance(mark, Mark) and mark.cursor is self.epochs.position.cursor
@@ -165,19 +212,22 @@ class LoaderEngine(abc.ABC):
         return header | self.identity(cursor)
 
     def _position_state(self, cursor: Cursor) -> dict[str, Any]:
-        return cursor.state() | {"label": self.epochs.label, "lag": self.epochs.lag}
+        epochs = self.epochs
+        trainers = {"trainer": epochs.progress(), "signs": epochs.signs()}
+        known = {name: facts._asdict() for name, facts in trainers.items() if facts is not None}
+        return cursor.state() | {"label": epochs.label, "lag": epochs.lag} | known
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._check_format(state)
         try:
-            cursor, label, lag = _read_position(state["position"])
-            self.adopt(state, cursor)
+            position = _read_position(state["position"])
+            self.adopt(state, position[0])
         except (KeyError, TypeError, ValueError) as error:
             what = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise BatchMoveError(
                 f"cannot load this state: it is damaged ({what:.300}). Load an earlier one, or only the weights."
             ) from error
-        self.epochs.load(cursor, label, lag)
+        self.epochs.load(*position)
 
     def _check_format(self, state: object) -> None:
         found = state.get("format") if isinstance(state, Mapping) else None
@@ -187,10 +237,10 @@ class LoaderEngine(abc.ABC):
                 f"cannot load this state into a {self.FORMAT}: it {what}. Pass what state_dict() of the same "
                 "kind of loader returned."
             )
-        if state.get("version") != self.STATE_VERSION:
+        if state.get("version") not in range(1, self.STATE_VERSION + 1):
             raise BatchMoveError(
                 f"cannot load this state: its format version is {state.get('version')!r}, and this batchmove "
-                f"reads {self.STATE_VERSION}. Upgrade batchmove."
+                f"reads up to {self.STATE_VERSION}. Upgrade batchmove."
             )
 
     def saved_progress(self) -> dict[str, Any]:
@@ -213,19 +263,35 @@ def saved_position(state: object) -> Mapping[str, Any] | None:
     return dict(position)
 
 
-def _read_position(saved: Mapping[str, Any]) -> tuple[Cursor, int, int]:
+def _read_position(saved: Mapping[str, Any]) -> tuple[Cursor, int, int, Signs | None]:
     label, lag = (require_int(name, saved[name], -(2**63)) for name in ("label", "lag"))
-    return Cursor.from_state(saved), label, lag
+    if "trainer" in saved:
+        for name, count in Progress(**saved["trainer"])._asdict().items():
+            require_int(name, int(count), 0)
+    return Cursor.from_state(saved), label, lag, Signs(**saved["signs"]) if "signs" in saved else None
+
+
+class _After(enum.Enum):
+    """What the last call of `next` ended in, if not a batch."""
+
+    ERROR = enum.auto()
+    INTERRUPT = enum.auto()
 
 
 class Iteration:
-    """Begins at the first batch and not before, since Lightning calls `iter()` just to see that it can."""
+    """Begins at the first batch and not before, since Lightning calls `iter()` just to see that it can.
+
+    After an error it goes on with the next batch, as a DataLoader's iterator does. After Ctrl-C, with the same one.
+    """
 
     def __init__(self, engine: LoaderEngine, loader: object) -> None:
         self._engine, self._loader = engine, loader
         self._cursor: Cursor | None = None
-        self._batches: Iterator[Any] = iter(())
-        self._has_failed, self._ranks = False, ALONE
+        self._batches: Iterator[Any] = _NONE_YET
+        self._ranks = ALONE
+        self._after: _After | None = None
+        self._epoch_end: accelerate_loaders.EpochEnd | None = None
+        self._is_usual = False
 
     def __iter__(self) -> Self:
         return self
@@ -234,31 +300,47 @@ class Iteration:
     def __next__(self) -> Any:
         # The usual step calls no other function of ours: with small batches, each would cost 3% of the throughput.
         try:
-            is_usual = not (self._cursor is None or self._has_failed or is_profiling())
-            batch = next(self._batches, END) if is_usual else self._draw()
+            batch = next(self._batches, END) if self._is_usual and not is_profiling() else self._draw()
         except BaseException as error:
             self._note_failure(error)
             raise
         cursor = self._cursor
         assert cursor is not None
         if batch is END:
-            cursor.exhausted, cursor.running = cursor.exhausted or cursor.running, False
+            cursor.exhausted = cursor.exhausted or cursor.running
+            self.close()
             raise StopIteration
+        if cursor.step == cursor.first_step + 1 or cursor.step + 1 == cursor.steps:
+            self._engine.check_in_step(cursor)
         cursor.step += 1
-        cursor.drawn += 1
         return batch
 
     @operation("load")
     def _draw(self) -> Any:
+        after, self._after = self._after, None
         if self._cursor is None:
-            return self._begin()
-        return self._go_on(self._cursor) if self._has_failed else next(self._batches, END)
+            batch = self._begin()
+        elif after is None or not self._cursor.running:
+            batch = self._next(self._cursor)
+        elif after is _After.INTERRUPT or self._batches is _NONE_YET:
+            batch = self._open(self._cursor)
+        else:
+            self._batches = self._engine.go_on(self._batches, self._cursor, self._ranks)
+            batch = self._next(self._cursor)
+        self._is_usual = self._epoch_end is None
+        return batch
+
+    def _next(self, cursor: Cursor) -> Any:
+        if self._epoch_end is None:
+            return next(self._batches, END)
+        return self._epoch_end.draw(self._batches, cursor, END)
 
     def _note_failure(self, error: BaseException) -> None:
+        self._is_usual = False
         if (cursor := self._cursor) is None:
             return
-        self._has_failed = True
-        is_in_a_batch = isinstance(error, Exception) and cursor.step < (cursor.steps or 0)
+        self._after = _After.ERROR if isinstance(error, Exception) else _After.INTERRUPT
+        is_in_a_batch = self._after is _After.ERROR and cursor.step < (cursor.steps or 0)
         if is_in_a_batch and (origin := self._engine.describe_next(cursor, self._ranks)):
             error.add_note(f"batchmove: raised while loading {origin}.")
 
@@ -272,19 +354,16 @@ class Iteration:
         return batch
 
     def _open(self, cursor: Cursor) -> Any:
-        self._cursor = cursor
+        self._cursor, self._batches = cursor, _NONE_YET
+        self._leave_accelerate()
+        self._epoch_end = accelerate_loaders.EpochEnd.if_needed()
         self._batches = iter(()) if cursor.finished else self._engine.batches(cursor, self._ranks)
-        return next(self._batches, END)
+        return self._next(cursor)
 
-    def _go_on(self, cursor: Cursor) -> Any:
-        """The caller caught an error and asks for more, to skip a bad batch as one can with a DataLoader."""
-        self._has_failed = False
-        if not (self._engine.goes_on_after_an_error and cursor.running and cursor.steps is not None):
-            self.close()
-            return END
-        cursor.step += 1
-        cursor.drawn += 1
-        return self._open(cursor)
+    def _leave_accelerate(self) -> None:
+        if self._epoch_end is not None:
+            self._epoch_end.close()
+            self._epoch_end = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._cursor is not None and self._cursor.running:
@@ -295,5 +374,6 @@ class Iteration:
         if self._cursor is not None:
             self._cursor.running = False
         self._batches = iter(())
+        self._leave_accelerate()
 
     __del__ = close

@@ -1,57 +1,180 @@
-"""Give every rank the same number of steps when one's batches run out first, as `uneven` says."""
+"""One rank's steps over a source, evened out with those of the other ranks.
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+A rank whose batches run out first would leave the others waiting in their next collective. So it takes *fillers*:
+its own batches again, from the start. With `uneven="drop"`, all ranks stop there instead.
+"""
 
-from batchmove._core.errors import BatchMoveError, warn
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol, Self
+
+from batchmove._core.errors import warn
 from batchmove._loaders.engine import END
+from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Ranks
+from batchmove._loaders.source_pass import Failure
+from batchmove._spawn import Pickler, unpicklable
 
 
-def by_asking(mine: Iterator[Any], spare: Iterator[Any] | None, ranks: Ranks) -> Iterator[Any]:
-    """Ask the other ranks before each step whether they have a batch. With `spare` batches, pad; without, drop."""
-    while True:
-        held, is_own, error = _draw(mine, spare)
-        having, lacking, failed = ranks.tally(is_own, not held, error is not None)
+class Share(Protocol):
+    """The source as one rank sees it."""
+
+    def draw(self) -> Any:
+        """This rank's next batch, or a `Failure`, or `END`."""
+
+    def fillers(self) -> Iterator[Any]:
+        """It has no end, unless the rank has no batch at all."""
+
+    def batches_in_step(self) -> int:
+        """Of a source that is dealt out: how many ranks have a batch in this step. It reads the later ranks' too."""
+
+
+class Steps:
+    """Each rank ends when its own batches do. It can be asked for more after an error."""
+
+    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool) -> None:
+        self._share, self._cursor, self._ranks, self._pads = share, cursor, ranks, pads
+        self._fillers = share.fillers()
+        self._has_lost_a_step = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._step()
+        if batch is END:
+            raise StopIteration
+        return batch
+
+    def go_on(self) -> None:
+        """The loop has caught an error."""
+        if self._has_lost_a_step:
+            self._cursor.skip()
+        self._has_lost_a_step = False
+
+    def _step(self) -> Any:
+        drawn = self._share.draw()
+        if isinstance(drawn, Failure):
+            self._raise(drawn)
+        return drawn
+
+    def _raise(self, failure: Failure) -> NoReturn:
+        self._has_lost_a_step, failure.was_raised = failure.used_a_batch, True
+        raise failure.error
+
+    def _note_end(self) -> None:
+        if self._cursor.own_steps is None:
+            self._cursor.own_steps = self._cursor.step
+
+
+class CountedSteps(Steps):
+    """For a source that is dealt out and has a length, from which every rank knows the number of steps."""
+
+    def _step(self) -> Any:
+        if self._cursor.finished:
+            return END
+        if (batch := super()._step()) is not END:
+            return batch
+        self._note_end()
+        return next(self._fillers, END)
+
+
+class ReadSteps(Steps):
+    """For a source that is dealt out among ranks that cannot talk. Each sees for itself who gets a batch."""
+
+    def _step(self) -> Any:
+        batch = super()._step()
+        if self._pads and batch is not END:
+            return batch
+        having = self._share.batches_in_step()
+        if having in (0, self._ranks.world_size):
+            return batch
+        if not self._pads:
+            warn_of_early_end(self._ranks.world_size - having, self._ranks)
+            return END
+        self._note_end()
+        return next(self._fillers, END)
+
+
+class AskedSteps(Steps):
+    """The ranks ask each other before each step whether they have a batch.
+
+    Args:
+        on_end: All ranks call it, whenever one of them has come to the end of its source.
+    """
+
+    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool, on_end: Callable[[], None]) -> None:
+        super().__init__(share, cursor, ranks, pads)
+        self._on_end, self._having = on_end, ranks.world_size
+        self._held: list[Any] = []  # a batch whose step another rank's error may put off
+        self._borrowed: bytes | None = None
+        self._fills_in = False  # for a batch of its own that raised
+
+    def go_on(self) -> None:
+        """The others still have their batches for this step, so this rank takes a filler in place of its own."""
+        self._fills_in, self._has_lost_a_step = self._fills_in or self._has_lost_a_step, False
+
+    def _step(self) -> Any:
+        if not self._held:
+            self._held = [_or_failure(self._next_filler if self._fills_in else self._share.draw)]
+        having = self._count_batches(self._held[0])
+        batch, self._fills_in = self._held.pop(), False
+        if having != self._having or self._cursor.step + 1 == self._cursor.steps:
+            self._having = having
+            self._on_end()
+        if having in (0, self._ranks.world_size):
+            return batch
+        if not self._pads:
+            warn_of_early_end(self._ranks.world_size - having, self._ranks)
+            return END
+        self._held = [batch]
+        if batch is END:
+            self._note_end()
+            batch = _or_failure(self._next_filler)
+        having, self._held = self._count_batches(batch), []
+        return batch if having == self._ranks.world_size else self._lend_or_borrow(batch)
+
+    def _count_batches(self, mine: Any) -> int:
+        """How many ranks have a batch. If one has failed, all raise: alone, it would leave the others waiting."""
+        has_failed = isinstance(mine, Failure)
+        having, failed = self._ranks.tally(mine is not END, has_failed)
+        if has_failed:
+            self._held, self._has_lost_a_step, mine.was_raised = [], mine.used_a_batch, True
         if failed:
-            # All at the same draw. A rank that stopped alone would meet the others' next tally with its gradients.
-            ranks.share_failure(error)
-        if not having:
-            return
-        if lacking and spare is not None:
-            raise BatchMoveError(
-                f'uneven="pad" has nothing to repeat: {lacking} rank(s) have no batch at all. Use fewer ranks.'
-            )
-        if lacking:
-            warn_of_early_end(lacking, ranks)
-            return
-        yield held.pop()
+            self._ranks.share_failure(mine.error if has_failed else None)
+        return having
+
+    def _next_filler(self) -> Any:
+        return next(self._fillers, END) if self._borrowed is None else pickle.loads(self._borrowed)
+
+    def _lend_or_borrow(self, batch: Any) -> Any:
+        """A rank with no batch at all has nothing to repeat, so the first rank that has one sends it a copy."""
+        lender = self._ranks.exchange(batch is not END).index(True)
+        parcel = self._ranks.together(lambda: _pickled(batch) if self._ranks.rank == lender else b"")[lender]
+        if batch is not END:
+            return batch
+        self._borrowed = parcel
+        return pickle.loads(parcel)
 
 
-def _draw(mine: Iterator[Any], spare: Iterator[Any] | None) -> tuple[list[Any], bool, Exception | None]:
+def _or_failure(draw: Callable[[], Any]) -> Any:
     try:
-        if (batch := next(mine, END)) is not END:
-            return [batch], True, None
-        return list(itertools.islice(spare or (), 1)), False, None
+        return draw()
     except Exception as error:
-        return [], False, error
+        return Failure(error, used_a_batch=False)
 
 
-def by_reading(everyones: Iterator[Any], spare: Iterator[Any] | None, ranks: Ranks) -> Iterator[Any]:
-    """With no way to ask, read each round to its end to see whether every rank gets a batch."""
-    while dealt := list(itertools.islice(everyones, ranks.world_size)):
-        if len(dealt) < ranks.world_size and spare is None:
-            warn_dropped(
-                f"the source does not divide among {ranks.world_size} ranks, so its last {len(dealt)} batch(es)"
-            )
-            return
-        yield next(spare) if spare is not None and ranks.rank >= len(dealt) else dealt[ranks.rank]
+def _pickled(batch: Any) -> bytes:
+    try:
+        Pickler(file := io.BytesIO()).dump(batch)
+    except Exception as error:
+        raise unpicklable(batch, "a batch for a rank that has none", error) from error
+    return file.getvalue()
 
 
 def warn_of_early_end(lacking: int, ranks: Ranks) -> None:
-    warn_dropped(f"{lacking} of {ranks.world_size} ranks run out of batches first, so the others' remaining batches")
-
-
-def warn_dropped(what: str) -> None:
-    warn(f'{what} are dropped from this epoch. Pass uneven="pad" to repeat batches instead, or "allow" for evaluation.')
+    warn(
+        f'{lacking} of {ranks.world_size} ranks run out of batches first, so as uneven="drop" asks, the others\' '
+        "remaining batches are dropped from this epoch. Leave uneven out to use them all."
+    )

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from batchmove._core import object_state
-from batchmove._core.errors import UsageError, require_choice
+from batchmove._core.errors import UsageError, quoted, require_choice
 from batchmove._core.paths import type_name
 from batchmove._loaders.base import Loader
 from batchmove._loaders.iterable_engine import IterableEngine
 from batchmove._loaders.ranks import Placement
-from batchmove._loaders.seeding import global_seed
+from batchmove._loaders.seeding import seed_fields
 from batchmove._loaders.source_reader import PASS_THE_FUNCTION
 from batchmove._loaders.sources import is_iterable
 from batchmove._pickles import public
@@ -19,13 +19,20 @@ from batchmove._pickles import public
 class IterableLoader(Loader):
     """Any iterable of batches, or a function that returns one, made picklable, repeatable and resumable.
 
+    No batch is lost, every rank takes the same number of steps, and no two ranks get the same data.
+
     Args:
-        source: It must give the same batches for the same epoch, if resuming and sharding are to be exact.
-            Its own random generators are seeded for that, and its own `state_dict` is used if it has one.
-        shard: Deal the source's batches out to the ranks in turn. Leave it off if the source shards itself.
+        source: It must give the same batches for the same epoch. The loader calls its `set_epoch`, seeds its random
+            generators and keeps its `state_dict`, as far as it has those.
+        seed: With the epoch, it seeds the source. `None` draws one from torch's generator.
+        shard: `True` deals the source's batches out to the ranks in turn, and `False` gives each rank all that its
+            source gives. With `None`, the ranks compare their first batches, and deal them out if they are the same.
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
-        uneven: When one rank runs out first, `"drop"` stops all and warns, `"pad"` repeats batches, and
-            `"allow"` lets each finish, which is for evaluation.
+        uneven: When one rank runs out first, `"pad"` has it repeat batches, `"drop"` stops all, and `"allow"` lets
+            each finish alone.
+
+    Raises:
+        BatchMoveError: While iterating, if a resume would not be exact, or if it is unclear whether to deal.
     """
 
     _engine: IterableEngine
@@ -35,7 +42,8 @@ class IterableLoader(Loader):
         self,
         source: Iterable[Any] | Callable[[], Iterable[Any]],
         *,
-        shard: bool = False,
+        seed: int | None = None,
+        shard: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
@@ -45,11 +53,13 @@ class IterableLoader(Loader):
             raise UsageError(f"a {type_name(source)} can be read only once, and cannot be pickled. {PASS_THE_FUNCTION}")
         if not is_iterable(source) and not callable(source):
             raise UsageError(
-                f"the source must be an iterable of batches, or a function that returns one, not {source!r:.80}."
+                f"the source must be an iterable of batches, or a function that returns one, not {quoted(source)}."
             )
         require_choice("uneven", uneven, ("drop", "pad", "allow"))
         placement = Placement(rank, world_size, process_group)
-        self._engine = IterableEngine(source, placement, shard, uneven, seed=global_seed() or 0)
+        self._engine = IterableEngine(
+            source, placement, None if shard is None else bool(shard), uneven, **seed_fields(seed)
+        )
         self.source = source
 
     def __len__(self) -> int:

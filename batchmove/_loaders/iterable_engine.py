@@ -1,68 +1,149 @@
-"""What is behind an `IterableLoader`: which of the source's batches this rank gets, and the checks on the source."""
+"""What is behind an `IterableLoader`: it puts each epoch together from these parts.
+
+| File | Job |
+| --- | --- |
+| `dealing.py` | Whether the ranks have one source, which is then dealt out |
+| `source_seeds.py` | How the source is seeded |
+| `source_reader.py` | Bringing it to a place in an epoch |
+| `source_share.py` | One rank's batches of it |
+| `even_steps.py` | Evening out the ranks' steps |
+| `source_log.py` | What the state holds about it |
+"""
 
 import contextlib
+import copy
 import dataclasses
-import itertools
 import math
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchmove._core.errors import BatchMoveError, require_int, warn
+from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.paths import type_name
-from batchmove._loaders import batch_sketch, even_steps, plan, source_generators, sources
-from batchmove._loaders.batch_sketch import Likeness
+from batchmove._loaders import dealing, distributed_sampler, even_steps, sources
+from batchmove._loaders.base import loader_engine
 from batchmove._loaders.engine import LoaderEngine
+from batchmove._loaders.in_step import out_of_step
 from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Ranks
+from batchmove._loaders.source_log import SourceLog
+from batchmove._loaders.source_pass import SourcePass
 from batchmove._loaders.source_reader import SourceReader
+from batchmove._loaders.source_seeds import SourceSeeds, in_epoch
+from batchmove._loaders.source_share import SourceShare
 from batchmove._loaders.source_state import PassNotes
-
-_SHARDS_ITSELF = "If the source shards itself, pass shard=False."
+from batchmove._pickles import migrations
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class IterableEngine(LoaderEngine):
     FORMAT = "IterableLoader"
 
-    shard: bool
+    shard: bool | None
     uneven: str
-    seed: int
     had_batches: bool = False
-    generator_seeds: list[int] = dataclasses.field(default_factory=list)
-    """For each of the source's own random generators, the seed that it had when we first saw it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.latest_reader: weakref.ref[SourceReader] | None = None
+        self._seeds = SourceSeeds()
         self._agreed_length: int | None = None
+        self._inner: LoaderEngine | None = None  # of the source, if that is one of our loaders
+        self.replace_source(self.source)
+
+    def replace_source(self, source: Any) -> None:
+        self.source, self._reader, self._log = source, SourceReader(self), SourceLog(self._seeds)
+        self._dealing = dealing.Dealing(self._reader, self._seeds)
 
     @property
     def equal_steps(self) -> bool:
         return self.uneven != "allow"
 
+    def _talks(self, ranks: Ranks) -> bool:
+        return ranks.connected and self.equal_steps
+
+    # Whether to deal.
+
     def _deals(self, ranks: Ranks) -> bool:
         """Whether we deal the batches out. A source that already gives this rank's share is not sharded again."""
-        is_sharded = sources.own_share(self.source) == (ranks.rank, ranks.world_size)
-        return bool(self.shard) and (self._has_own_group(ranks) or not is_sharded)
+        if ranks.world_size == 1:
+            return False
+        if self.shard is None:
+            return self._dealing.is_one_source.get(ranks[:2], False)
+        return self.shard and (self._has_own_group(ranks) or sources.own_share(self.source) != ranks[:2])
+
+    def _has_own_source(self, ranks: Ranks) -> bool:
+        return ranks.world_size > 1 and not self._deals(ranks)
 
     def _has_own_group(self, ranks: Ranks) -> bool:
         """Then it may be dealing one node's share of the data out among that node's ranks."""
         return ranks.group is not None and not self.placement.is_default
 
+    def _is_undecided(self, ranks: Ranks) -> bool:
+        return self.shard is None and ranks.world_size > 1 and ranks[:2] not in self._dealing.is_one_source
+
+    def meet(self) -> Ranks:
+        must_be_shared = self.shard or (self.shard is None and sources.ignores_ranks(self.source))
+        ranks = self.find_ranks(quiet=not must_be_shared)
+        if self._talks(ranks):
+            self._compare_settings(ranks)
+        elif self._is_undecided(ranks) and sources.ignores_ranks(self.source) and not self._log.were_own_sources:
+            raise BatchMoveError(
+                f"this {type_name(self.source)} knows nothing of the {ranks.world_size} ranks, and they cannot compare "
+                f'their data without a process group, or with uneven="allow". {dealing.CHOOSE}'
+            )
+        if self._log.loaded is not None:
+            self._take_up_loaded(self._log.loaded, ranks)
+        return ranks
+
+    def _compare_settings(self, ranks: Ranks) -> None:
+        source = self.source
+        mine = sources.exact_length(source), self._deals(ranks), self.chosen_seed, self._seeds.first_seeds(source)
+        lengths, deals, seeds, generator_seeds = zip(*ranks.exchange(mine), strict=True)
+        if any(deals) or not self.seed_is_given:
+            self.seed = seeds[0]
+        if any(deals):
+            self._seeds.of_generators = generator_seeds[0]
+            if len(set(zip(lengths, deals, strict=True))) > 1:
+                raise BatchMoveError(
+                    f"to be dealt out, the source must be the same on every rank, but the lengths are {list(lengths)}. "
+                    + dealing.SHARDS_ITSELF
+                )
+
+    # For `SourceReader`.
+
+    def seeds(self, notes: PassNotes) -> list[int]:
+        ranks, stream = self.find_ranks(), 0
+        if self._has_own_source(ranks):
+            if notes.seeds_dataloaders_only or sources.has_seeded_order(self.source):
+                stream = ranks.rank
+            elif not self.seed_is_given:
+                return self._seeds.for_own_source(notes.epoch)
+        return [in_epoch(self.chosen_seed, notes.epoch, stream)] * 3
+
+    def prepare(self, source: Any, epoch: int) -> None:
+        ranks, self._inner = self.find_ranks(), loader_engine(source)
+        if deals := self._deals(ranks):
+            dealing.check_can_be_dealt(source, may_be_a_share=self._has_own_group(ranks))
+        if self._inner is not None:
+            self._inner.inherit({"seed": self.chosen_seed})
+        self._seeds.reseed(source, epoch, self.chosen_seed if deals else None)
+
+    def batch_to_keep(self) -> int | None:
+        """Reading a source again for a filler would put its count of passes ahead of the other ranks'."""
+        ranks = self.find_ranks()
+        may_need_one = self.uneven == "pad" and self._deals(ranks) and ranks.rank > 0
+        return ranks.rank if may_need_one and sources.may_count_passes(self.source) else None
+
     # Lengths.
 
-    def _source_length(self) -> int | None:
-        return sources.length_of(self.source) if sources.is_iterable(self.source) else None
-
     def length(self) -> int | None:
-        ranks, length = self.find_ranks(), self._source_length()
-        if self._agreed_length is not None or length is None:
+        ranks = self.find_ranks()
+        if self._agreed_length is not None or not sources.is_iterable(self.source):
             return self._agreed_length
         if self._deals(ranks):
-            return self._share_of(length, ranks)
-        is_known = not (ranks.connected and self.equal_steps) or sources.is_as_long_on_every_rank(self.source)
-        return length if is_known else None
+            length = sources.exact_length(self.source)
+            return None if length is None else self._share_of(length, ranks)
+        is_known = not self._talks(ranks) or sources.is_as_long_on_every_rank(self.source)
+        return sources.length_of(self.source) if is_known else None
 
     def _share_of(self, batches: int, ranks: Ranks) -> int:
         if self.uneven == "allow":
@@ -73,148 +154,147 @@ class IterableEngine(LoaderEngine):
     def with_agreed_length(self) -> Iterator[None]:
         """Ask all ranks for their lengths, which `len()` may not do, and give a trainer one that suits them all."""
         ranks, before, self._agreed_length = self.find_ranks(), self._agreed_length, None
-        if ranks.connected and not self.equal_steps:
-            # Lightning refuses a rank with a length of 0, or lets it skip the collectives at the epoch's end.
-            if any(ranks.exchange(length := self.length())) and length == 0:
-                self._agreed_length = 1
-        elif ranks.connected and not self._deals(ranks):
-            lengths = ranks.exchange(self._source_length() if sources.has_exact_length(self.source) else None)
-            if all(lengths):
-                self._agreed_length = min(lengths) if self.uneven == "drop" else max(lengths)
-                if self._agreed_length < max(lengths):
-                    even_steps.warn_of_early_end(lengths.count(min(lengths)), ranks)
+        if ranks.connected:
+            self._agreed_length = self._agree_on_length(ranks)
         try:
             yield
         finally:
             self._agreed_length = before
+
+    def _agree_on_length(self, ranks: Ranks) -> int | None:
+        lengths = ranks.exchange(sources.exact_length(self.source))
+        if self._is_undecided(ranks) and (None not in lengths or not self.equal_steps):
+            self._compare_settings(ranks)
+            self._dealing.decide(self.source, ranks, PassNotes(self.epochs.position.cursor.epoch))
+        if not self.equal_steps:
+            # Lightning refuses a rank with a length of 0, or lets it skip the collectives at the epoch's end.
+            return 1 if any(ranks.exchange(length := self.length())) and length == 0 else None
+        if self._deals(ranks) or not all(lengths):
+            return None
+        if self.uneven == "drop" and min(lengths) < max(lengths):
+            even_steps.warn_of_early_end(lengths.count(min(lengths)), ranks)
+        return int(min(lengths) if self.uneven == "drop" else max(lengths))
 
     def steps_left(self, cursor: Cursor) -> int | None:
         ranks, length = self.find_ranks(), self.length()
         cursor = cursor.begun(ranks.world_size)
         if length is None or cursor.finished:
             return None if length is None else 0
-        if self._deals(ranks):
+        if self._shares_out_anew(cursor, ranks):
+            length = len(distributed_sampler.rest_of_epoch(self.source, cursor, ranks.rank)[0])
+        elif not self._has_own_source(ranks):
             length = self._share_of(len(self.source) - _dealt_earlier(cursor), ranks)
         return max(0, length - cursor.step)
 
+    def _shares_out_anew(self, cursor: Cursor, ranks: Ranks) -> bool:
+        if not cursor.earlier or self._deals(ranks):
+            return False
+        return distributed_sampler.settings_of(self.source) is not None
+
     def _used(self, cursor: Cursor) -> int:
         """How many of the source's batches lie before the cursor."""
-        if self._deals(self.find_ranks()):
-            return _dealt_earlier(cursor) + cursor.step * cursor.world_size
-        return cursor.step
-
-    # Checks on the source.
-
-    def meet(self) -> Ranks:
-        ranks = self.find_ranks(quiet=not self.shard)
-        is_shared = ranks.connected or (ranks.world_size > 1 and self.placement.is_default)  # the latter under XLA
-        if is_shared and not self.shard and sources.ignores_ranks(self.source):
-            warn(
-                f"this IterableLoader wraps a {type_name(self.source)} that knows nothing of the ranks, so every rank "
-                "gets all the data. Pass shard=True; or, if each rank has its own data, return it from a function."
-            )
-        if ranks.connected and self.shard and self.equal_steps:
-            own_seeds = list(map(source_generators.seed_of, source_generators.generators_of(self.source)))
-            mine = self._source_length(), self._deals(ranks), self.seed, self.generator_seeds or own_seeds
-            lengths, deals, seeds, generator_seeds = zip(*ranks.exchange(mine), strict=True)
-            if any(deals):
-                self.seed, self.generator_seeds = seeds[0], generator_seeds[0]
-            if any(deals) and len(set(zip(lengths, deals, strict=True))) > 1:
-                raise BatchMoveError(
-                    f"shard=True needs the same source on every rank, but the lengths are {list(lengths)}. "
-                    + _SHARDS_ITSELF
-                )
-        return ranks
-
-    def prepare(self, source: Any, epoch: int) -> None:
         ranks = self.find_ranks()
-        is_dealt = self._deals(ranks) and ranks.world_size > 1
-        if is_dealt:
-            _check_can_be_dealt(source, may_be_a_share=self._has_own_group(ranks))
-        generators = source_generators.generators_of(source)
-        if len(generators) != len(self.generator_seeds):
-            # Ranks that have not compared their seeds can agree only on numbers that they all know.
-            own = map(source_generators.seed_of, generators)
-            common = range(self._common_seed, self._common_seed + len(generators))
-            self.generator_seeds = list(common if is_dealt else own)
-        source_generators.reseed(generators, self.generator_seeds, epoch)
-
-    @property
-    def _common_seed(self) -> int:
-        return self.seed if self.equal_steps else 0  # with "allow" the ranks never talk
-
-    def _check_first_batch(self, reader: SourceReader, ranks: Ranks) -> None:
-        def first_batch() -> list[str]:
-            reader.open()
-            return reader.first_batch
-
-        first, *others = ranks.together(first_batch)
-        found = {batch_sketch.compare(first, other) for other in others}
-        cure = f"{_SHARDS_ITSELF} If it shuffles, give it a set_epoch method that seeds the shuffle."
-        if Likeness.DIFFERENT in found:
-            raise BatchMoveError(
-                "shard=True needs the same source on every rank, but its first batch differs between them, so "
-                f"dealing it out would lose and repeat samples. {cure}"
-            )
-        if Likeness.UNSURE in found:
-            warn(
-                "parts of the source's first batch differ between the ranks. Unless random augmentation is the "
-                f"cause, shard=True loses and repeats samples. {cure}"
-            )
+        if self._has_own_source(ranks) or self._shares_out_anew(cursor, ranks):
+            return cursor.step
+        return _dealt_earlier(cursor) + cursor.step * cursor.world_size
 
     # Batches.
 
-    def _reader(self, epoch: int, start: int, ranks: Ranks, saved: PassNotes | None = None) -> SourceReader:
-        # A shuffle must be the same on every rank and after a resume, which the global generators are not.
-        base, stream = (self._common_seed, 0) if self.shard else (self.seed, ranks.rank)
-        seed = int(plan.generator(base, epoch, stream).integers(2**63))
-        return SourceReader(self, epoch, start, seed=seed, seeds_any_source=bool(self.shard), saved=saved)
-
     def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        deals = self._deals(ranks)
-        if cursor.earlier and not deals:
-            warn(
-                f"the state is from {cursor.earlier[-1][0]} rank(s) and there are now {ranks.world_size}. A source "
-                "that shards itself cannot be dealt out again, so this epoch starts over and repeats batches."
+        notes, reading = PassNotes(cursor.epoch), None
+        if self._talks(ranks):
+            self._compare_places(cursor, ranks)
+            if self._is_undecided(ranks):
+                reading = self._dealing.decide(self.source, ranks, notes)
+                self._deal_what_all_read_whole(cursor, ranks)
+        if cursor.step or cursor.earlier:
+            reading = None
+        if not self._talks(ranks):
+            return self._steps(self._share(cursor, ranks, notes, None), cursor, ranks)
+        shares: list[SourceShare] = []
+        ranks.together(lambda: shares.append(self._share(cursor, ranks, notes, reading)))
+        if not self._deals(ranks):
+            self._tell_each_other(shares[0], ranks)
+        elif self._dealing.check_beginning(shares[0].reading, shares[0].notes, ranks):
+            shares[0] = self._share(cursor, ranks, PassNotes(cursor.epoch), None)
+        return self._steps(shares[0], cursor, ranks)
+
+    def _compare_places(self, cursor: Cursor, ranks: Ranks) -> None:
+        places = ranks.exchange(cursor.describe_start())
+        for rank, place in enumerate(places):
+            if place != places[0]:
+                raise out_of_step({0: places[0], rank: place})
+
+    def _share(self, cursor: Cursor, ranks: Ranks, notes: PassNotes, reading: SourcePass | None) -> SourceShare:
+        """Bring the source to the cursor."""
+        stand_in, used, is_peek = self._stand_in(cursor, ranks), self._used(cursor), self._is_peek(cursor)
+        notes.stretch = 0 if stand_in is None else len(cursor.earlier)
+        latest = self._log.latest
+        if used:
+            known = cursor.notes or (latest and latest[0])
+            if known and (known.epoch, known.stretch) == (notes.epoch, notes.stretch):
+                notes = copy.copy(known)
+                notes.places = known.places_up_to(used)
+            reading = self._reader.resume(notes, used, stand_in)
+        elif reading is None:
+            reading = self._reader.begin(notes, stand_in)
+        if not is_peek:
+            self._log.latest, self._log.were_own_sources = (notes, cursor), False
+        elif latest and latest[0].epoch == cursor.epoch and sources.has_state(reading.source):
+            self._reader.disturbed = latest[0], self._used(latest[1])
+        cursor.notes = notes
+        rank, stride = ranks[:2] if self._deals(ranks) else (0, 1)
+        return SourceShare(self._reader, reading, notes, used, rank, stride, stand_in, is_peek)
+
+    def _is_peek(self, cursor: Cursor) -> bool:
+        return cursor is not self.epochs.position.cursor
+
+    def _stand_in(self, cursor: Cursor, ranks: Ranks) -> Any:
+        """What to read in place of the source, for the rest of an epoch that began on another world size."""
+        if self._shares_out_anew(cursor, ranks):
+            sources.forward_epoch(self.source, cursor.epoch)
+            rest, cursor.own_steps = distributed_sampler.rest_of_epoch(self.source, cursor, ranks.rank)
+            return rest
+        if cursor.earlier and (self._log.were_own_sources or self._has_own_source(ranks)):
+            raise BatchMoveError(
+                f"cannot resume this epoch: it began on {cursor.earlier[0][0]} rank(s), there are now "
+                f"{ranks.world_size}, and only a source that shards itself knows which samples are left. Finish the "
+                "epoch on as many ranks as before, or call set_epoch with the next epoch to leave it."
             )
-            cursor.earlier, cursor.notes = [], None
-        saved, start = cursor.notes, self._used(cursor)
-        reader = self._reader(cursor.epoch, start, ranks, saved)
-        cursor.notes = reader.notes
-        if deals and ranks.connected and self.equal_steps:
-            self._check_first_batch(reader, ranks)
-        batches = map(reader.handing_over, self._share(reader, cursor, ranks))
-        return _checking_order(batches, reader, saved.first_batch) if saved is not None and start else batches
+        return None
 
-    def _share(self, reader: SourceReader, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        deals, length = self._deals(ranks), self._source_length()
-        rank, stride = (ranks.rank, ranks.world_size) if deals else (0, 1)
-        mine = _counting(itertools.islice(reader, rank, None, stride), cursor)
-        if ranks.world_size == 1 and length is not None:
-            cursor.steps = length - _dealt_earlier(cursor)
-        if ranks.world_size == 1 or not self.equal_steps or not (deals or ranks.connected):
-            return mine
-        spare = self._spare(cursor.epoch, ranks, rank, stride) if self.uneven == "pad" else None
-        if deals and length is not None:
-            cursor.steps = self._share_of(left := length - _dealt_earlier(cursor), ranks)
-            if spare is None and (over := left % stride):
-                even_steps.warn_dropped(
-                    f"the source's {length} batches do not divide among {stride} ranks, so the last {over}"
-                )
-            return itertools.islice(itertools.chain(mine, spare or ()), max(0, cursor.steps - cursor.step))
-        if ranks.connected:
-            return even_steps.by_asking(mine, spare, ranks)
-        return even_steps.by_reading(reader, spare, ranks)
+    def _steps(self, share: SourceShare, cursor: Cursor, ranks: Ranks) -> even_steps.Steps:
+        arguments = share, cursor, ranks, self.uneven == "pad"
+        length = sources.exact_length(self.source) if share.stand_in is None else len(share.stand_in)
+        left = None if length is None else length - (0 if share.stand_in is not None else _dealt_earlier(cursor))
+        if ranks.world_size == 1 or share.stand_in is not None:
+            cursor.steps = left
+            return even_steps.Steps(*arguments)
+        if not self.equal_steps or not (self._deals(ranks) or ranks.connected):
+            return even_steps.Steps(*arguments)
+        if self._deals(ranks) and left is not None:
+            cursor.steps = self._share_of(left, ranks)
+            if self.uneven == "drop" and left % ranks.world_size:
+                even_steps.warn_of_early_end(ranks.world_size - left % ranks.world_size, ranks)
+            return even_steps.CountedSteps(*arguments)
+        if not ranks.connected:
+            return even_steps.ReadSteps(*arguments)
+        if self._deals(ranks):
+            return even_steps.AskedSteps(*arguments, on_end=lambda: self._dealing.check_end(share.reading, ranks))
+        cursor.steps = self.length()
+        return even_steps.AskedSteps(*arguments, on_end=lambda: self._tell_each_other(share, ranks))
 
-    def _spare(self, epoch: int, ranks: Ranks, rank: int, stride: int) -> Iterator[Any]:
-        """Batches to pad with: this rank's again from the start, or any if it has none."""
-        for start in (rank, 0):
-            found = True
-            while found:
-                found = False
-                for batch in itertools.islice(self._reader(epoch, start, ranks), 0, None, stride):
-                    found = True
-                    yield batch
+    def _tell_each_other(self, share: SourceShare, ranks: Ranks) -> None:
+        self._log.exchange(share.notes, share.used, ranks, share.is_peek)
+
+    def go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+        assert isinstance(batches, even_steps.Steps)
+        batches.go_on()
+        return batches
+
+    def is_filler(self, batch_idx: int) -> bool:
+        inners = None if self._inner is None else self._inner.epochs.position.cursor.own_steps
+        return super().is_filler(batch_idx) or (inners is not None and self.source_index(batch_idx) >= inners)
 
     def source_index(self, batch_idx: int) -> int:
         """The number, in the source, of the batch of the trainer's step. It means nothing for a filler."""
@@ -229,73 +309,82 @@ class IterableEngine(LoaderEngine):
 
     # State.
 
-    def _common_length(self, ranks: Ranks) -> int | None:
-        has_own_source = not self._deals(ranks) and (ranks.connected or sources.own_share(self.source) is not None)
-        return None if has_own_source else self._source_length()
-
     def identity(self, cursor: Cursor) -> dict[str, Any]:
-        ranks = self.find_ranks()
-        state: dict[str, Any] = {"seed": self.seed, "shard": bool(self.shard), "length": self._common_length(ranks)}
-        notes = PassNotes() if cursor.finished or cursor.notes is None else cursor.notes
-        source = notes.saved(self._used(cursor)) | {"generator seeds": list(self.generator_seeds)}
-        if self._deals(ranks) or cursor.world_size == 1:
-            return state | {"source": source | {"rank": None if self._deals(ranks) else 0}}
-        # This rank has a source of its own. Only for that source's state is it worth differing from the other ranks.
-        return state | ({"source": source | {"rank": ranks.rank}} if notes.snapshots else {})
+        return {"seed": self.chosen_seed, "source": self._source_state(cursor)} | self._measures()
+
+    def _measures(self) -> dict[str, Any]:
+        is_a_share = self._has_own_source(self.find_ranks()) or sources.own_share(self.source) is not None
+        length = None if is_a_share else sources.exact_length(self.source)
+        return {"length": length, "sampler": distributed_sampler.settings_of(self.source)}
+
+    def _source_state(self, cursor: Cursor) -> dict[str, Any]:
+        ranks, notes, used = self.find_ranks(), cursor.notes, self._used(cursor)
+        if notes is None and self._log.latest is not None and self._log.latest[0].epoch <= cursor.epoch:
+            notes, latest = self._log.latest  # this epoch has yet to begin
+            used = used if notes.epoch == cursor.epoch else self._used(latest)
+        is_dealt = None if ranks.world_size == 1 or self._is_undecided(ranks) else self._deals(ranks)
+        return self._log.saved(notes, used, ranks, is_dealt)
 
     def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
-        ranks = self.find_ranks()
-        length = self._common_length(ranks)
-        for name, ours in (("shard", bool(self.shard)), ("length", length)):
-            if state[name] != ours and None not in (state[name], ours) and not cursor.finished:
-                raise BatchMoveError(
-                    f"cannot load this state: it is from a source with {name} {state[name]}, and this one has "
-                    f"{ours}. Build the loader as it was, or load only the model's weights."
-                )
-        is_bounded = None not in (length, state["length"]) and not cursor.finished
-        if is_bounded and self._used(cursor.at(cursor.step - 1)) >= state["length"]:
-            raise ValueError(f"it is past the end of a source of {length} batches")
-        seed, source = require_int("seed", state["seed"], 0), state.get("source")
-        if source is not None and source["rank"] in (None, ranks.rank):
-            cursor.notes = PassNotes.loaded(source)
-            seeds = [require_int("a generator's seed", value, 0) for value in source["generator seeds"]]
-            self.generator_seeds = seeds or self.generator_seeds
+        state, ranks = migrations.iterable_state(state), self.find_ranks()
+        seed = require_int("seed", state["seed"], -(2**63))
+        if not cursor.finished and (cursor.step or cursor.earlier):
+            self._check_fits(state, cursor, ranks)
+        self._log.load(state["source"])
+        if seed != self.seed:
+            self._reader.forget_seeding()
         self.seed = seed
+        if state["source"]["dealt"] is None:
+            self._deal_what_all_read_whole(cursor, ranks)
 
+    def _check_fits(self, state: Mapping[str, Any], cursor: Cursor, ranks: Ranks) -> None:
+        ours, is_one_source = self._measures(), len(state["source"]["ranks"]) == 1
+        pairs = {"length": (state["length"], ours["length"])}
+        pairs["the rows, batch size, shuffle and seed"] = state["sampler"], ours["sampler"]
+        if cursor.world_size == ranks.world_size > 1 and self.shard is not None:
+            pairs["shard"] = is_one_source, self._deals(ranks)
+        for name, (theirs, mine) in pairs.items():
+            if theirs != mine and None not in (theirs, mine):
+                raise BatchMoveError(
+                    f"cannot load this state: it is from a source with {name} {theirs}, and this one has {mine}. "
+                    "Build the loader as it was, or load only the model's weights."
+                )
+        before_last_step = _dealt_earlier(cursor) + (cursor.step - 1) * cursor.world_size
+        if is_one_source and state["length"] is not None and before_last_step >= state["length"]:
+            raise ValueError(f"it is past the end of a source of {state['length']} batches")
 
-def _counting(mine: Iterator[Any], cursor: Cursor) -> Iterator[Any]:
-    yield from mine
-    cursor.own_steps = cursor.step
+    def _take_up_loaded(self, saved: Mapping[str, Any], ranks: Ranks) -> None:
+        if saved["world size"] == ranks.world_size and saved["dealt"] is not None:
+            self._dealing.is_one_source[ranks[:2]] = bool(saved["dealt"])
+        self._log.take_up(ranks)
+        self._reader.disturbed = None
+        if self._log.latest is not None:
+            self._reader.expect(self._log.latest[0], saved["used"])
+
+    def _deal_what_all_read_whole(self, cursor: Cursor, ranks: Ranks) -> None:
+        """Under version 1 of the state, each rank may have read all of one source. What is left of it is dealt out."""
+        if self._log.were_own_sources and self._deals(ranks) and not cursor.earlier:
+            cursor.earlier = [(1, cursor.step)] if cursor.step else []
+            cursor.step = cursor.first_step = 0
+            self._log.forget_passes()
+
+    def inherit(self, state: Mapping[str, Any]) -> None:
+        super().inherit(state)
+        if state.get("format") == self.FORMAT:
+            self._log.inherit(migrations.iterable_state(state)["source"], self.find_ranks())
+
+    def saved_progress(self) -> dict[str, Any]:
+        if self._log.loaded is None and self._log.latest is None:
+            return super().saved_progress()
+        return super().saved_progress() | {"source": self._source_state(self.epochs.used())}
+
+    def restore_progress(self, saved: Mapping[str, Any]) -> None:
+        super().restore_progress(saved)
+        self._seeds.of_generators = list(saved.get("generator seeds", ()))
+        if "source" in saved:
+            self._log.load(saved["source"])
 
 
 def _dealt_earlier(cursor: Cursor) -> int:
     """How many of the source's batches were used in this epoch at other world sizes."""
     return sum(size * steps for size, steps in cursor.earlier)
-
-
-def _check_can_be_dealt(source: Any, may_be_a_share: bool) -> None:
-    share = sources.own_share(source)
-    if share is not None and share[1] > 1 and not may_be_a_share:
-        raise BatchMoveError(
-            f"this {type_name(source)} already gives only the share of rank {share[0]} of {share[1]}, so shard=True "
-            "would drop most of that. Pass shard=False."
-        )
-    if sources.is_unordered(source):
-        raise BatchMoveError(
-            "with in_order=False, each rank's DataLoader gives its batches in another order, so shard=True would "
-            "lose and repeat samples. Leave in_order out."
-        )
-
-
-def _checking_order(batches: Iterator[Any], reader: SourceReader, saved_first_batch: list[str]) -> Iterator[Any]:
-    """A resume that reads and skips is exact only if the source gives the batches that it gave before."""
-    held = list(itertools.islice(batches, 1))
-    if batch_sketch.compare(saved_first_batch, reader.first_batch) is not Likeness.SAME:
-        warn(
-            "this resume may lose and repeat samples, because the source began the epoch with another batch than "
-            "when the state was saved. Give the source a set_epoch method that seeds its shuffle, or state_dict "
-            "and load_state_dict methods."
-        )
-    while held:
-        yield held.pop()
-    yield from batches

@@ -2,16 +2,23 @@
 
 import abc
 import dataclasses
+import uuid
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._loaders.engine import LoaderEngine
-from batchmove._loaders.fingerprint import differences
+from batchmove._loaders.fingerprint import differences, digest
+from batchmove._loaders.in_step import InStep
 from batchmove._loaders.positions import Cursor, Next
 from batchmove._loaders.ranks import ALONE, Ranks
 from batchmove._loaders.row_epochs import RowEpochs
-from batchmove._loaders.seeding import global_seed
+from batchmove._pickles import lasting
+
+
+@lasting("OtherSplit")
+class OtherSplit(BatchMoveError):
+    """A state is from data of the same size but other content, as when an unseeded split has been made again."""
 
 
 class Plan(Protocol):
@@ -22,16 +29,8 @@ class Plan(Protocol):
     def describe(self, seed: int, cursor: Cursor, rank: int) -> str: ...
 
 
-def seed_fields(seed: int | None) -> dict[str, Any]:
-    """A loader's `seed` argument, as its engine takes it."""
-    chosen = global_seed() if seed is None else require_int("seed", seed, -(2**63))
-    return {"seed": chosen, "seed_is_given": seed is not None}
-
-
 @dataclasses.dataclass(eq=False, repr=False)
 class PlannedEngine(LoaderEngine):
-    seed: int | None
-    seed_is_given: bool
     shard: bool
     drop_last: bool
 
@@ -39,6 +38,7 @@ class PlannedEngine(LoaderEngine):
         super().__post_init__()
         self._compared_with: Ranks | None = None
         self._last_ranks: Ranks | None = None
+        self._in_step: InStep | None = None
 
     @abc.abstractmethod
     def plan(self, refresh: bool = False) -> Plan:
@@ -52,13 +52,15 @@ class PlannedEngine(LoaderEngine):
     def settings(self) -> dict[str, Any]:
         """Whatever else decides which rows form a batch."""
 
-    @property
-    def goes_on_after_an_error(self) -> bool:
-        return True
+    def epoch_digest(self, cursor: Cursor) -> str:
+        """For a loader whose batches depend on more than `data` and the seed: a digest that the ranks compare."""
+        return ""
 
-    @property
-    def chosen_seed(self) -> int:
-        return (global_seed() or 0) if self.seed is None else self.seed
+    def check_in_step(self, cursor: Cursor) -> None:
+        position = self.epochs.position
+        if self._in_step is not None and self._last_ranks == self._compared_with and cursor is position.cursor:
+            contents = digest([self.chosen_seed, self.data(), self.epoch_digest(cursor)])
+            self._in_step.check(cursor, position.choices, contents)
 
     def find_ranks(self, quiet: bool = True) -> Ranks:
         return super().find_ranks(quiet) if self.shard else ALONE
@@ -77,12 +79,12 @@ class PlannedEngine(LoaderEngine):
     def _compare(self, ranks: Ranks) -> None:
         """Stop every rank, and not just some, if they would not plan the same epoch."""
 
-        def summary() -> tuple[int, dict[str, Any]]:
+        def summary() -> tuple[int, str, dict[str, Any]]:
             self.plan(refresh=True)
             given_seed = {"seed": self.chosen_seed} if self.seed_is_given else {}
-            return self.chosen_seed, self.data(for_ranks=True) | self.settings() | given_seed
+            return self.chosen_seed, uuid.uuid4().hex, self.data(for_ranks=True) | self.settings() | given_seed
 
-        seeds, summaries = zip(*ranks.together(summary), strict=True)
+        seeds, names, summaries = zip(*ranks.together(summary), strict=True)
         for rank, theirs in enumerate(summaries):
             if found := differences(summaries[0], theirs):
                 raise BatchMoveError(
@@ -91,6 +93,7 @@ class PlannedEngine(LoaderEngine):
                     "If each rank has data of its own, use IterableLoader."
                 )
         self.seed, self._compared_with = seeds[0], ranks  # ranks often seed everything else apart
+        self._in_step = InStep(ranks, names[0])
 
     def current(self) -> tuple[Cursor, Ranks]:
         """The pass that is running or ran last, with its ranks. If one has been chosen since, then that one."""
@@ -108,7 +111,8 @@ class PlannedEngine(LoaderEngine):
         return isinstance(self.plan(), RowEpochs)
 
     def rows(self) -> list[list[int]]:
-        epochs, (cursor, ranks) = self.plan(), self.current()
+        cursor, ranks = self.current()
+        epochs = self.plan(refresh=cursor is not self.epochs.position.cursor)
         if not isinstance(epochs, RowEpochs):
             raise UsageError("this loader's batches are windows on one long text, so they have no dataset rows.")
         return [epochs.in_batch_order(rows).tolist() for rows in epochs.share(self.chosen_seed, cursor, ranks.rank)]
@@ -128,9 +132,10 @@ class PlannedEngine(LoaderEngine):
         found = differences(self.data(), dict(state["data"]))
         found += differences(self.settings(), dict(state["settings"])) if in_mid_epoch else []
         if found:
-            raise BatchMoveError(
+            is_other_split = all(name.startswith("the ") for name in found)
+            raise (OtherSplit if is_other_split else BatchMoveError)(
                 f"cannot load this state: the loader that saved it (there) differs in {', '.join(found)}.\n"
-                "Build the loader as it was, or load only the model's weights and start a new epoch."
+                "Build the loader as it was, with any random split seeded, or load only the model's weights."
             )
         seed = require_int("seed", state["seed"], -(2**63))
         if in_mid_epoch and cursor.step > (steps := self.plan().steps_in_stretch(seed, cursor)):

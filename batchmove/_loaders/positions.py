@@ -7,6 +7,9 @@ from typing import Any
 
 from batchmove._core.errors import require_int
 
+MOST_RANKS = 1 << 20
+"""A state from more than these is damaged. Planning its epoch would exhaust the memory."""
+
 
 @dataclasses.dataclass(eq=False)
 class Cursor:
@@ -23,15 +26,28 @@ class Cursor:
     own_steps: int | None = None
     """The steps that hold this rank's own samples, if there are others: *fillers*, which keep the ranks in step."""
     exhausted: bool = False
-    drawn: int = 0
-    """The batches that this pass has given. After a resume, that is fewer than `step`."""
+    first_step: int = 0
+    """Where this pass began. After a resume, that is not at 0."""
     running: bool = False
     notes: Any = None
     """What the loader keeps about this pass."""
 
     @property
+    def drawn(self) -> int:
+        """The batches that this pass has given."""
+        return self.step - self.first_step
+
+    @property
     def finished(self) -> bool:
         return self.exhausted or self.step == self.steps
+
+    def skip(self) -> None:
+        """Count a batch that raised as used."""
+        self.step += 1
+
+    def describe_start(self) -> str:
+        start = self.first_step + sum(steps for _, steps in self.earlier)
+        return f"epoch {self.epoch} from step {start}" if start else f"epoch {self.epoch}"
 
     def at(self, step: int) -> "Cursor":
         """As it was after an earlier step."""
@@ -42,7 +58,8 @@ class Cursor:
         step, earlier = self.step, list(self.earlier)
         if step and world_size != self.world_size:
             step, earlier = 0, [*earlier, (self.world_size, step)]
-        return Cursor(self.epoch, step, world_size, earlier, exhausted=self.finished, running=True, notes=self.notes)
+        place = Cursor(self.epoch, step, world_size, earlier, first_step=step)
+        return dataclasses.replace(place, exhausted=self.finished, running=True, notes=self.notes)
 
     def state(self) -> dict[str, Any]:
         where = {"epoch": self.epoch, "step": self.step, "finished": self.finished, "world_size": self.world_size}
@@ -52,13 +69,17 @@ class Cursor:
     def from_state(cls, state: Mapping[str, Any]) -> "Cursor":
         if not isinstance(state["finished"], bool):
             raise ValueError(f"finished must be True or False, not {state['finished']!r}.")
-        return cls(
+        cursor = cls(
             epoch=require_int("epoch", state["epoch"], 0),
             step=require_int("step", state["step"], 0),
+            first_step=state["step"],
             world_size=require_int("world_size", state["world_size"], 1),
             earlier=[(require_int("world_size", n, 1), require_int("step", done, 1)) for n, done in state["earlier"]],
             exhausted=state["finished"],
         )
+        if (most := max([cursor.world_size, *(size for size, _ in cursor.earlier)])) > MOST_RANKS:
+            raise ValueError(f"it is from {most:,} ranks")
+        return cursor
 
 
 class Next(enum.Enum):
@@ -75,6 +96,8 @@ class Position:
 
     def __init__(self) -> None:
         self.cursor, self.next = Cursor(0), Next.THIS_EPOCH
+        self.choices = 0
+        """How often an epoch has been chosen, and not just come next."""
 
     @property
     def is_waiting_to_resume(self) -> bool:
@@ -85,12 +108,12 @@ class Position:
 
     def set_epoch(self, epoch: int) -> None:
         if self.is_waiting_to_resume and epoch == self.cursor.epoch:
-            self.next = Next.THE_REST
+            self.next, self.choices = Next.THE_REST, self.choices + 1
         else:
             self.start(epoch)
 
     def start(self, epoch: int) -> None:
-        self.cursor, self.next = Cursor(epoch), Next.THIS_EPOCH
+        self.cursor, self.next, self.choices = Cursor(epoch), Next.THIS_EPOCH, self.choices + 1
 
     def begin(self, world_size: int) -> Cursor:
         start = Cursor(self.cursor.epoch + 1) if self.next is Next.NEXT_EPOCH else self.cursor

@@ -7,6 +7,7 @@ own kernels are queued; then it makes the caller's stream wait for the oldest co
 import collections
 import contextlib
 import copy
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
 from batchmove._loaders import accelerate_loaders, ranks
 from batchmove._loaders.base import END, Loader, loader_engine
-from batchmove._loaders.sources import forward_epoch, is_iterable, on_host
+from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.read_ahead import CopyQueue
@@ -40,7 +41,26 @@ class _Drawn(NamedTuple):
     state: Any
     accelerate_status: accelerate_loaders.Status
     error: Exception | None = None
-    """Why the batch could not be copied. It is raised in the batch's turn."""
+    """Why the batch could not be made or copied. It is raised in the batch's turn."""
+    is_from_loader: bool = False
+
+
+class _Unqueued:
+    """In place of a `CopyQueue`, for a device with no streams. It moves each batch in its turn."""
+
+    def __init__(self, mover: Mover, device: torch.device) -> None:
+        self._move = functools.partial(mover.move, device=device)
+        self._moved: list[Any] = []
+        self.close = self._moved.clear
+
+    def release_source(self) -> None:
+        pass
+
+    def put(self, batch: Any, prefix: Path) -> None:
+        self._moved.append(self._move(batch))
+
+    def get(self) -> tuple[Any, list[Any]]:
+        return self._moved.pop(), []
 
 
 def _may_refill(loader: object) -> bool:
@@ -54,14 +74,22 @@ def _may_refill(loader: object) -> bool:
 
 
 class _Iteration:
+    """An error is raised in the turn of its batch. A loop that catches it, or Ctrl-C, can go on with the rest."""
+
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
-        loader, side = owner.loader, owner._side_stream(target.device)
-        self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
+        loader = owner.loader
+        self._queue: CopyQueue | _Unqueued
+        if target.streams:
+            side, self._depth = owner._side_stream(target.device), owner._depth
+            self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
+        else:
+            self._queue, self._depth = _Unqueued(owner._mover, target.device), 0
         self._drawn: collections.deque[_Drawn] = collections.deque()
+        self._unsent: list[tuple[Any, _Drawn]] = []  # a batch whose copy was interrupted
         self._owner, self._prepared = owner, accelerate_loaders.Watch()
         self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
         self._source: Iterator[Any] | None = iter(loader)
-        self._error: Exception | None = None
+        self._has_begun = False
 
     def __iter__(self) -> Self:
         return self
@@ -69,13 +97,13 @@ class _Iteration:
     @hidden_from_dynamo
     def __next__(self) -> Any:
         owner = self._owner
-        try:
-            self._fill()
-        except BaseException:
+        self._fill()
+        if not self._drawn:
             self.close()
-            raise
-        if not self._drawn or self._drawn[0].error is not None:
-            self._finish()
+            owner._consumed, owner._unconsumed = None, 0
+            raise StopIteration
+        if self._drawn[0].error is not None:
+            self._raise()
         drawn, (batch, returned) = self._drawn.popleft(), self._queue.get()
         is_ahead = bool(self._drawn) or self._source is None
         owner._consumed, owner._unconsumed = drawn.state if is_ahead else None, len(self._drawn)
@@ -83,14 +111,43 @@ class _Iteration:
         owner._handing_over(returned)
         return batch
 
+    def _raise(self) -> NoReturn:
+        error, self._owner._unconsumed = self._drawn.popleft().error, len(self._drawn)
+        assert error is not None
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
     def _fill(self) -> None:
+        if self._unsent:
+            self._send()
         if not self._drawn and self._source is not None:
-            self._owner._consumed = self._owner._snapshot()
+            self._draw_in_turn()
+        while self._may_draw_ahead():
             self._draw()
-        while self._source is not None and self._wanted > 0 and len(self._drawn) <= self._owner._depth:
-            if accelerate_loaders.is_last(self._drawn[-1].accelerate_status):
-                break
+
+    def _may_draw_ahead(self) -> bool:
+        if self._source is None or self._wanted <= 0 or len(self._drawn) > self._depth:
+            return False
+        latest = self._drawn[-1]
+        # Asking a loader again after its error would skip the batch, and only the loop may decide that.
+        return not (latest.is_from_loader or accelerate_loaders.is_last(latest.accelerate_status))
+
+    def _draw_in_turn(self) -> None:
+        """Until this batch is handed over, the state is that from before it."""
+        owner, engine = self._owner, loader_engine(self._owner.loader)
+        owner._consumed = owner._snapshot()
+        if self._has_begun or engine is None:
             self._draw()
+            return
+        before = engine.mark()
+        try:
+            self._draw()
+        finally:  # our loaders choose their epoch at the first draw
+            self._has_begun = engine.mark().cursor is not before.cursor
+            if self._has_begun:
+                owner._consumed = engine.mark_at_start()
 
     def _draw(self) -> None:
         assert self._source is not None
@@ -103,35 +160,30 @@ class _Iteration:
             if batch is END:
                 self._source = None
                 return
-            drawn = _Drawn(owner._snapshot(), self._prepared.status(running))
+            self._unsent.append((batch, _Drawn(owner._snapshot(), self._prepared.status(running))))
         except Exception as error:
-            self._source, self._error = None, error  # raised in its turn, after the batches before it
+            self._drawn.append(_Drawn(None, [], error, is_from_loader=True))
             return
         self._wanted -= 1
+        self._send()
+
+    def _send(self) -> None:
+        batch, drawn = self._unsent[0]
         try:
-            self._queue.put(batch, owner._prefix())
+            self._queue.put(batch, self._owner._prefix())
         except Exception as error:
             # Drawing goes on: a loader may talk to the other ranks for each batch, and they would wait for us.
-            drawn = _Drawn(drawn.state, drawn.accelerate_status, error)
+            drawn = drawn._replace(error=error)
         self._drawn.append(drawn)
-
-    def _finish(self) -> NoReturn:
-        error = self._drawn[0].error if self._drawn else self._error
-        self.close()
-        self._owner._unconsumed = 0
-        if error is None:
-            self._owner._consumed = None
-            raise StopIteration
-        try:
-            raise error
-        finally:
-            del error  # its traceback holds this frame
+        self._unsent.clear()
+        del drawn  # an error's traceback holds this frame
 
     @hidden_from_dynamo
     def close(self) -> None:
         self._queue.close()
         self._drawn.clear()
-        self._source = self._error = None
+        self._unsent.clear()
+        self._source = None
 
     __del__ = close
 
@@ -178,9 +230,7 @@ class Prefetcher(Portable, SharedState):
         if device is None and not self._has_rules and not torch.accelerator.is_available():
             return iter(self.loader)
         target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        if not target.streams:
-            return (self._mover.move(batch, target.device) for batch in _built_on_host(self.loader, iter(self.loader)))
-        if target.device.index is None:
+        if target.streams and target.device.index is None:
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
         self._iterations.add(iteration := _Iteration(self, target))
         return iteration
@@ -256,15 +306,6 @@ class ResumablePrefetcher(Prefetcher):
         self._consumed = None
 
 
-def _built_on_host(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        with on_host(loader):
-            held = [next(batches, END)]
-        if held[0] is END:
-            return
-        yield held.pop()
-
-
 def innermost(loader: Any) -> Any:
     """The loader inside any number of Prefetchers."""
     while isinstance(loader, Prefetcher):
@@ -306,4 +347,4 @@ def is_resumable(loader: object) -> bool:
 def gives_all_to_all(loader: object, data_ranks: int) -> bool:
     if accelerate_loaders.is_prepared(loader):  # it shares out the batches, though not always by a sampler
         return False
-    return data_ranks > 1 and ranks.gives_everyone_everything(loader)
+    return data_ranks > 1 and is_unsharded_dataloader(loader)

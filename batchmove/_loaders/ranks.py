@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from batchmove._core.errors import BatchMoveError, UsageError, require_int, warn
+from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
 from batchmove._pickles import lasting
 
@@ -127,7 +126,7 @@ class Placement:
             rank, size = self._rank, self._world_size
         elif given in ((None, None), (0, None), (None, 1)):
             if not quiet and given == (None, None):
-                _warn_if_one_of_several()
+                _refuse_if_one_of_several()
             return ALONE
         else:
             raise UsageError("there is no process group to ask, so pass both rank and world_size, or neither.")
@@ -141,22 +140,15 @@ class Placement:
         return Placement, (*self.find()[:2], None)  # a process group cannot be pickled, but our place in it can
 
 
-def _warn_if_one_of_several() -> None:
+def _refuse_if_one_of_several() -> None:
     if os.environ.get("PJRT_LOCAL_PROCESS_COUNT", "1") != "1":  # torch_xla sets it in each process that it starts
-        warn(
-            "under XLA there is no process group, so this process gets all the data. Pass rank and world_size, or "
-            "under Lightning use BatchMoveMixin."
+        raise BatchMoveError(
+            "under XLA there is no process group, so every process would get all the data. Pass rank and world_size, "
+            "or under Lightning use BatchMoveMixin."
         )
-    elif os.environ.get("WORLD_SIZE", "1") != "1":
-        warn(
-            "WORLD_SIZE is set, but there is no process group, so this process gets all the data. "
-            "Call torch.distributed.init_process_group first, or pass rank and world_size."
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise BatchMoveError(
+            "WORLD_SIZE is set, but there is no process group, so every process would get all the data. Call "
+            "torch.distributed.init_process_group first, or pass rank and world_size. For work on one rank, pass "
+            "shard=False."
         )
-
-
-def gives_everyone_everything(loader: object) -> bool:
-    """Whether this is a DataLoader that has not been told about the other ranks."""
-    if not isinstance(loader, DataLoader):
-        return False
-    sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
-    return type(sampler) in (RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler)

@@ -1,128 +1,268 @@
-"""Read an `IterableLoader`'s source from any place in any epoch, in the same order each time."""
+"""Bring an `IterableLoader`'s source to any place in any epoch, and check that it is there.
+
+The contract for a source is that an epoch's batches follow from four things: the epoch that `set_epoch` was told, the
+random generators, the source's own state, and the number of passes that it has made. Nothing here knows a library.
+To get back to a saved place, `SourceReader` tries the ways below, from the cheapest on. It takes the first one that
+gives the batches that were noted, and refuses if none does.
+
+1. Load the source's own state from one batch earlier, and read that batch.
+2. Begin the epoch, and skip what was used.
+3. The same, after loading the source's state from the beginning of the epoch.
+4. The same, after beginning as many passes as had been made.
+"""
 
 import contextlib
 import copy
-import itertools
+import math
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
-from batchmove._loaders import batch_sketch, sources
-from batchmove._loaders.engine import END
-from batchmove._loaders.seeding import seeded
-from batchmove._loaders.source_state import PassNotes, has_usable_state
+from batchmove._loaders import sources
+from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare
+from batchmove._loaders.seeding import OwnRandomness
+from batchmove._loaders.source_pass import SourcePass
+from batchmove._loaders.source_state import PassNotes, Place
 
 PASS_THE_FUNCTION = "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
+_EPOCHS_KEPT = 4
 
 
 class Owner(Protocol):
     source: Any
     builds_on_host: bool
     had_batches: bool
-    latest_reader: "weakref.ref[SourceReader] | None"
+
+    def seeds(self, notes: PassNotes) -> list[int]:
+        """For the global generators in this pass."""
 
     def prepare(self, source: Any, epoch: int) -> None:
         """Called with the source, or with what the source function returned, before it is iterated."""
 
+    def batch_to_keep(self) -> int | None:
+        """The number of a batch that may be needed as a filler, if the source should not be read again for it."""
+
 
 class SourceReader:
-    """One pass over the source, from the batch numbered `start`.
+    """All the passes that one loader makes over its source."""
 
-    With `seeds_any_source`, the global generators are seeded until the first batch is drawn, which is when sources
-    shuffle. Without it, that is done only for a DataLoader.
-    """
+    def __init__(self, owner: Owner) -> None:
+        self._owner: Owner = weakref.proxy(owner)
+        self._passes = 0
+        self._begun: dict[int, PassNotes] = {}  # how the latest epochs began
+        self._latest: weakref.ref[SourcePass] | None = None
+        self._workers_epoch: int | None = None
+        self.unfinished: SourcePass | None = None
+        """A pass whose last batches were for other ranks, or whose end nobody asked for. Sources count epochs there."""
+        self.disturbed: tuple[PassNotes, int] | None = None
+        """A pass and the batches used of it, if the source is not as that pass left it: after a resume or a peek."""
 
-    def __init__(
-        self, owner: Owner, epoch: int, start: int, *, seed: int, seeds_any_source: bool, saved: PassNotes | None = None
-    ) -> None:
-        self._owner, self._epoch, self._seed, self._seeds_any_source = owner, epoch, seed, seeds_any_source
-        self.notes = PassNotes()
-        if saved is not None:
-            self.notes.first_batch = saved.first_batch
-            self.notes.snapshots.extend(filter(None, [saved.latest(start)]))
-        self.first_batch: list[str] = []
-        """The sketch of the epoch's first batch, if this pass has read it."""
-        self._read, self._has_ended = start, False
-        self._stream: Iterator[Any] | None = None
-        self._stateful: Any = None
-        self._is_shared = False  # the source serves one iteration at a time
+    def begin(self, notes: PassNotes, stand_in: Any = None) -> SourcePass:
+        """Begin the epoch, and fill in `notes`. A `stand_in` is read in place of the source."""
+        self._leave_earlier_epoch(notes.epoch)
+        known = self._begun.get(notes.epoch) if stand_in is None else None
+        reading = self._begin_as_noted(known or notes, stand_in)
+        if reading.is_empty and sources.has_state(reading.source):  # it had yet to see the end of its last epoch
+            reading = self._open(notes, stand_in)
+        if reading.is_empty and self._owner.had_batches and stand_in is None:
+            raise BatchMoveError(f"the source is used up: it gave batches before, and none now. {PASS_THE_FUNCTION}")
+        self._owner.had_batches |= not reading.is_empty
+        notes.first_batch, notes.passes_before = reading.first_batch, self._passes - 1
+        notes.first_state = reading.first_state if known is None else known.first_state
+        notes.length = sources.exact_length(reading.source)
+        if stand_in is None:
+            self._remember(notes)
+        return reading
 
-    def open(self) -> Iterator[Any]:
-        """Reading does this too, but later."""
-        owner, snapshot = self._owner, self.notes.latest(self._read)
-        with contextlib.ExitStack() as scope:
-            source = self._prepared_source(scope)
-            if self._stateful is None:
-                snapshot = None
-            if snapshot is not None:
-                source.load_state_dict(copy.deepcopy(snapshot.state))
-            elif self._epoch and owner.latest_reader is None and sources.keeps_workers(source):
-                # Starting its workers takes a random number before the shuffle does, and an uninterrupted run
-                # started them in epoch 0.
-                iter(source)
-                scope.close()
-                source = self._prepared_source(scope)
-            owner.latest_reader, stream = weakref.ref(self), iter(source)
-            if self._stateful is not None and not self.notes.snapshots:
-                self.notes.take_snapshot(source, 0)
-            first = list(itertools.islice(stream, 1))
-        if snapshot is None:
-            self._note_first(first)
-        skip = self._read - (0 if snapshot is None else snapshot.read)
-        self._stream = itertools.islice(itertools.chain(map(list.pop, [first] * len(first)), stream), skip, None)
-        return self._stream
+    def expect(self, notes: PassNotes, used: int) -> None:
+        """A loaded state says that an earlier run made this pass."""
+        self.disturbed, self.unfinished = (notes, used), None
+        if not notes.stretch and notes.first_batch:
+            self._begun.pop(notes.epoch, None)
+            self._remember(notes)
 
-    def _prepared_source(self, scope: contextlib.ExitStack) -> Any:
-        owner = self._owner
-        if self._seeds_any_source:
-            scope.enter_context(seeded(self._seed))
-        source = owner.source if sources.is_iterable(owner.source) else owner.source()
+    def _remember(self, notes: PassNotes) -> None:
+        self._begun.setdefault(notes.epoch, notes)
+        if len(self._begun) > _EPOCHS_KEPT:
+            del self._begun[next(iter(self._begun))]
+
+    def forget_seeding(self) -> None:
+        """The source is seeded in another way from now on. One that keeps its own place must still be rewound."""
+        if not sources.may_count_passes(self._owner.source):
+            self._begun.clear()
+
+    def resume(self, notes: PassNotes, used: int, stand_in: Any = None) -> SourcePass:
+        """A pass that has given `used` batches, or all that there are, and the same ones as the pass of the notes."""
+        self.disturbed = None
+        reading = self._by_own_state(notes, used, stand_in) or self._by_skipping(notes, used, stand_in)
+        if notes.length not in (None, length := sources.exact_length(reading.source)):
+            raise _refusal(f"the source had {notes.length} batches when the state was saved, and has {length} now")
+        reading.read_to(used)
+        return reading
+
+    def has_taken_over(self, reading: SourcePass) -> bool:
+        """Whether a later pass, such as a hook's peek, has used a source that serves one at a time."""
+        if self._latest is not None and self._latest() is reading:
+            return False
+        source = reading.source
+        return source is self._owner.source and (sources.has_state(source) or sources.keeps_workers(source))
+
+    # The ways to a place.
+
+    def _by_own_state(self, notes: PassNotes, used: int, stand_in: Any) -> SourcePass | None:
+        load, check = notes.before(used)
+        if load is None:
+            return None
+        try:
+            reading = self._open(notes, stand_in, load.state, load)
+            if check is not None:
+                reading.read_to(check.read)
+        except Exception:  # it does not take its own state; if it cannot be read at all, the next way says so
+            return None
+        if check is None:
+            return reading
+        known = [notes.first_batch]
+        is_alike = compare([*known, reading.place.last_batch], [*known, check.last_batch]) in ALIKE
+        return reading if is_alike and reading.place.read == check.read else None
+
+    def _by_skipping(self, notes: PassNotes, used: int, stand_in: Any) -> SourcePass:
+        check = notes.before(used)[1]
+        reading = self._begin_as_noted(notes, stand_in)
+        ours, theirs = ([reading.first_batch], [notes.first_batch]) if notes.first_batch else ([], [])
+        reading.read_to(check.read if check else min(used, notes.total or used))
+        if reading.has_ended and (check or notes.first_batch):
+            raise _refusal(f"the source now ends after {reading.place.read} batches, and more than that had been used")
+        if check is not None and check.read > 1:
+            ours, theirs = [*ours, reading.place.last_batch], [*theirs, check.last_batch]
+        if compare(ours, theirs) in ALIKE:
+            if check is None or None in (check.trail, reading.place.trail) or check.trail == reading.place.trail:
+                return reading
+            if not sources.has_seeded_order(reading.source) or ours == theirs:
+                raise _refusal("the source gives other batches than when the state was saved")
+        return self._if_only_augmented(notes, stand_in, reading.place.read, ours, theirs)
+
+    def _if_only_augmented(
+        self, notes: PassNotes, stand_in: Any, read: int, ours: list[Sketch], theirs: list[Sketch]
+    ) -> SourcePass:
+        """Augmentation that we cannot seed changes parts of a batch at every reading. A second one shows which."""
+        reading = self._open(notes, stand_in, notes.first_state)
+        reading.read_to(read)
+        again = [reading.first_batch, reading.place.last_batch][: len(ours)]
+        if sources.has_seeded_order(reading.source) and compare(ours, again) is not Likeness.SAME:
+            return reading
+        if compare(ours, theirs, again) in ALIKE:
+            return reading
+        raise _refusal("the source gives other batches than when the state was saved")
+
+    def _begin_as_noted(self, notes: PassNotes, stand_in: Any) -> SourcePass:
+        """A pass that begins with the noted batch. If no way gives that, the one from the last way."""
+        for reading in self._ways_to_begin(notes, stand_in):
+            if not notes.first_batch or _begins_with(reading, notes.first_batch):
+                break
+        return reading
+
+    def _ways_to_begin(self, notes: PassNotes, stand_in: Any) -> Iterator[SourcePass]:
+        if notes.first_state is not None:
+            yield self._open(notes, stand_in)
+            yield (reading := self._open(notes, stand_in, notes.first_state))
+            if not sources.has_seeded_order(reading.source) and (reading.is_empty or notes.length is not None):
+                # A generator's state is that of the pass before, until its first batch. So finish that one.
+                reading.read_to(math.inf)
+                yield self._open(notes, stand_in)
+        elif self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
+            # One first batch may fit by chance. If two in a row do, the source does not count.
+            if _begins_with(self._open(notes, stand_in), notes.first_batch) and self._passes < notes.passes_before:
+                yield self._open(notes, stand_in)
+            while self._passes < notes.passes_before:
+                self._open(notes, stand_in)
+            yield self._open(notes, stand_in)
+        else:
+            yield self._open(notes, stand_in)
+
+    def _leave_earlier_epoch(self, epoch: int) -> None:
+        """Put the source as an unbroken run would have it before this epoch, in case it counts the epochs itself."""
+        reading, self.unfinished = self.unfinished, None
+        if reading is not None and not self.has_taken_over(reading):
+            with contextlib.suppress(Exception):  # no batch of it is wanted
+                reading.read_to((sources.exact_length(reading.source) or 0) + 1)
+        if self.disturbed is None or self.disturbed[0].epoch >= epoch:
+            return
+        (notes, used), self.disturbed = self.disturbed, None
+        if notes.first_batch and sources.may_count_passes(self._owner.source):
+            with contextlib.suppress(Exception):  # the source may have changed since, and no sample is at stake
+                self._repeat(notes, used)
+
+    def _repeat(self, notes: PassNotes, used: int) -> None:
+        reading = self._by_own_state(notes, used, None)
+        if reading is None:
+            reading = self._begin_as_noted(notes, None)
+            if not sources.has_state(reading.source) or sources.listeners_of(reading.source):
+                return  # it has been counted, and reading all of it again would take long
+        total = notes.length if notes.total is None else notes.total
+        reading.read_to(math.inf if total is not None and total <= used else used)
+
+    # One pass.
+
+    def _open(self, notes: PassNotes, stand_in: Any, state: Any = None, place: Place | None = None) -> SourcePass:
+        seeds = self._owner.seeds(notes)
+        randomness: contextlib.AbstractContextManager[Any] = OwnRandomness(seeds)
+        with contextlib.nullcontext() if notes.seeds_dataloaders_only else randomness:
+            source = self._iterable() if stand_in is None else stand_in
+            source = self._prepared(source, notes.epoch, seeds)
+            if state is not None:
+                source.load_state_dict(copy.deepcopy(state))
+        if notes.seeds_dataloaders_only and not isinstance(source, DataLoader):
+            randomness = contextlib.nullcontext()
+        if state is None and sources.keeps_workers(source):
+            self._start_workers(source, notes.epoch, seeds)
+        self._passes += 1
+        self._latest = weakref.ref(reading := SourcePass(source, randomness, place, self._owner.batch_to_keep()))
+        return reading
+
+    def _iterable(self) -> Any:
+        given = self._owner.source
+        source = given if sources.is_iterable(given) else given()
         if not sources.is_iterable(source):
             raise BatchMoveError(
                 f"the source function returned a {type_name(source)}. It must return, or yield, batches."
             )
-        if sources.is_copied_for_each_epoch(source):
-            sources.forward_epoch(source, self._epoch)
-            return sources.seeded_copy(source, self._seed, on_host=owner.builds_on_host)
-        owner.prepare(source, self._epoch)
-        sources.forward_epoch(source, self._epoch)
-        if isinstance(getattr(source, "loader", source), DataLoader) and not self._seeds_any_source:
-            scope.enter_context(seeded(self._seed))
-        self._stateful = source if has_usable_state(source) else None
-        self._is_shared = source is owner.source and (self._stateful is not None or sources.keeps_workers(source))
         return source
 
-    def _note_first(self, first: list[Any]) -> None:
-        if first:
-            self._owner.had_batches = True
-            self.notes.first_batch = self.first_batch = batch_sketch.sketch(first[0])
-        elif self._owner.had_batches:
-            raise BatchMoveError(f"the source is used up: it gave batches before, and none now. {PASS_THE_FUNCTION}")
+    def _prepared(self, source: Any, epoch: int, seeds: list[int]) -> Any:
+        sources.forward_epoch(source, epoch)
+        if sources.is_copied_for_each_epoch(source):
+            return sources.seeded_copy(source, seeds[0], on_host=self._owner.builds_on_host)
+        if sources.keeps_workers(source) and epoch != self._workers_epoch:
+            self._workers_epoch = epoch
+            if sources.datasets_with_epochs(source.dataset):  # each worker has a copy, which was not told
+                sources.stop_workers(source)
+        self._owner.prepare(source, epoch)
+        return source
 
-    def _was_interrupted(self) -> bool:
-        """Whether another pass, such as a hook's peek, has since used a source that serves one at a time."""
-        latest = self._owner.latest_reader
-        return self._is_shared and (latest is None or latest() is not self)
+    def _start_workers(self, source: Any, epoch: int, seeds: list[int]) -> None:
+        """Starting persistent workers takes a random number before the shuffle does, and so changes the order.
 
-    def __iter__(self) -> Self:
-        return self
+        An unbroken run starts them in epoch 0. So they are started anew for that epoch, and beforehand for any other.
+        """
+        if epoch == 0:
+            sources.stop_workers(source)
+        elif not sources.has_running_workers(source):
+            with OwnRandomness(seeds):
+                iter(source)
+            self._owner.prepare(source, epoch)
 
-    def __next__(self) -> Any:
-        if self._has_ended:
-            raise StopIteration
-        batch = next(self.open() if self._stream is None or self._was_interrupted() else self._stream, END)
-        if batch is END:
-            self._has_ended = True
-            raise StopIteration
-        self._read += 1
-        return batch
 
-    def handing_over(self, batch: Any) -> Any:
-        """Note the source's state, since a checkpoint may be saved after this batch."""
-        if self._stateful is not None and not self._has_ended and not self._was_interrupted():
-            self.notes.take_snapshot(self._stateful, self._read)
-        return batch
+def _begins_with(reading: SourcePass, first_batch: Sketch) -> bool:
+    return compare([reading.first_batch], [first_batch]) in ALIKE
+
+
+def _refusal(cause: str) -> BatchMoveError:
+    return BatchMoveError(
+        f"cannot resume this epoch: {cause}, so going on would lose and repeat samples. Build the source as it was. "
+        "If it shuffles with a generator that it makes itself, seed that in a set_epoch method. Or call set_epoch "
+        "with the next epoch, to leave this one."
+    )

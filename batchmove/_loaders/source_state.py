@@ -1,94 +1,104 @@
-"""Keep a source's own `state_dict`, so that a resume need not read the batches that it skips."""
+"""What is noted about a pass over an `IterableLoader`'s source, so that a later run can get back to the same place.
+
+The notes say how the pass began, and hold a `Place` for each of its last batches. `source_reader.py` uses them to go
+there, and to check that it has arrived.
+"""
 
 import collections
 import copy
 import dataclasses
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.torch_version import TorchVersion
 
 from batchmove._core.errors import require_int
-from batchmove._core.integration import library_of
-from batchmove._loaders.fingerprint import digest
-from batchmove._loaders.sources import dataset_of
+from batchmove._loaders.batch_sketch import Sketch
 
-_KEPT = 16
-"""More states than anyone reads batches ahead. If one does, the resume reads and skips, which is just as exact."""
+_KEPT = 64
+"""More than anyone reads ahead or accumulates. If one does, the resume reads and skips, which is just as exact."""
 _SLOW_SECONDS, _PAUSE = 0.005, 20
 """After a state that was slow to take, we take none for `_PAUSE` times as long, and a resume skips a few batches."""
 
 
-def has_usable_state(source: Any) -> bool:
-    has_methods = all(callable(getattr(type(source), name, None)) for name in ("state_dict", "load_state_dict"))
-    if not has_methods or isinstance(source, torch.nn.Module) or library_of(type(source)) == "batchmove":
-        return False
-    stream = dataset_of(source)
-    return not (_is_old_hugging_face_stream(stream) or _has_shuffle_buffer(stream))
+class Place(NamedTuple):
+    """A source just after one of its batches."""
 
-
-def _is_old_hugging_face_stream(stream: Any) -> bool:
-    """In datasets 4.1, the state after `map`, `filter` or `batch` runs ahead of the rows given. In 5.2 it is exact."""
-    return library_of(type(stream)) == "datasets" and TorchVersion(sys.modules["datasets"].__version__) < "5.2"
-
-
-def _has_shuffle_buffer(stream: Any) -> bool:
-    """A Hugging Face stream leaves its shuffle buffer out of its state, so loading that state would lose samples."""
-    if library_of(type(stream)) != "datasets":
-        return False
-    members = (inner for value in vars(stream).values() for inner in (value if isinstance(value, list) else [value]))
-    stages = (member for member in members if type(member).__name__.endswith("Iterable"))
-    return "Shuffled" in type(stream).__name__ or any(map(_has_shuffle_buffer, stages))
-
-
-class Snapshot(NamedTuple):
     read: int
-    """How many batches the source had given."""
-    state: Any
+    """How many batches it had given."""
+    last_batch: Sketch
+    trail: str | None
+    state: Any = None
+    """What its own `state_dict` returned, if that was asked."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class PassNotes:
-    """What is known about one pass over a source."""
+    epoch: int
+    stretch: int = 0
+    """How often the world size had changed in this epoch, where that gives the rank another source."""
+    first_batch: Sketch = dataclasses.field(default_factory=list)
+    first_state: Any = None
+    """The source's own state before the first batch."""
+    passes_before: int = 0
+    """How many passes had been begun before. Some sources count them, and shuffle by the count."""
+    length: int | None = None
+    total: int | None = None
+    """How many batches there were, if the source was read to its end."""
+    seeds_dataloaders_only: bool = False
+    """As in a pass that began under version 1 of the state."""
+    places: collections.deque[Place] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
 
-    first_batch: list[str] = dataclasses.field(default_factory=list)
-    """Its sketch."""
-    snapshots: collections.deque[Snapshot] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
-    _not_before: float = 0
+    def before(self, used: int) -> tuple[Place | None, Place | None]:
+        """For a resume after `used` batches: a place with a state to load, and a later one to check that state by."""
+        places = [place for place in self.places if place.read <= used]
+        check = places.pop() if places and places[-1].last_batch else None
+        return next((place for place in reversed(places) if place.state is not None), None), check
 
-    def take_snapshot(self, source: Any, read: int) -> None:
-        if time.monotonic() < self._not_before:
-            return
-        started = time.thread_time()
-        try:
-            self.snapshots.append(Snapshot(read, copy.deepcopy(source.state_dict())))
-        except Exception:  # it cannot say where it is, so a resume will read and skip
-            self._not_before = float("inf")
-        if (seconds := time.thread_time() - started) > _SLOW_SECONDS:
-            self._not_before = max(self._not_before, time.monotonic() + _PAUSE * seconds)
+    def places_up_to(self, used: int) -> collections.deque[Place]:
+        return collections.deque((place for place in self.places if place.read <= used), _KEPT)
 
-    def latest(self, read: int) -> Snapshot | None:
-        """The best snapshot from which to reach the place after `read` batches."""
-        *earlier, last = [None, *(snapshot for snapshot in self.snapshots if snapshot.read <= read)]
-        if last is None or not last.read or not _is_plain(last.state):
-            return None
-        # A state that a batch did not change, such as {"epoch": 3}, does not say where in the epoch the source is.
-        return None if earlier[-1] and digest([earlier[-1].state]) == digest([last.state]) else last
-
-    def saved(self, read: int) -> dict[str, Any]:
-        snapshot = self.latest(read)
-        own_state = {} if snapshot is None else {"read": snapshot.read, "state": copy.deepcopy(snapshot.state)}
-        return {"first batch": list(self.first_batch)} | own_state
+    def saved(self, used: int) -> dict[str, Any]:
+        """As plain data, with only what a resume after `used` batches needs."""
+        load, check = self.before(used)
+        places = [load if load and _is_plain(load.state) else None, check and check._replace(state=None)]
+        plain: dict[str, Any] = {"places": [list(place) for place in places if place is not None]}
+        plain["first_state"] = self.first_state if _is_plain(self.first_state) else None
+        return copy.deepcopy(vars(self) | plain)
 
     @classmethod
     def loaded(cls, saved: Mapping[str, Any]) -> "PassNotes":
-        notes = cls(list(map(str, saved["first batch"])))
-        if "state" in saved:
-            notes.snapshots.append(Snapshot(require_int("read", saved["read"], 1), copy.deepcopy(saved["state"])))
+        counts = {name: require_int(name, saved[name], 0) for name in ("epoch", "stretch", "passes_before")}
+        sizes = {name: require_int(name, saved[name], 0) for name in ("length", "total") if saved[name] is not None}
+        notes = cls(first_batch=_sketch(saved["first_batch"]), first_state=copy.deepcopy(saved["first_state"]), epoch=0)
+        vars(notes).update(counts, **sizes, seeds_dataloaders_only=bool(saved["seeds_dataloaders_only"]))
+        for read, last_batch, trail, state in saved["places"]:
+            notes.places.append(Place(require_int("read", read, 1), _sketch(last_batch), trail, copy.deepcopy(state)))
         return notes
+
+
+def _sketch(saved: Any) -> Sketch:
+    return [str(part) or "?" for part in saved]
+
+
+class StateTaker:
+    """Asks a source for its state, as often as that is cheap."""
+
+    def __init__(self) -> None:
+        self._not_before = 0.0
+
+    def take(self, source: Any) -> Any:
+        if time.monotonic() < self._not_before:
+            return None
+        started = time.thread_time()
+        try:
+            state = copy.deepcopy(source.state_dict())
+        except Exception:  # it cannot say where it is, so a resume will read and skip
+            return None
+        if (seconds := time.thread_time() - started) > _SLOW_SECONDS:
+            self._not_before = time.monotonic() + _PAUSE * seconds
+        return state
 
 
 def _is_plain(value: Any) -> bool:

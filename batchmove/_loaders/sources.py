@@ -1,16 +1,26 @@
 """What can be asked of any source of batches: ours, torch's, torchtext's or the user's own."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 
 from batchmove._core import object_state
+from batchmove._core.integration import library_of
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.planned import PlannedEngine
-from batchmove._loaders.ranks import gives_everyone_everything
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator, reseeded
+from batchmove._torch_compat import WORKERS
 
 
 def length_of(source: Any) -> int | None:
@@ -31,12 +41,56 @@ def samplers_of(source: Any) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
+def datasets_with_epochs(dataset: Any) -> list[Any]:
+    """The dataset if it has a `set_epoch`, or else those of the datasets that torch's wrappers hold."""
+    if _has_set_epoch(dataset):
+        return [dataset]
+    if isinstance(dataset, Subset):
+        return datasets_with_epochs(dataset.dataset)
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else ()
+    return [inner for part in parts for inner in datasets_with_epochs(part)]
+
+
+def listeners_of(source: Any) -> list[Any]:
+    """Whatever is to be told the epoch: the source itself, or else its samplers and its dataset."""
+    if _has_set_epoch(source):
+        return [source]
+    return [*filter(_has_set_epoch, samplers_of(source)), *datasets_with_epochs(dataset_of(source))]
+
+
+def _has_set_epoch(obj: object) -> bool:
+    return callable(getattr(obj, "set_epoch", None))
+
+
 def forward_epoch(source: Any, epoch: int) -> None:
-    """Tell a loader the epoch, wherever it listens for it."""
-    inner = samplers_of(source) + ([source.dataset] if isinstance(source, DataLoader) else [])
-    for listener in [source] if hasattr(source, "set_epoch") else inner:
-        if hasattr(listener, "set_epoch"):
-            listener.set_epoch(epoch)
+    for listener in listeners_of(source):
+        listener.set_epoch(epoch)
+
+
+def has_state(source: Any) -> bool:
+    """Whether it can say where it is, and go on from there."""
+    has_methods = all(callable(getattr(type(source), name, None)) for name in ("state_dict", "load_state_dict"))
+    return has_methods and not isinstance(source, torch.nn.Module) and library_of(type(source)) != "batchmove"
+
+
+def has_seeded_order(source: Any) -> bool:
+    """Whether it is a DataLoader whose order follows from the epoch and the generators, as with stock samplers."""
+    if not isinstance(source, DataLoader) or isinstance(source.dataset, IterableDataset):
+        return False
+    classes = [type(source), *map(type, samplers_of(source))]
+    return all(library_of(cls) in ("torch", "torchdata") for cls in classes[1:]) and _iterates_as_stock(classes[0])
+
+
+def _iterates_as_stock(cls: type) -> bool:
+    return library_of(object_state.definer(cls, "__iter__") or cls) in ("torch", "torchdata")
+
+
+def may_count_passes(source: Any) -> bool:
+    """Whether one pass over it may change the next. It cannot if the source is made anew, or is told the epoch."""
+    if not is_iterable(source) or isinstance(source, Sequence | torch.Tensor) or is_torchtext_iterator(source):
+        return False
+    is_told = _has_set_epoch(source) or (bool(listeners_of(source)) and not has_state(source))
+    return not (is_told or has_seeded_order(source))
 
 
 def is_iterable(source: object) -> bool:
@@ -45,7 +99,11 @@ def is_iterable(source: object) -> bool:
 
 def ignores_ranks(source: object) -> bool:
     """Whether the source is known to give every rank all the data."""
-    return is_torchtext_iterator(source) or gives_everyone_everything(source)
+    return is_torchtext_iterator(source) or is_unsharded_dataloader(source)
+
+
+def is_unsharded_dataloader(source: Any) -> bool:
+    return has_seeded_order(source) and own_share(source) is None
 
 
 def own_share(source: Any) -> tuple[int, int] | None:
@@ -60,9 +118,11 @@ def own_share(source: Any) -> tuple[int, int] | None:
     return next(((rank, size) for rank, size in shares if isinstance(rank, int) and isinstance(size, int)), None)
 
 
-def has_exact_length(source: Any) -> bool:
-    """With workers, a DataLoader over an IterableDataset can only guess its length."""
-    return not (isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset))
+def exact_length(source: Any) -> int | None:
+    """With several workers, a DataLoader over an IterableDataset can only guess its length."""
+    if isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset) and source.num_workers > 1:
+        return None
+    return length_of(source) if is_iterable(source) else None
 
 
 def is_as_long_on_every_rank(source: Any) -> bool:
@@ -73,6 +133,14 @@ def is_as_long_on_every_rank(source: Any) -> bool:
 
 def keeps_workers(source: Any) -> bool:
     return isinstance(source, DataLoader) and source.persistent_workers
+
+
+def has_running_workers(source: DataLoader[Any]) -> bool:
+    return getattr(source, WORKERS) is not None
+
+
+def stop_workers(source: DataLoader[Any]) -> None:
+    setattr(source, WORKERS, None)
 
 
 def is_unordered(source: Any) -> bool:

@@ -4,14 +4,17 @@ A trainer has its own number for each epoch, the *label*. That is the loader's e
 trainer skip a number. From then on the two differ by the *lag*.
 
 `AnnouncedEpochs` serves a plain loop, and a trainer that tells us nothing but labels. `FollowedEpochs` serves the
-Lightning mixin, which tells us everything.
+Lightning mixin, which tells us everything. Labels alone do not always say where a fit stopped, and then a resume is
+refused.
 """
 
 import contextlib
 import enum
+import sys
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from batchmove._core.errors import BatchMoveError
 from batchmove._loaders.positions import Cursor, Next, Position
 
 
@@ -30,15 +33,52 @@ class Phase(enum.Enum):
     """Each label starts its epoch."""
 
 
+class Progress(NamedTuple):
+    """A followed trainer's own counts after the last batch that the weights have learnt from."""
+
+    steps: int
+    """In this epoch."""
+    total_steps: int
+    is_epoch_over: bool
+    loaded_in: int
+    """The label of the epoch in which the trainer last asked for its loaders."""
+
+
+class Signs(NamedTuple):
+    """What can be seen of a trainer that only announces labels."""
+
+    epoch_steps: int | None = None
+    """After how many steps it ended the last epoch, if that was before the loader's end."""
+    in_exception: bool = False
+    """Whether the state was saved while an exception was handled. The last batch may not have been trained then."""
+
+
 class AnnouncedEpochs:
-    def __init__(self, position: Position, label: int = 0, lag: int = 0) -> None:
+    def __init__(self, position: Position, label: int = 0, lag: int = 0, progress: Progress | None = None) -> None:
         self.position, self.label, self.lag = position, label, lag
+        self._progress = progress, position.cursor
         self.phase = Phase.SILENT
         self._reads_ahead = False
+        self._signs: Signs | None = None
+        self._exception: int | None = None  # the id of one that was already being handled at the last label
 
-    def load(self, cursor: Cursor, label: int, lag: int) -> None:
+    def load(self, cursor: Cursor, label: int, lag: int, signs: Signs | None) -> None:
         self.position.load(cursor)
-        self.label, self.lag, self.phase = label, lag, Phase.SILENT
+        self.label, self.lag, self.phase, self._signs = label, lag, Phase.SILENT, signs
+
+    def signs(self) -> Signs | None:
+        if self._signs is None or self._exception is None or self.position.is_waiting_to_resume:
+            return self._signs
+        error = sys.exception()
+        # Lightning raises SystemExit for SIGTERM, and only between two steps.
+        return self._signs._replace(
+            in_exception=not isinstance(error, SystemExit | None) and id(error) != self._exception
+        )
+
+    def progress(self) -> Progress | None:
+        """That of a trainer that was followed, for as long as the loader stays where that left it."""
+        progress, cursor = self._progress
+        return progress if cursor is self.position.cursor else None
 
     def set_epoch(self, epoch: int) -> None:
         self.position.set_epoch(epoch)
@@ -46,10 +86,11 @@ class AnnouncedEpochs:
 
     def announce(self, label: int) -> None:
         position, cursor = self.position, self.position.cursor
+        self._read_signs(label)
         if self.phase is Phase.SILENT and cursor.drawn and (cursor.running or self._reads_ahead):
             # Lightning keeps one batch ahead of a loader without a length, and draws it before the first label.
             self._reads_ahead, self.phase = True, Phase.DREW_FIRST
-            if cursor.step > cursor.drawn:
+            if cursor.first_step:
                 self.lag = label - cursor.epoch
         elif self.phase is Phase.ROLLED_OVER and cursor.drawn == 1:
             # Resumed with max_steps at an epoch's end, Lightning ends the next epoch after one step.
@@ -61,6 +102,24 @@ class AnnouncedEpochs:
             position.start(max(0, label - self.lag))
             self.phase = Phase.IN_STEP
         self.label = label
+
+    def _read_signs(self, label: int) -> None:
+        signs, self._exception = self._signs or Signs(), id(sys.exception())
+        self._signs, used = signs, self.used()
+        if signs.in_exception:
+            raise _needs_the_mixin("was saved on an exception, so its last batch may or may not have been trained")
+        if label <= self.label or used.finished or not used.step:
+            return
+        is_resuming = self.phase is Phase.SILENT and bool(used.first_step)
+        if self.phase is Phase.IN_STEP:
+            self._signs = Signs(epoch_steps=used.step)
+        elif is_resuming and used.step == signs.epoch_steps and self.position.is_waiting_to_resume:
+            self.position.start(used.epoch)  # that is where each epoch ends, so there is no rest
+        elif is_resuming:
+            raise _needs_the_mixin(
+                f"stopped after {used.step} batches of an epoch, which max_steps and limit_train_batches both do. "
+                "After the one the rest of that epoch is due, and after the other it is not"
+            )
 
     def _resume_as(self, label: int) -> None:
         if label != self.label:
@@ -87,7 +146,7 @@ class AnnouncedEpochs:
         """The position after the last batch that was used, if batches were handed over up to `step`."""
         cursor = self.position.cursor
         handed = cursor.at(cursor.step if step is None else step)
-        is_one_ahead = self._reads_ahead and handed.step > cursor.step - cursor.drawn and not handed.exhausted
+        is_one_ahead = self._reads_ahead and handed.step > cursor.first_step and not handed.exhausted
         return cursor.at(handed.step - 1) if is_one_ahead else handed
 
     def in_hand(self, batch_idx: int | None, ahead: int) -> Cursor:
@@ -95,12 +154,24 @@ class AnnouncedEpochs:
         cursor = self.position.cursor
         if batch_idx is None:
             return self.used(cursor.step - ahead)
-        return cursor.at(min(cursor.step - cursor.drawn + batch_idx + 1, cursor.step))
+        return cursor.at(min(cursor.first_step + batch_idx + 1, cursor.step))
+
+
+def _needs_the_mixin(cause: str) -> BatchMoveError:
+    return BatchMoveError(
+        f"cannot resume exactly: the checkpoint {cause}. Add batchmove.lightning.BatchMoveMixin to the "
+        "LightningModule, and resume from the same checkpoint."
+    )
 
 
 class Trainer(Protocol):
-    def batches_trained(self) -> int:
-        """In the current epoch. A batch whose step has not finished does not count."""
+    def progress(self, label: int) -> Progress:
+        """In the epoch with this label. Batches whose gradients have yet to be applied do not count."""
+
+    def steps_finished(self) -> int:
+        """In the current epoch, whether or not their gradients have been applied."""
+
+    def is_evaluating(self) -> bool: ...
 
     def is_drawing(self) -> bool:
         """Whether the trainer itself is drawing a batch, and not one of the user's hooks."""
@@ -131,7 +202,10 @@ class FollowedEpochs:
         if cursor.finished:
             self.enter(label)
 
-    def load(self, cursor: Cursor, label: int, lag: int) -> None:
+    def signs(self) -> None:
+        """None are needed."""
+
+    def load(self, cursor: Cursor, label: int, lag: int, signs: Signs | None) -> None:
         self.position.load(cursor)
         self.enter_as_loaded(self.label)
 
@@ -174,17 +248,20 @@ class FollowedEpochs:
 
     def _forget_trained_passes(self) -> None:
         while self._first_batch is not None and len(self._passes) > 1:
-            if self._first_batch + self._passes[0].drawn >= self._trainer.batches_trained():
+            if self._first_batch + self._passes[0].drawn >= self.progress().steps:
                 return
             self._first_batch += self._passes.pop(0).drawn
 
+    def progress(self) -> Progress:
+        return self._trainer.progress(self.label)
+
     def used(self, step: int | None = None) -> Cursor:
-        return self._after(self._trainer.batches_trained())
+        return self._after(self.progress().steps)
 
     def in_hand(self, batch_idx: int | None, ahead: int) -> Cursor:
-        if self._peek is not None and self._peek.running:  # the training loader is the validation loader too
+        if self._peek is not None and self._trainer.is_evaluating():  # the training loader is the validation loader too
             return self._peek.at(self._peek.step - ahead if batch_idx is None else batch_idx + 1)
-        return self._after((self._trainer.batches_trained() if batch_idx is None else batch_idx) + 1)
+        return self._after((self._trainer.steps_finished() if batch_idx is None else batch_idx) + 1)
 
     def _after(self, batches: int) -> Cursor:
         if self._first_batch is None or not self._passes:
@@ -192,11 +269,11 @@ class FollowedEpochs:
         left = max(0, batches - self._first_batch)
         for cursor in self._passes:
             if left <= cursor.drawn:
-                return cursor.at(cursor.step - cursor.drawn + left)
+                return cursor.at(cursor.first_step + left)
             left -= cursor.drawn
         return cursor
 
     def released(self) -> AnnouncedEpochs:
         """The run is over. A checkpoint may still be saved, so the position stays after the last trained batch."""
         self.position.cursor = self.used()
-        return AnnouncedEpochs(self.position, self.label, self.lag)
+        return AnnouncedEpochs(self.position, self.label, self.lag, self.progress())

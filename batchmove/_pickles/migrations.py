@@ -1,7 +1,7 @@
-"""Bring the state that release 0.1 pickled for an object up to today's form."""
+"""Bring what earlier releases stored up to today's form."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from batchmove._pickles import lasting
@@ -37,6 +37,8 @@ class OldIteration:
 def loader(state: dict[str, Any]) -> dict[str, Any]:
     """A copy of a loader's pickled state, in which an `OldPosition` has become plain data."""
     state = {name: value for name, value in state.items() if name not in _LOADER_CACHES}
+    if "_generator_seeds" in state:
+        state["_progress"] = state["_progress"] | {"generator seeds": state.pop("_generator_seeds")}
     if "_progress" in state:
         return state
     position = vars(state.pop("_position"))
@@ -58,3 +60,25 @@ def loader(state: dict[str, Any]) -> dict[str, Any]:
         "next": reads_next,
     }
     return state
+
+
+def iterable_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An `IterableLoader`'s state in version 2. In version 1, it held notes on one rank's source at most."""
+    if state["version"] != 1:
+        return state
+    position, source = state["position"], state.get("source")
+    world_size = position["world_size"]
+    is_one_source = world_size == 1 or (source is not None and source["rank"] is None)
+
+    def told(own: Mapping[str, Any]) -> dict[str, Any]:
+        places: list[Any] = [[own["read"], [], None, own["state"]]] if "state" in own else []
+        notes = {"epoch": position["epoch"], "stretch": 0, "passes_before": 0, "length": None, "total": None}
+        notes |= {"first_batch": own.get("first batch", []), "first_state": None, "places": places}
+        notes |= {"seeds_dataloaders_only": not state["shard"]}
+        seeds = {"generator seeds": own.get("generator seeds", []), "global seeds": []}
+        return seeds | {"pass": None if position["finished"] else notes}
+
+    owner = None if source is None else source["rank"] or 0
+    ranks = [told(source or {}) if rank == owner else told({}) for rank in range(1 if is_one_source else world_size)]
+    dealt = True if is_one_source and world_size > 1 else None
+    return {**state, "sampler": None, "source": {"dealt": dealt, "world size": world_size, "used": 0, "ranks": ranks}}

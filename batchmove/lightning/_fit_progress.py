@@ -9,6 +9,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from batchmove._loaders.trainer_epochs import Progress
 from batchmove.lightning import _compat
 
 
@@ -27,11 +28,34 @@ class Place(NamedTuple):
     """Lightning's number for the epoch to go on with."""
 
 
+def count_only_trained(fit_loop: Any, progress: Progress) -> None:
+    """Set the counts of batches to those that the saved weights have learnt from.
+
+    Lightning's own may be ahead, by batches whose gradients were only accumulated. They may be behind, by a step that
+    the optimizer has just taken. And as an epoch begins, they are still those of the one before.
+    """
+    batches = fit_loop.epoch_loop.batch_progress
+    is_in_batch_end = batches.total.completed < progress.total_steps
+    for steps, count in ((batches.current, progress.steps), (batches.total, progress.total_steps)):
+        steps.ready = steps.started = steps.processed = count
+        steps.completed = count - is_in_batch_end
+    batches.is_last_batch = progress.is_epoch_over
+
+
+def give_back_untrained_batch(fit_loop: Any, position: dict[str, Any]) -> None:
+    """Without the mixin, a loader counts a batch as used once it is drawn. Lightning knows whether it was trained."""
+    is_same_epoch = position["label"] == fit_loop.epoch_progress.current.processed and not position["earlier"]
+    batches = fit_loop.epoch_loop.batch_progress
+    if is_same_epoch and position["step"] == batches.current.processed + 1:
+        position |= {"step": position["step"] - 1, "finished": False}
+        batches.is_last_batch = False
+
+
 def find_place(fit_loop: Any, positions: Sequence[Mapping[str, Any]]) -> Place:
     """`positions` are those of our loaders. They know the epoch even where an earlier resume upset the counters."""
     epochs, batches = fit_loop.epoch_progress.current, fit_loop.epoch_loop.batch_progress
     epoch, steps = positions[0]["label"], batches.current
-    if epochs.started <= epoch and not any(position["step"] or position["earlier"] for position in positions):
+    if not any(position["step"] or position["earlier"] or position["finished"] for position in positions):
         return Place(Stop.BETWEEN_EPOCHS, epoch)
     trained_last = batches.is_last_batch and steps.ready == steps.processed
     if epochs.processed > epoch:

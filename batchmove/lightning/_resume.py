@@ -8,14 +8,14 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from batchmove._core.errors import BatchMoveError, warn
 from batchmove._loaders.base import LoaderEngine, loader_engine
 from batchmove._loaders.engine import saved_position
-from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.planned import OtherSplit
+from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
-from batchmove._loaders.trainer_epochs import FollowedEpochs
+from batchmove._loaders.trainer_epochs import FollowedEpochs, Progress
 from batchmove.lightning import _compat, _fit_progress
 from batchmove.lightning._fit_progress import Place, Stop
 from batchmove.lightning._run import Run
@@ -34,6 +34,12 @@ def _report_missing_names(run: Run, loader: Any) -> None:
         run.can(_compat.RESUMING._replace(essential=run.trainer.ckpt_path is not None))
 
 
+class _BeforeStep(NamedTuple):
+    steps: int
+    fetched: int
+    optimizer_steps: int
+
+
 class _Fit:
     """It is the `Trainer` that `FollowedEpochs` asks."""
 
@@ -42,59 +48,128 @@ class _Fit:
         self._batches = self._loop.epoch_loop.batch_progress
         self._followed: dict[int, tuple[LoaderEngine, FollowedEpochs]] = {}  # by the index among the loaders
         self._resuming: Place | None = None
-        self._lightning_would_load = False
         self._nothing_left = False
         self._is_setting_up = False
         self._step_draws = False  # the step takes `dataloader_iter`
-        self._before_step: tuple[int, int] | None = None  # the steps that were ready, and the batches fetched
+        self._before_step: _BeforeStep | None = None
+        self._learnt = (-1, 0, 0, False)  # a label, and the `Progress` in that epoch
+        self._loaded_in = 0
+        self._standing_states: list[Any] = []  # what a checkpoint gets, while the loaders' own states would be wrong
         self._watches_steps = False
         run.wrap(self._loop, "run", self._fit)
-        run.wrap(self._loop, "setup_data", self._set_up)
+        run.wrap(self._loop, "setup_data", self._set_up_data)
         run.wrap(self._loop, _compat.LOAD_LOADER_STATES, self._load_states)
         run.wrap(self._loop, "on_save_checkpoint", self._save)
         run.on_end(self._release)
 
-    def batches_trained(self) -> int:
+    def steps_finished(self) -> int:
         steps = self._batches.current
         if not self._step_draws:
             return int(steps.processed)
-        if self._before_step is not None and steps.processed == self._before_step[0]:
-            return self._before_step[1]
+        if self._before_step is not None and steps.processed == self._before_step.steps:
+            return self._before_step.fetched
         return int(_compat.train_fetcher(self._trainer).fetched)
+
+    def progress(self, label: int) -> Progress:
+        if self._before_step is not None:
+            self._note_if_learnt(self._before_step)
+        learnt_in, steps, total, is_over = self._learnt
+        is_this_epoch = learnt_in == label
+        return Progress(steps * is_this_epoch, total, is_over and is_this_epoch, self._loaded_in)
+
+    def _note_if_learnt(self, before: _BeforeStep) -> None:
+        """Note the running step, if the weights have learnt from it and from all before it."""
+        trainer, steps = self._trainer, self._batches.current
+        if steps.ready == before.steps:
+            return
+        is_last = self._batches.is_last_batch or steps.ready == trainer.num_training_batches
+        is_automatic = self._run.module.automatic_optimization
+        waits_for_more = is_automatic and trainer.accumulate_grad_batches > 1 and not is_last
+        has_finished = steps.processed > before.steps and not waits_for_more
+        if has_finished or (is_automatic and trainer.global_step != before.optimizer_steps):
+            self._note_learnt(is_last)
+            self._standing_states = []
+
+    def _note_learnt(self, is_epoch_over: bool) -> None:
+        fetcher = _compat.train_fetcher(self._trainer) if self._step_draws else None
+        label, steps = self._loop.epoch_progress.current.processed, self._batches.current.ready
+        if fetcher is not None and self._before_step is not None:
+            steps = fetcher.fetched
+        self._learnt = label, steps, self._batches.total.ready, bool(is_epoch_over)
+
+    def is_evaluating(self) -> bool:
+        return not self._trainer.training
 
     def is_drawing(self) -> bool:
         steps = self._batches.current
         if self._before_step is None:
             return self._is_setting_up
-        return bool(steps.started > steps.processed if self._step_draws else steps.ready == self._before_step[0])
+        return bool(steps.started > steps.processed if self._step_draws else steps.ready == self._before_step.steps)
 
     def _positions_to_load(self) -> list[Mapping[str, Any]]:
         return list(filter(None, map(saved_position, _compat.loader_states_to_load(self._trainer))))
 
     def _save(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A resumed job may stop again before its loaders have been given their states, as in the sanity check."""
-        waiting = _compat.loader_states_to_load(self._trainer) if self._positions_to_load() else None
-        return original() | ({_compat.SAVED_LOADER_STATES: list(waiting)} if waiting else {})
+        states = self._standing_states or (self._positions_to_load() and _compat.loader_states_to_load(self._trainer))
+        return original() | ({_compat.SAVED_LOADER_STATES: list(states)} if states else {})
+
+    def _states_now(self) -> list[Any]:
+        return list(self._loop.on_save_checkpoint().get(_compat.SAVED_LOADER_STATES, ()))
+
+    def _set_up_data(self, original: Callable[[], None]) -> None:
+        """For a moment Lightning has new loaders that know nothing yet, and a signal may save a checkpoint then."""
+        standing = self._standing_states
+        if self._positions_to_load() or (self._followed and self._trainer.reload_dataloaders_every_n_epochs):
+            self._standing_states = self._states_now()
+        self._set_up(original)
+        self._standing_states = standing
 
     def _fit(self, original: Callable[[], None]) -> None:
+        for state in _compat.loader_states_to_load(self._trainer):
+            if "signs" in (saved_position(state) or ()):
+                _fit_progress.give_back_untrained_batch(self._loop, state["position"])
         if positions := self._positions_to_load():
             self._rewind(positions)
-        if self._trainer.ckpt_path is not None or not self._followed:
+        self._standing_states = []
+        if self._trainer.ckpt_path is not None or positions or not self._followed:
             self._start_loaders()
         original()
         self._release()
 
     def _rewind(self, positions: list[Mapping[str, Any]]) -> None:
-        steps = self._batches.current
+        steps, saved = self._batches.current, positions[0].get("trainer")
+        if saved is not None:
+            _fit_progress.count_only_trained(self._loop, Progress(**saved))
         self._resuming = _fit_progress.find_place(self._loop, positions)
-        self._lightning_would_load = self._loop.restarting
         if self._resuming.stop is Stop.BETWEEN_EPOCHS and steps.completed < steps.processed and self._loop.restarting:
             _compat.count_step_for_loggers(self._trainer)
         _fit_progress.go_to(self._loop, self._resuming)
+        self._loaded_in = self._resuming.epoch if saved is None else saved["loaded_in"]
+
+    def _reloads_at(self, place: Place) -> bool:
+        """Whether the unbroken fit would go on with new loaders."""
+        every = self._trainer.reload_dataloaders_every_n_epochs
+        return (
+            place.stop is Stop.BETWEEN_EPOCHS and bool(every) and (every == 1 or place.epoch - self._loaded_in >= every)
+        )
+
+    def _set_up_as_before(self, place: Place) -> None:
+        """Ask for the loaders in the name of the epoch in which the unbroken fit did, since they may depend on it."""
+        epochs = self._loop.epoch_progress.current
+        if self._trainer.reload_dataloaders_every_n_epochs > 1 and not self._reloads_at(place):
+            epochs.processed = self._loaded_in
+        try:
+            self._loop.setup_data()
+        finally:
+            epochs.processed = (self._resuming or place).epoch
 
     def _start_loaders(self) -> None:
         self._release()
-        self._loop.setup_data()
+        if self._resuming is None:
+            self._loop.setup_data()
+        else:
+            self._set_up_as_before(self._resuming)
         if not self._followed and self._engines():
             # Reading `estimated_stepping_batches` started the loaders before the checkpoint was restored.
             self._set_up(functools.partial(_compat.start_train_loaders_again, self._trainer))
@@ -107,6 +182,7 @@ class _Fit:
                 _compat.mark_as_cycled(_compat.train_loaders(self._trainer), index)
         if not self._nothing_left and not self._step_draws:
             self._fit_count_to_world_size()
+        self._note_learnt(self._nothing_left)
 
     def _set_up(self, original: Callable[[], None]) -> None:
         self._is_setting_up = True
@@ -125,15 +201,19 @@ class _Fit:
 
     def _load_states(self, original: Callable[[], None]) -> None:
         """Lightning calls this whenever it has new training loaders, just before it begins to iterate them."""
+        earlier = {index: engine.state() for index, (engine, _) in self._followed.items()}
         self._release()
         place = self._resuming
         if place is None:
+            self._pass_seeds_on(earlier)
             original()
         else:
             place = self._resuming = self._load_or_move_on(original, place)
             if place.stop is Stop.BETWEEN_EPOCHS:
                 _compat.forget_restart(self._trainer)
-        label = self._loop.epoch_progress.current.processed
+        self._loaded_in = self._loop.epoch_progress.current.processed
+        label = self._loaded_in if place is None else place.epoch
+        self._learnt = label, self._batches.current.ready * (place is not None), self._batches.total.ready, False
         for index, engine in self._engines().items():
             epochs = engine.follow(self, repeats_first_epoch=self._trainer.overfit_batches > 0)
             self._followed[index] = engine, epochs
@@ -147,19 +227,28 @@ class _Fit:
             self._run.wrap(self._loop.epoch_loop, "on_run_start", self._start_steps)
             self._run.wrap(self._loop.epoch_loop, "advance", self._step)
 
+    def _pass_seeds_on(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        """Reloaded loaders keep their forerunners' seeds. Those drawn after a resume would be other ones."""
+        for index, engine in self._engines().items() if states else ():
+            engine.inherit(states.get(index) or {"seed": states[min(states)]["seed"] // 2 + index})
+
     def _load_or_move_on(self, load: Callable[[], None], place: Place) -> Place:
-        """After an epoch that it has counted, Lightning lets a fit go on with other data, as for fine-tuning."""
+        """Between epochs a fit may go on with other data: reloaded, or for fine-tuning. Within one, it may not."""
+        states = _compat.loader_states_to_load(self._trainer)
+        stateful = [index for index, loader in enumerate(self._loaders()) if is_resumable(loader)]
+        ours = {index: state for index, state in zip(stateful, states, strict=False) if saved_position(state)}
+        if self._reloads_at(place):
+            self._pass_seeds_on(ours)
+            states.clear()
+            return place
         _compat.insist_on_restart(self._trainer)  # between epochs too, since the states hold the seeds
         try:
             load()
         except RuntimeError as error:
-            if self._lightning_would_load:
+            if place.stop is not Stop.BETWEEN_EPOCHS or isinstance(error, OtherSplit):
                 raise
-            _compat.loader_states_to_load(self._trainer).clear()
-            if place.stop is not Stop.BETWEEN_EPOCHS:
-                reason = str(error).partition("\n")[0] if isinstance(error, BatchMoveError) else "the loaders differ."
-                warn(f"the checkpoint stopped within epoch {place.epoch}, whose rest is skipped: {reason}")
-                _fit_progress.go_to(self._loop, place := Place(Stop.BETWEEN_EPOCHS, place.epoch + 1))
+            self._pass_seeds_on(ours)
+            states.clear()
         return place
 
     def _fit_count_to_world_size(self) -> None:
@@ -179,6 +268,7 @@ class _Fit:
         _fit_progress.set_steps_done(self._loop, max(0, total - left))
 
     def _start_steps(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        self._note_learnt(self._nothing_left)
         with contextlib.ExitStack() as scope:
             for _, epochs in self._followed.values():
                 scope.enter_context(epochs.starting(self._batches.current.ready))
@@ -189,17 +279,19 @@ class _Fit:
         is_over, self._nothing_left = self._nothing_left, False
         if is_over:
             _compat.empty_fetcher(fetcher)
-        self._before_step = steps.ready, fetcher.fetched
+        self._before_step = before = _BeforeStep(steps.ready, fetcher.fetched, self._trainer.global_step)
         try:
             original(fetcher)
         except StopIteration:
+            self._note_if_learnt(before)
+            if self._learnt[2] == self._batches.total.ready or self._step_draws:
+                self._note_learnt(True)
+            else:  # Lightning did not see the end coming, and carries these gradients into the next epoch
+                self._standing_states = self._states_now()
+            raise
+        finally:
+            self._note_if_learnt(before)
             self._before_step = None
-            raise
-        except BaseException:
-            if steps.processed == self._before_step[0] and not is_over:
-                self._batches.is_last_batch = False  # that batch was not trained, so the epoch is not over
-            raise
-        self._before_step = None
 
     def _release(self) -> None:
         for engine, _ in self._followed.values():

@@ -3,15 +3,16 @@
 The data rank is not always the world rank: ranks that hold parts of one model must get the same batches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
+from batchmove._integrations.torchtext.classes import is_stock
 from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.iterable_engine import IterableEngine
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import data_ranks_from, gives_all_to_all, innermost
+from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run
@@ -24,19 +25,26 @@ class DataRanks(NamedTuple):
 
 
 def attach(run: Run) -> None:
-    def place(loader: Any) -> None:
-        ranks = _data_ranks(run.trainer)
+    def place(original: Callable[[Any], Any], loader: Any) -> Any:
+        trainer, ranks = run.trainer, _data_ranks(run.trainer)
+        if ranks.size > 1 and is_torchtext_iterator(loader):
+            loader = _shared_out(loader)
         for ours, engine in _ours_in(loader):
-            run.stay_in(engine.placed(*ranks, run.trainer.strategy.root_device), ours)
-            if run.trainer.world_size > 1 and (
-                ranks.size < run.trainer.world_size or not engine.find_ranks().connected
-            ):
-                _agree_on_seed(run.trainer.strategy, engine)
+            run.stay_in(engine.placed(*ranks, trainer.strategy.root_device), ours)
+            if trainer.world_size > 1 and engine.placement.is_default and not engine.ranks_can_agree():
+                _agree_on_seed(trainer.strategy, engine)
         if ranks.size > 1:
             _check(run, loader, ranks.size)
+        return original(loader)
 
-    run.on_loader(place)
+    run.wrap(run.trainer.strategy, "process_dataloader", place)
     run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).size), run)
+
+
+def _shared_out(iterator: Any) -> Any:
+    """A raw torchtext iterator would give each rank all the data."""
+    is_plannable = is_stock(iterator, "__iter__") and isinstance(getattr(iterator.dataset, "fields", None), Mapping)
+    return TorchtextLoader(iterator) if is_plannable else IterableLoader(iterator)
 
 
 def _data_ranks(trainer: Any) -> DataRanks:
@@ -56,26 +64,22 @@ def _ours_in(loader: Any) -> Iterator[tuple[Any, LoaderEngine]]:
 
 def _agree_on_seed(strategy: Any, engine: LoaderEngine) -> None:
     """Loaders settle this within their group. Ranks outside it, or with none as under XLA, must shuffle alike too."""
-    if not engine.placement.is_default:
-        return
-    if isinstance(engine, PlannedEngine) and engine.shard and not engine.seed_is_given:
-        engine.seed = strategy.broadcast(engine.chosen_seed)
-    elif isinstance(engine, IterableEngine):
-        engine.seed = strategy.broadcast(engine.seed)
+    if not engine.seed_is_given:
+        engine.seed = strategy.broadcast(engine.own_seed())
 
 
 def _check(run: Run, loader: Any, ranks: int) -> None:
     trainer, inner = run.trainer, innermost(loader)
     if is_torchtext_iterator(inner):
-        warn(
-            f"a raw torchtext {type_name(inner)} gives each of the {ranks} ranks all the data. "
-            "Wrap it: batchmove.TorchtextLoader(iterator)."
+        raise BatchMoveError(
+            f"a Prefetcher hides a raw torchtext {type_name(inner)}, which would give each of the {ranks} ranks all "
+            "the data. Return the iterator itself and set prefetch_depth = 2."
         )
-    elif inner is not loader and gives_all_to_all(inner, ranks):
+    if inner is not loader and gives_all_to_all(inner, ranks):
         if run.can(_compat.HIDDEN_SAMPLER) and _compat.adds_distributed_samplers(trainer):
             raise BatchMoveError(
                 f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "
                 f"{ranks} ranks would get all the data. Return the plain DataLoader and set prefetch_depth = 2."
             )
     elif (engine := loader_engine(inner)) and not engine.equal_steps and trainer.training:
-        warn('training with uneven="allow" hangs if the ranks take different numbers of steps. Use "drop" or "pad".')
+        warn('training with uneven="allow" hangs if the ranks take different numbers of steps. Leave it out.')

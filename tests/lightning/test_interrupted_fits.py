@@ -1,4 +1,7 @@
-"""Stop a fit at random, in every way that jobs stop, and resume it. It must train on what an unbroken fit does."""
+"""Stop a fit at random, in every way that jobs stop, and resume it. It must train on what an unbroken fit does.
+
+A batch counts as trained once the optimizer has stepped on it, since a checkpoint holds no gradients.
+"""
 
 import contextlib
 import random
@@ -12,10 +15,14 @@ from pytorch_lightning.utilities import CombinedLoader
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 from tests.lightning.recorder import trainer as cpu_trainer
-from tests.loaders.resumable import LOADERS, Seekable, identify
+from tests.loaders.resumable import UNSEEDED, Seekable, identify
+from tests.loaders.test_streams import shuffle_buffer
 
 EPOCHS = 3
-SOURCES = LOADERS | {"seekable": lambda: bm.IterableLoader(Seekable())}
+SOURCES = UNSEEDED | {
+    "seekable": lambda: bm.IterableLoader(Seekable()),
+    "shuffle buffer": lambda: bm.IterableLoader(shuffle_buffer),
+}
 COMPANIONS = [
     lambda: bm.IterableLoader(lambda: iter(torch.arange(4).split(1))),
     lambda: bm.DatasetLoader(range(8), 2, shuffle=True),
@@ -45,7 +52,7 @@ class Killed(Exception):
 class Model(BatchMoveMixin, pl.LightningModule):
     def __init__(self, make_loader, habits, stop=(None, None), after=0, path=None):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+        self.weight, self.seen, self.accumulated = torch.nn.Parameter(torch.ones(1)), [], []
         self.train_dataloader, self.habits = make_loader, habits
         (self.how, self.hook), self.after, self.path = stop, after, path
 
@@ -53,7 +60,7 @@ class Model(BatchMoveMixin, pl.LightningModule):
         if hook in self.habits:
             with contextlib.suppress(TypeError):  # there are several loaders
                 next(iter(self.trainer.train_dataloader))
-        if hook != self.hook or len(self.seen) < self.after:
+        if hook != self.hook or len(self.seen + self.accumulated) < self.after:
             return
         if self.how == "should_stop":
             self.trainer.should_stop = True
@@ -68,8 +75,13 @@ class Model(BatchMoveMixin, pl.LightningModule):
     def training_step(self, batch, batch_idx):
         self.at("training_step")
         parts = batch if isinstance(batch, list) else [batch]
-        self.seen.append((self.current_epoch, batch_idx, [part is not None and identify(part) for part in parts]))
+        rows = [part is not None and identify(part) for part in parts]
+        self.accumulated.append((self.current_epoch, batch_idx, rows))
         return self.weight.sum()
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        self.seen, self.accumulated = self.seen + self.accumulated, []
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         self.at("on_after_batch_transfer")
@@ -107,8 +119,8 @@ def random_job(kind, rng):
 
     settings = {
         "limit_train_batches": rng.choice([None, None, 4, 50]),
-        "accumulate_grad_batches": rng.choice([1, 1, 2]),
-        "reload_dataloaders_every_n_epochs": rng.choice([0, 0, 1]),
+        "accumulate_grad_batches": rng.choice([1, 1, 2, 4]),
+        "reload_dataloaders_every_n_epochs": rng.choice([0, 0, 1, 2]),
         "num_sanity_val_steps": rng.choice([0, 1]),
         "val_check_interval": rng.choice([None, None, 2]),
         "check_val_every_n_epoch": rng.choice([1, 1, 2]),
@@ -125,6 +137,7 @@ def check_chain(kind, seed, path, make_trainer=cpu_trainer, prefetch_depth=0):
 
     def fit(model, resume, **limits):
         model.prefetch_depth = prefetch_depth
+        torch.manual_seed(0 if resume is None else rng.getrandbits(32))  # only the checkpoint knows the order
         trainer = make_trainer(pl, callbacks=[SaveOnException()], **{"max_epochs": EPOCHS} | settings | limits)
         with contextlib.suppress(Killed, SystemExit):
             trainer.fit(model, val_dataloaders=validation, ckpt_path=resume)

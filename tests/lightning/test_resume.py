@@ -166,8 +166,10 @@ def test_a_counted_epoch_may_be_followed_by_other_data(pl, tmp_path):
     for name, limit in {"whole": {"max_epochs": 1}, "short": {"max_steps": 2}}.items():
         fit_on(pl, LOADERS["dataset"](), **limit)[0].save_checkpoint(tmp_path / f"{name}.ckpt")
     assert fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "whole.ckpt")[1] == [[0, 1]]
-    with pytest.warns(bm.BatchMoveWarning, match="rest is skipped.*number of samples"):
-        assert fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "short.ckpt")[1] == [[0, 1]]
+    with pytest.raises(bm.BatchMoveError, match="number of samples"):
+        fit_on(pl, bm.DatasetLoader(range(2), 2), tmp_path / "short.ckpt")
+    with pytest.raises(bm.BatchMoveError, match="random split"):
+        fit_on(pl, bm.DatasetLoader(range(22, -1, -1), 4, shuffle=True), tmp_path / "whole.ckpt")
 
 
 def test_other_data_in_mid_epoch_is_refused(pl, tmp_path):
@@ -192,7 +194,7 @@ def test_a_step_that_draws_its_own_batches_resumes(pl, kind, draws, tmp_path):
 def test_a_stream_with_a_state_reads_only_what_is_left_though_lightning_reads_ahead(pl, tmp_path):
     whole = fit_on(pl, bm.IterableLoader(Seekable()), callbacks=[saver(pl, tmp_path, "on_train_batch_end")])[1]
     assert fit_on(pl, loader := bm.IterableLoader(Seekable()), tmp_path / "9.ckpt")[1] == whole[9:]
-    assert loader.source.made == 3
+    assert loader.source.made == 3 + 1
 
 
 def test_epoch_hooks_and_logged_steps_go_on_after_an_epochs_last_step(pl, tmp_path):

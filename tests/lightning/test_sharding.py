@@ -30,13 +30,18 @@ def rows_on(pl, rank, loader):
 LOADERS = {
     "torchtext": lambda: bm.TorchtextLoader(bucket(text_dataset(8), 2)),
     "stream": lambda: bm.IterableLoader(lambda: iter(torch.arange(8).split(2)), shard=True),
+    "raw torchtext": lambda: bucket(text_dataset(8), 2),
     "nested": lambda: bm.Prefetcher(bm.IterableLoader(LOADERS["torchtext"]())),
 }
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_ranks_with_no_process_group_share_the_data_as_under_xla(pl, name):
-    first, second = (rows_on(pl, rank, LOADERS[name]()) for rank in (0, 1))
+    def rows(rank):
+        torch.manual_seed(0)  # in place of the broadcast of rank 0's seed, which this strategy lacks
+        return rows_on(pl, rank, LOADERS[name]())
+
+    first, second = rows(0), rows(1)
     assert len(first) == len(second) and sorted(first + second) == list(range(8))
 
 
@@ -47,8 +52,10 @@ def test_a_rank_that_the_user_gave_wins_and_the_strategys_ends_with_the_run(pl):
 
 
 def test_loaders_that_give_every_rank_all_the_data_are_reported(pl):
-    with pytest.warns(bm.BatchMoveWarning, match="each of the 2 ranks all the data"):
-        rows_on(pl, 0, bucket(text_dataset()))
+    with pytest.raises(bm.BatchMoveError, match="hides a raw torchtext"):
+        rows_on(pl, 0, bm.Prefetcher(bucket(text_dataset())))
+    with pytest.raises(bm.BatchMoveError, match=r"knows nothing of the 2 ranks.*shard=True"):
+        rows_on(pl, 0, bm.IterableLoader(DataLoader(range(4))))
     with pytest.raises(bm.BatchMoveError, match="a Prefetcher hides"), pytest.warns(bm.BatchMoveWarning):
         rows_on(pl, 0, bm.Prefetcher(DataLoader(range(4))))
     with pytest.warns(bm.BatchMoveWarning, match='uneven="allow" hangs'):

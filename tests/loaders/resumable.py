@@ -1,5 +1,7 @@
 """Every resumable loader, and a way to tell its batches apart."""
 
+import functools
+
 import torch
 from torch.utils.data import DataLoader
 from torchtext import data
@@ -45,7 +47,7 @@ def budget(example, count, so_far):
     return so_far + len(example.text)
 
 
-LOADERS = {
+UNSEEDED = {
     "bucket": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset()), **ranks),
     "token budget": lambda **ranks: bm.TorchtextLoader(bucket(text_dataset(), 25, batch_size_fn=budget), **ranks),
     "bptt": lambda **ranks: bm.TorchtextLoader(data.BPTTIterator(stream_dataset(), 4, 5), **ranks),
@@ -56,6 +58,7 @@ LOADERS = {
     "stream": lambda **ranks: bm.IterableLoader(Counting(), shard=True, **ranks),
     "shuffled DataLoader": lambda **ranks: bm.IterableLoader(DataLoader(range(12), 2, True), shard=True, **ranks),
 }
+LOADERS = {kind: functools.partial(make, seed=0) for kind, make in UNSEEDED.items()}
 
 
 def identify(batch):

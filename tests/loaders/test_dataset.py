@@ -165,7 +165,7 @@ def test_rows_are_those_of_the_epoch_that_is_running_or_has_just_run():
 
 @pytest.mark.parametrize("collate_fn", [None, bm.PackedCollate()])
 def test_persistent_workers_follow_each_epoch_a_peek_and_a_resume(collate_fn):
-    options = {"shuffle": True, "collate_fn": collate_fn}
+    options = {"shuffle": True, "seed": 0, "collate_fn": collate_fn}
     loader = bm.DatasetLoader(Pids(), 2, num_workers=2, persistent_workers=True, **options)
     alone, pids = bm.DatasetLoader(Pids(), 2, **options), set()
     for _ in range(2):

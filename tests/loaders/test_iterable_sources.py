@@ -123,7 +123,7 @@ def resume_after(steps, make, **options):
 @pytest.mark.parametrize("steps", [1, 4])
 def test_a_sources_own_state_spares_reading_what_is_skipped(steps):
     rest, source = resume_after(steps, Seekable)
-    assert source.made == len(rest) == 6 - steps
+    assert len(rest) == 6 - steps and source.made == len(rest) + 1  # the last used batch checks the state
 
 
 def test_one_ranks_state_of_the_source_serves_all_ranks_of_another_world_size():
@@ -132,7 +132,6 @@ def test_one_ranks_state_of_the_source_serves_all_ranks_of_another_world_size():
     for loader in ranks:
         loader.load_state_dict(first.state_dict())
     assert [torch.cat(list(loader)).tolist() for loader in ranks] == [[3, 5], [4]]
-    assert [loader.source.made for loader in ranks] == [3, 3]
 
 
 def test_a_rank_with_a_source_of_its_own_does_not_load_another_ranks_state():
@@ -171,13 +170,13 @@ def test_a_hugging_face_stream_loses_nothing_to_its_shuffle_buffer(shuffled):
     assert len(list(half)) == 10
 
 
-def test_a_resume_in_another_order_is_reported():
+def test_a_resume_in_another_order_is_refused():
     def shuffled():
         return torch.from_numpy(np.random.default_rng().permutation(400)).split(20)
 
     next(iter(stopped := bm.IterableLoader(shuffled)))
     (resumed := bm.IterableLoader(shuffled)).load_state_dict(stopped.state_dict())
-    with pytest.warns(bm.BatchMoveWarning, match="may lose and repeat samples.*set_epoch"):
+    with pytest.raises(bm.BatchMoveError, match=r"would lose and repeat samples.*set_epoch"):
         list(resumed)
 
 

@@ -63,7 +63,7 @@ def changed_text():
         (lambda: bm.TorchtextLoader(bucket(text_dataset(eos_token="."))), {}, "the vocabulary of 'text'"),
         (lambda: bm.TorchtextLoader(bucket(text_dataset(), 5)), {}, "batch_size"),
         (LOADERS["stream"], {}, "from a 'TorchtextLoader'"),
-        (LOADERS["bucket"], {"version": 2}, "Upgrade"),
+        (LOADERS["bucket"], {"version": 3}, "Upgrade"),
         (LOADERS["bucket"], {"position": {"epoch": 1}}, "damaged"),
         (LOADERS["bucket"], {"format": None}, "not saved by batchmove"),
     ],

@@ -298,7 +298,7 @@ def test_bad_arguments_are_named(make, cause):
 
 def test_a_launcher_without_a_process_group_is_reported(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(bm.BatchMoveWarning, match="init_process_group"):
+    with pytest.raises(bm.BatchMoveError, match="init_process_group"):
         rows(bm.TorchtextLoader(bucket(text_dataset())))
 
 

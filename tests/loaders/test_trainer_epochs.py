@@ -2,7 +2,8 @@
 
 `iter` begins an iteration, `3` announces that label, and `1.2` draws a batch that must be step 2 of epoch 1.
 `end` draws and must find the iteration over. `=1.2` checks that a state would resume at step 2 of epoch 1.
-`load:1.2` loads such a state, saved under the label 1, and `set:1` calls `set_epoch`.
+`load:1.2` loads such a state, saved under the label 1 (with `!`, after the end was seen), and
+ `set:1` calls `set_epoch`.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import pytest
 
 import batchmove as bm
 from batchmove._loaders.base import loader_engine
-from batchmove._loaders.trainer_epochs import Phase
+from batchmove._loaders.trainer_epochs import Phase, Progress
 
 
 class Steps:
@@ -37,9 +38,9 @@ def play(loader, calls, more=None):
         elif word == "set":
             loader.set_epoch(int(argument))
         elif word == "load":
-            epoch, step = map(int, argument.split("."))
+            epoch, step = map(int, argument.rstrip("!").split("."))
             state = bm.IterableLoader(Steps()).state_dict()
-            state["position"] |= {"epoch": epoch, "step": step, "label": epoch}
+            state["position"] |= {"epoch": epoch, "step": step, "label": epoch, "finished": "!" in call}
             loader.load_state_dict(state)
         elif call.startswith("="):
             assert "={epoch}.{step}".format(**loader.state_dict()["position"]) == call
@@ -60,12 +61,10 @@ ANNOUNCED = {
     "one batch ahead": ("iter 0.0 0 =0.0 0.1 =0.1 0.2 end =0.3", Phase.DREW_FIRST),
     "one batch ahead, begun again": ("iter 0.0 2 iter 2.0 =2.0", Phase.IN_STEP),
     "a resume under the saved label": ("load:1.1 iter 1 1.1 1.2 2 iter 2.0", Phase.IN_STEP),
-    "a resume under the next label": ("load:1.1 iter 2 1.1", Phase.SKIPPED),
-    "the lag stays": ("load:1.1 iter 2 1.1 1.2 3 iter 2.0", Phase.IN_STEP),
-    "the next label, with no rest": ("load:1.3 iter 2 2.0", Phase.ROLLED_OVER),
-    "and no lag from it": ("load:1.3 iter 2 2.0 2.1 3 iter 3.0", Phase.IN_STEP),
-    "an epoch that is ended after one step": ("load:1.3 iter 2 2.0 3 iter 2.1 2.2 4 iter 3.0", Phase.IN_STEP),
-    "a resume one batch ahead": ("load:1.1 iter 1.1 2 =1.1 1.2 end 3 iter 2.0", Phase.IN_STEP),
+    "the next label, with no rest": ("load:1.3! iter 2 2.0", Phase.ROLLED_OVER),
+    "and no lag from it": ("load:1.3! iter 2 2.0 2.1 3 iter 3.0", Phase.IN_STEP),
+    "an epoch that is ended after one step": ("load:1.3! iter 2 2.0 3 iter 2.1 2.2 4 iter 3.0", Phase.IN_STEP),
+    "a resume one batch ahead": ("load:1.1 iter 1.1 1 =1.1 1.2 end 2 iter 2.0", Phase.IN_STEP),
 }
 
 
@@ -74,6 +73,12 @@ def test_a_trainer_that_only_announces(name):
     calls, phase = ANNOUNCED[name]
     play(loader := bm.IterableLoader(Steps()), calls)
     assert loader_engine(loader).epochs.phase is phase
+
+
+@pytest.mark.parametrize("calls", ["load:1.1 iter 2", "load:1.1 iter 1.1 2"])
+def test_a_resume_under_the_next_label_with_a_rest_is_refused(calls):
+    with pytest.raises(bm.BatchMoveError, match="BatchMoveMixin"):
+        play(bm.IterableLoader(Steps()), calls)
 
 
 # `start:2` starts the steps at the trainer's batch 2, and `again` does so with a new iteration. `trained` ends a step.
@@ -94,7 +99,10 @@ FOLLOWED = {
 class Trainer:
     trained, is_in_hook = 0, False
 
-    def batches_trained(self):
+    def progress(self, label):
+        return Progress(self.trained, self.trained, False, 0)
+
+    def steps_finished(self):
         return self.trained
 
     def is_drawing(self):

@@ -1,7 +1,6 @@
 """Run by test_distributed.py on two ranks. It checks for itself."""
 
 import collections
-import contextlib
 import pickle
 
 import numpy as np
@@ -50,17 +49,16 @@ with pytest.raises(bm.BatchMoveError, match="'text' is empty"):
     rows(bm.TorchtextLoader(bucket(text_dataset(texts=["a", "b" * rank])), on_empty="raise"))
 
 with pytest.warns(bm.BatchMoveWarning, match="dropped"):
-    assert list(bm.IterableLoader(range(3 + 2 * rank))) == [0, 1, 2]
+    assert list(bm.IterableLoader(range(3 + 2 * rank), uneven="drop")) == [0, 1, 2]
 with pytest.warns(bm.BatchMoveWarning, match="dropped"):
-    assert list(bm.IterableLoader(lambda: iter(range(5)), shard=True)) == [rank, rank + 2]
-assert len(list(bm.IterableLoader(range(1 + 4 * rank), uneven="pad"))) == 5
-with pytest.raises(bm.BatchMoveError, match="nothing to repeat"):
-    list(bm.IterableLoader(range(rank), uneven="pad"))
-with pytest.raises(bm.BatchMoveError, match="same source"):
+    assert list(bm.IterableLoader(lambda: iter(range(5)), shard=True, uneven="drop")) == [rank, rank + 2]
+assert len(list(bm.IterableLoader(range(1 + 4 * rank)))) == 5
+assert list(bm.IterableLoader(range(rank))) == [0]
+with pytest.raises(bm.BatchMoveError, match="same on every rank, but the lengths"):
     list(bm.IterableLoader(range(2 + rank), shard=True))
 with pytest.raises(bm.BatchMoveError, match="first batch differs"):
     list(bm.IterableLoader(lambda: torch.arange(rank, 16, 2).split(2), shard=True))
-with pytest.warns(bm.BatchMoveWarning, match="parts of the source's first batch differ"):
+with pytest.raises(bm.BatchMoveError, match="first batch differs"):
     list(bm.IterableLoader([(torch.arange(2) + rank, torch.arange(2))] * 2, shard=True))
 augmented = [(torch.from_numpy(np.random.default_rng().random(2)), torch.arange(2) + n) for n in range(4)]
 assert [labels[0] for _, labels in bm.IterableLoader(augmented, shard=True)] == [rank, rank + 2]
@@ -80,7 +78,7 @@ def damaged():
 
 seen = []
 with pytest.raises(ValueError if rank else bm.BatchMoveError, match="row three is damaged"):
-    seen.extend(bm.IterableLoader(damaged))
+    seen.extend(bm.IterableLoader(damaged, shard=False))
 assert seen == [0, 1, 2]
 
 with pytest.raises(bm.BatchMoveError, match="number of samples"):
@@ -90,20 +88,19 @@ with pytest.raises(bm.BatchMoveError, match="row 0"):
 words = ["w" * (1 + row * 7 % 5) + str(row) for row in range(11)]
 for count in (11, 1):
     loader = bm.DatasetLoader(words[:count], 2, lengths=len, shuffle=True)
-    with contextlib.nullcontext() if count > 1 else pytest.warns(bm.BatchMoveWarning, match="repeated"):
-        outputs = [Frozen(torch.tensor(list(map(len, batch))), list(batch)) for batch in loader]
+    outputs = [Frozen(torch.tensor(list(map(len, batch))), list(batch)) for batch in loader]
     for dst in (None, 1):
         result = bm.collect(outputs, loader, dst=dst)
         assert result is None if (dst, rank) == (1, 0) else result.y == words[:count]
         assert result is None or result.x.tolist() == list(map(len, result.y))
 with pytest.raises(bm.BatchMoveError, match="given 0 output"):
-    bm.collect(outputs[rank:], loader)
-(loader := bm.DatasetLoader(range(20), 2, shuffle=True)).set_epoch(rank)
+    bm.collect([], loader)
+list(loader := bm.DatasetLoader(range(20), 2, shuffle=True))
+loader.set_epoch(rank)
 with pytest.raises(bm.BatchMoveError, match="different epochs"):
-    bm.collect(list(loader), loader)
-for wrap in (bm.IterableLoader, bm.Prefetcher):
-    with pytest.warns(bm.BatchMoveWarning, match="all the data"):
-        list(wrap(DataLoader(range(4))))
+    bm.collect(loader.rows(), loader)
+with pytest.warns(bm.BatchMoveWarning, match="all the data"):
+    list(bm.Prefetcher(DataLoader(range(4))))
 
 
 class Net(torch.nn.Linear):

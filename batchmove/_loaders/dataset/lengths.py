@@ -7,10 +7,14 @@ import numpy as np
 import torch
 
 from batchmove._core.errors import UsageError
-from batchmove._core.paths import escape, type_name
+from batchmove._core.inspect import tensors_in
+from batchmove._core.paths import escape, show, type_name
 from batchmove._loaders.plan import Rows
+from batchmove._loaders.sources import length_of
+from batchmove._mover import PLAIN, engine_of
 
 _LONGEST = 2**40  # so that a batch's tokens fit in 64 bits
+_MOST_FIELDS, _FAR_OVER = 256, 4
 
 
 def measured(dataset: Any, length_of: Callable[[Any], Any]) -> Rows:
@@ -48,6 +52,43 @@ def check_count(lengths: int, rows: int) -> None:
         )
 
 
+def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> None:
+    """Refuse lengths that count each row's fields, as `lengths=len` does on dicts. The budget would mean nothing."""
+    if max_tokens is None or len(lengths) < 2 or lengths.min() != lengths.max() or lengths[0] > _MOST_FIELDS:
+        return
+    if not isinstance(sample := dataset[0], Mapping | tuple | list) or len(sample) != lengths[0]:
+        return
+    fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
+    if type(sample) is list and all(isinstance(field, str) for field in sample):  # tokens
+        return
+    sizes = {key: length_of(field) or 0 for key, field in fields.items()}
+    if any(sizes.values()):
+        longest = max(sizes, key=sizes.__getitem__)
+        raise UsageError(
+            f"every length is {lengths[0]}, which is the number of fields in a row, so the batches would be far over "
+            f"max_tokens. Measure a field, as with lengths=lambda row: len(row[{escape(repr(longest))}])."
+        )
+
+
+def check_budget(batch: Any, rows: int, max_tokens: int | None) -> None:
+    """Refuse lengths that are not those of the batch's tokens. A batch with features may be measured in any unit."""
+    if max_tokens is None or rows == 1:
+        return
+    places = [place for place in tensors_in(batch, engine_of(PLAIN).routes) if place.obj.ndim > 1]
+    if places and all(_is_far_over(place.obj, rows, max_tokens) for place in places):
+        path, tokens = places[0].path, places[0].obj
+        raise UsageError(
+            f"max_tokens is {max_tokens}, but a batch of {rows} rows has {tokens.numel():,} tokens in "
+            f"{show(path)}, of shape {tuple(tokens.shape)}. Give as lengths the number of tokens in each row, "
+            "and pad only to the batch's longest."
+        )
+
+
+def _is_far_over(tensor: torch.Tensor, rows: int, max_tokens: int) -> bool:
+    is_tokens = tensor.dtype in (torch.int64, torch.int32, torch.bool) and tensor.ndim == 2 and not tensor.is_nested
+    return is_tokens and rows in tensor.shape and tensor.numel() > _FAR_OVER * max_tokens
+
+
 def _as_numbers(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
@@ -71,7 +112,10 @@ def _number(row: int, value: Any) -> float:
 
 
 def _bad_row(row: int, value: Any) -> UsageError:
+    shown = (
+        f"{value!r:.80}" if isinstance(value, int | float | None) else f"a {type_name(value)}"
+    )  # it may be the sample
     return UsageError(
-        f"lengths gives {escape(f'{value!r:.80}')} for the dataset's row {row}, but a length is a whole number of at "
+        f"lengths gives {shown} for the dataset's row {row}, but a length is a whole number of at "
         "least 0. Correct that entry, or remove the row."
     )

@@ -1,46 +1,36 @@
 """`DatasetLoader`."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, require_int
+from batchmove._core.errors import UsageError, require_int
 from batchmove._core.paths import type_name
 from batchmove._loaders.base import Loader
+from batchmove._loaders.dataset import identity
 from batchmove._loaders.dataset import lengths as lengths_argument
-from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.dataset.epochs import DatasetEpochs
+from batchmove._loaders.dataset.loading import Batches, Loading, RowLoader
+from batchmove._loaders.fingerprint import digest
 from batchmove._loaders.plan import Rows
-from batchmove._loaders.planned import PlannedEngine, seed_fields
+from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Placement, Ranks
-from batchmove._loaders.sources import length_of
+from batchmove._loaders.seeding import seed_fields
+from batchmove._loaders.sources import datasets_with_epochs, length_of
 from batchmove._pickles import public
+from batchmove._torch_compat import WORKERS
 
+_SIZE, _ROWS, _SAMPLES = "number of samples", "the rows that were selected", "the samples"
 _FIXED = ("batch_size", "drop_last")
 _OPTIONS = inspect.signature(DataLoader).parameters.keys() - {*_FIXED, "dataset", "shuffle", "sampler", "batch_sampler"}
-_WORKERS = "_iterator"
-"""Lightning sets this attribute of a DataLoader to `None` at teardown, to end persistent workers."""
-
-
-class _Steps:
-    """The DataLoader's batch sampler. It runs in the main process, so persistent workers follow each new plan."""
-
-    def __init__(self) -> None:
-        self.batches: list[Rows] = []
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return map(np.ndarray.tolist, self.batches)
-
-    def __len__(self) -> int:
-        return len(self.batches)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -58,23 +48,26 @@ class _DatasetEngine(PlannedEngine):
         super().__post_init__()
         self._plan: DatasetEpochs | None = None
         self._data: dict[str, Any] = {}
-        self._dataloader: DataLoader[Any] | None = None
-        self._steps = _Steps()
-        self._workers_serve: Cursor | None = None
+        self._row_loader: RowLoader | None = None
+        self._latest_epoch, self._is_late = -1, False
 
     @property
     def makes_new_batches(self) -> bool:
         return bool(self.dataloader().num_workers)
 
     def plan(self, refresh: bool = False) -> DatasetEpochs:
-        size = len(self.source)
+        if self._plan is not None and not refresh:
+            return self._plan
+        size, rows = len(self.source), {_ROWS: digest([identity.selection(self.source)])}
         if self._plan is not None and self._plan.size == size:
+            self._data = self._data | rows
             return self._plan
         if self.measure is not None and (self.lengths is None or len(self.lengths) != size):
             self.lengths = lengths_argument.measured(self.source, self.measure)
-        self._data = {"number of samples": size}
+        self._data = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.source)])} | rows
         if self.lengths is not None:
             lengths_argument.check_count(len(self.lengths), size)
+            lengths_argument.check_they_measure(self.lengths, self.source, self.max_tokens)
             self._data["the lengths"] = hashlib.blake2b(self.lengths.astype("<i8").data, digest_size=8).hexdigest()
         self.stop_workers()  # they hold the dataset as it was
         self._plan = DatasetEpochs(
@@ -102,46 +95,45 @@ class _DatasetEngine(PlannedEngine):
         has_lengths = self.lengths is not None or self.measure is not None
         return {name: getattr(self, name) for name in names} | {"has lengths": has_lengths}
 
+    def identity(self, cursor: Cursor) -> dict[str, Any]:
+        """In mid-epoch, the data is that for which the epoch was planned, although the dataset may have grown since."""
+        return super().identity(cursor) | (
+            {} if cursor.finished or cursor.notes is None else {"data": dict(cursor.notes)}
+        )
+
+    def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
+        self.plan(refresh=True)
+        is_between_epochs = cursor.finished or not (cursor.step or cursor.earlier)
+        has_grown = state["data"][_SIZE] < self._data[_SIZE]
+        super().adopt({**state, "data": {}} if is_between_epochs and has_grown else state, cursor)
+
+    def row_loader(self) -> RowLoader:
+        if self._row_loader is None:
+            self._row_loader = RowLoader(self.source, self.options)
+        return self._row_loader
+
     def dataloader(self) -> DataLoader[Any]:
-        if self._dataloader is None:
-            dataset = self.source
-            if not callable(getattr(dataset, "__getitems__", None) or len):
-                dataset = Subset(dataset, range(len(dataset)))  # its `__getattr__` answers to any name
-            options = self.options | {"collate_fn": chosen_collate(self.options.get("collate_fn"))}
-            self._dataloader = DataLoader(dataset, batch_sampler=self._steps, **options)
-        return self._dataloader
+        return self.row_loader().dataloader
 
     def stop_workers(self) -> None:
-        self._dataloader = None
+        self._row_loader = None
 
     def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        share = self.plan().open(self.chosen_seed, cursor, ranks)
-        read = self._sharing_workers if self.dataloader().persistent_workers else self._start
-        return itertools.chain(read(share, cursor), _refusing_an_early_end(share, cursor))
+        for dataset in datasets_with_epochs(self.source):
+            dataset.set_epoch(cursor.epoch)
+        share = self.plan(refresh=True).open(self.chosen_seed, cursor, ranks)
+        cursor.notes = self._data
+        self._is_late |= bool(cursor.step or cursor.earlier) or cursor.epoch > self._latest_epoch + 1
+        self._latest_epoch = cursor.epoch
+        check = functools.partial(lengths_argument.check_budget, max_tokens=self.max_tokens)
+        return Loading(self.row_loader(), share, cursor, ranks.rank, self._is_late, check).batches()
 
-    def _start(self, share: list[Rows], cursor: Cursor) -> Iterator[Any]:
-        self._steps.batches, self._workers_serve = share[cursor.step :], cursor
-        return iter(self.dataloader() if self._steps.batches else ())
-
-    def _sharing_workers(self, share: list[Rows], cursor: Cursor) -> Iterator[Any]:
-        """Persistent workers serve one iteration at a time. If a peek has taken them, we take them back."""
-        batches = self._start(share, cursor)
-        while cursor.step < len(share):
-            if self._workers_serve is not cursor:
-                batches = self._start(share, cursor)
-            yield next(batches)
+    def go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+        assert isinstance(batches, Batches)
+        return batches.loading.go_on()
 
     def describe_next(self, cursor: Cursor, ranks: Ranks) -> str:
         return self.plan().describe(self.chosen_seed, cursor.at(cursor.step + 1), ranks.rank)
-
-
-def _refusing_an_early_end(share: list[Rows], cursor: Cursor) -> Iterator[Any]:
-    if cursor.step < len(share):
-        raise BatchMoveError(
-            "the dataset or the collate_fn raised StopIteration, which would end the epoch early. Look for a call of "
-            "next() on an iterator that is used up."
-        )
-    yield from ()
 
 
 @public
@@ -156,7 +148,7 @@ class DatasetLoader(Loader):
         max_tokens: The most that a batch's rows times its longest length may be. It needs `lengths`.
         lengths: One for each row, or a function of a sample. Rows of similar length are then batched together.
         shuffle: Give a new order each epoch.
-        seed: With the epoch, it decides the order. `None` follows Lightning's `seed_everything`, else 0.
+        seed: With the epoch, it decides the order. `None` draws one from `generator`, or else from torch's.
         shard: `False` gives all the data to whichever rank iterates, for work on one rank.
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
         drop_last: Give full batches only.
@@ -196,7 +188,7 @@ class DatasetLoader(Loader):
         self._engine = _DatasetEngine(
             dataset,
             Placement(rank, world_size, process_group),
-            **seed_fields(seed),
+            **seed_fields(seed, dataloader_options.get("generator")),
             shard=shard,
             drop_last=bool(drop_last),
             batch_size=None if batch_size is None else require_int("batch_size", batch_size, 1),
@@ -221,14 +213,16 @@ class DatasetLoader(Loader):
 
     def __getattr__(self, name: str) -> Any:
         """The options read as those of a DataLoader do."""
-        if name == _WORKERS:
+        if name == WORKERS:
             return None
+        if name == "generator":
+            return self._engine.options.get(name)
         if name in _FIXED or name in _OPTIONS:
             return getattr(self._engine if name in _FIXED else self._engine.dataloader(), name)
         raise AttributeError(f"a DatasetLoader has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_engine" not in vars(self) or not (name in _FIXED or name in _OPTIONS or name == _WORKERS):
+        if "_engine" not in vars(self) or not (name in _FIXED or name in _OPTIONS or name == WORKERS):
             super().__setattr__(name, value)
             return
         if name in _FIXED and value != getattr(self._engine, name):
@@ -248,7 +242,7 @@ def _check_dataset(dataset: Any) -> None:
         )
     if isinstance(dataset, Mapping) and len(dataset) and 0 not in dataset:
         raise UsageError(
-            f"this {type_name(dataset)} has keys such as {next(iter(dataset))!r:.80}, not rows. "
+            f"this {type_name(dataset)} has keys of type {type_name(next(iter(dataset)))}, not rows. "
             "If they name splits, pass one split."
         )
 
@@ -264,5 +258,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
             raise UsageError(
                 f"there is no option {name!r}. Those for the DataLoader are {', '.join(sorted(_OPTIONS))}."
             )
+    if not isinstance(options.get("generator"), torch.Generator | None):
+        raise UsageError(f"generator must be a torch.Generator, not a {type_name(options['generator'])}.")
     if not options.get("in_order", True):
         raise UsageError("with in_order=False, a loader cannot tell which samples have been used. Leave it out.")

@@ -17,10 +17,11 @@ from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.base import Loader
 from batchmove._loaders.plan import Rows
-from batchmove._loaders.planned import PlannedEngine, seed_fields
+from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.positions import Cursor, Next
 from batchmove._loaders.ranks import Placement, Ranks
 from batchmove._loaders.row_epochs import list_rows
+from batchmove._loaders.seeding import seed_fields
 from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
 from batchmove._loaders.torchtext.iterators import has_own_shuffler, is_torchtext_iterator

@@ -1,0 +1,64 @@
+"""Tell a dataset from another of the same size, without loading a sample.
+
+An unseeded `random_split` gives each rank, and each restart of a script, other rows under the same length. Sharding or
+resuming would then repeat samples, and train on held-out ones. So the ranks and the states compare two digests: of the
+rows that were selected, and of a few samples where those lie in memory. No code of the user's runs for either.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from batchmove._core.integration import library_of
+
+_INDICES, _SAMPLES, _MEMBERS, _DEPTH = 4096, 32, 16, 3
+
+
+def selection(dataset: Any) -> Any:
+    """Plain data that says which rows torch's wrappers have selected."""
+    if isinstance(dataset, Subset):
+        indices = dataset.indices
+        rows = _spread(len(indices), _INDICES)
+        chosen = indices[rows].tolist() if isinstance(indices, torch.Tensor | np.ndarray) else _some_of(indices, rows)
+        return [chosen, selection(dataset.dataset)]
+    return list(map(selection, dataset.datasets)) if isinstance(dataset, ConcatDataset) else None
+
+
+def _some_of(indices: Any, rows: list[int]) -> list[Any]:
+    return [_labels(indices[row]) for row in rows] if isinstance(indices, list | tuple | range) else []
+
+
+def some_samples(dataset: Any) -> Any:
+    """Plain data with the integers and the text of a few samples. Floats may differ from one machine to the next."""
+    if isinstance(dataset, Subset):
+        return some_samples(dataset.dataset)
+    if isinstance(dataset, ConcatDataset | TensorDataset):
+        return list(map(some_samples, dataset.datasets if isinstance(dataset, ConcatDataset) else dataset.tensors))
+    if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor):
+        return [_labels(dataset[row]) for row in _spread(len(dataset), _SAMPLES)]
+    if library_of(type(dataset)) == "datasets" and hasattr(dataset, "with_format") and len(dataset):
+        return list(map(_labels, dataset.with_format("arrow")[_spread(len(dataset), _SAMPLES)].to_pylist()))
+    return None
+
+
+def _spread(size: int, most: int) -> list[int]:
+    return list(range(0, size, 1 + size // most))
+
+
+def _labels(value: Any, depth: int = _DEPTH) -> Any:
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, str):
+        return value.rpartition("/")[2][:256]  # the same files may lie in another folder
+    if type(value) is torch.Tensor and not (value.is_floating_point() or value.is_complex() or value.is_meta):
+        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+        return value.reshape(-1)[:_MEMBERS].tolist() if is_dense else None
+    if type(value) is np.ndarray:
+        return value.flat[:_MEMBERS].tolist() if value.dtype.kind in "biu" else None
+    if depth and type(value) in (dict, list, tuple):
+        members = [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value
+        return [_labels(member, depth - 1) for member in members[:_MEMBERS]]
+    return None

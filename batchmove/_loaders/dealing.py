@@ -1,0 +1,159 @@
+"""Find out whether the ranks have one and the same source, which must be dealt out, or each a source of its own.
+
+Nothing in a generator function says which it is, so the ranks compare the batches that they get. One batch that differs
+shows that the sources do. Equal first batches, such as a header, prove little, so then the ranks read further.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.paths import type_name
+from batchmove._loaders import sources
+from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare
+from batchmove._loaders.ranks import Ranks
+from batchmove._loaders.source_pass import SourcePass
+from batchmove._loaders.source_reader import SourceReader
+from batchmove._loaders.source_seeds import SourceSeeds
+from batchmove._loaders.source_state import PassNotes
+
+BATCHES_COMPARED = 16
+CHOOSE = "Pass shard=True if every rank has the same source, or shard=False if each has its own."
+SHARDS_ITSELF = "If the source shards itself, pass shard=False."
+
+
+class Dealing:
+    """What the ranks have found out about their sources. All of them must call each method that takes `ranks`."""
+
+    def __init__(self, reader: SourceReader, seeds: SourceSeeds) -> None:
+        self._reader, self._seeds = reader, seeds
+        self.is_one_source: dict[tuple[int, int], bool] = {}
+        """By the rank and the world size."""
+        self._is_augmented = False  # then batches differ between the ranks, although the source does not
+
+    def decide(self, source: Any, ranks: Ranks, notes: PassNotes) -> SourcePass | None:
+        """If the first batch settles it, the pass that was begun is returned, since a queue cannot be read twice."""
+        place = ranks[:2]
+        facts = ranks.exchange((sources.exact_length(source), sources.own_share(source) == place))
+        if len({length for length, _ in facts}) > 1 or all(is_share for _, is_share in facts):
+            self.is_one_source[place] = False
+            return None
+        begun: list[SourcePass] = []
+
+        def begin() -> tuple[Sketch, bool]:
+            begun.append(self._reader.begin(notes))
+            return begun[0].first_batch, sources.ignores_ranks(begun[0].source)
+
+        first_batches, ignore_ranks = zip(*ranks.together(begin), strict=True)
+        if not (all(ignore_ranks) or _any_begin_alike(list(first_batches))):
+            self.is_one_source[place] = False
+            return begun.pop()
+        begun.clear()
+        self._compare_further(source, ranks, notes.epoch)
+        return None
+
+    def _compare_further(self, source: Any, ranks: Ranks, epoch: int) -> None:
+        """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back."""
+        own_seeds = self._seeds.first_seeds(source)
+        self.is_one_source[ranks[:2]], self._seeds.of_generators = True, ranks.exchange(own_seeds)[0]
+        self._reader.forget_seeding()
+        try:
+            likeness = self._likeness(ranks, epoch)
+        finally:
+            del self.is_one_source[ranks[:2]]
+        if likeness is Likeness.UNKNOWN:
+            raise BatchMoveError(
+                "cannot tell whether the ranks have the same source: parts of its batches differ between them, as "
+                f"they would with random augmentation too. {CHOOSE}"
+            )
+        self.is_one_source[ranks[:2]], self._is_augmented = likeness in ALIKE, likeness is Likeness.AUGMENTED
+        if likeness is Likeness.DIFFERENT:
+            self._seeds.of_generators = own_seeds
+            self._reader.forget_seeding()
+
+    def _likeness(self, ranks: Ranks, epoch: int) -> Likeness:
+        return _likeness_of_sources(lambda: self._reader.begin(PassNotes(epoch)), ranks)
+
+    def check_beginning(self, reading: SourcePass, notes: PassNotes, ranks: Ranks) -> bool:
+        """Refuse to deal a source that differs between the ranks. Returns whether it had to be read again for that."""
+        first, *others = ranks.exchange(notes.first_batch)
+        if self._is_augmented or all(compare([first], [other]) in ALIKE for other in others):
+            return False
+        likeness = self._likeness(ranks, notes.epoch)
+        is_trusted = likeness is Likeness.UNKNOWN and sources.has_seeded_order(reading.source)
+        if not (likeness in ALIKE or is_trusted):
+            raise BatchMoveError(
+                "to be dealt out, the source must be the same on every rank, but its first batch differs between them. "
+                f"{SHARDS_ITSELF} If it shuffles, give it a set_epoch method that seeds the shuffle."
+            )
+        self._is_augmented = True
+        return True
+
+    def check_end(self, reading: SourcePass, ranks: Ranks) -> None:
+        """Sources that began alike may yet differ. The ranks that have read to the end can tell."""
+        places = ranks.exchange((reading.has_ended, reading.place.read, reading.place.trail))
+        totals = {read for has_ended, read, _ in places if has_ended}
+        trails = {trail for has_ended, _, trail in places if has_ended and not self._is_augmented} - {None}
+        if len(trails) > 1 or any(read > total for _, read, _ in places for total in totals):
+            raise BatchMoveError(
+                "the ranks' sources began with the same batches and were dealt out, but later ones differ, so this "
+                "epoch has lost batches. If each rank has a source of its own, pass shard=False."
+            )
+
+
+def check_can_be_dealt(source: Any, may_be_a_share: bool) -> None:
+    share = sources.own_share(source)
+    if share is not None and share[1] > 1 and not may_be_a_share:
+        raise BatchMoveError(
+            f"this {type_name(source)} already gives only the share of rank {share[0]} of {share[1]}, so dealing it "
+            "out would drop most of that. Pass shard=False."
+        )
+    if sources.is_unordered(source):
+        raise BatchMoveError(
+            "with in_order=False, each rank's DataLoader gives its batches in another order, so dealing them out would "
+            "lose and repeat samples. Leave in_order out; or, if each rank has data of its own, pass shard=False."
+        )
+
+
+def _any_begin_alike(first_batches: list[Sketch]) -> bool:
+    distinct = [list(sketch) for sketch in {tuple(sketch) for sketch in first_batches if sketch}]
+    if len(distinct) < len(list(filter(None, first_batches))):
+        return True
+    return any(compare([distinct[0]], [other]) in ALIKE for other in distinct[1:])
+
+
+def _likeness_of_sources(begin: Callable[[], SourcePass], ranks: Ranks) -> Likeness:
+    """Every rank must call it. `begin` gives a new pass, seeded as on every other rank.
+
+    Raises:
+        BatchMoveError: If some ranks have the same source, but not all.
+    """
+
+    def read() -> list[Sketch]:
+        return begin().sketches(BATCHES_COMPARED)
+
+    first, *others = everyones = ranks.together(read)
+    if not any(first):  # nothing in these batches can be read
+        return Likeness.UNKNOWN if first and all(other == first for other in others) else Likeness.DIFFERENT
+    found = {compare(first, other) for other in others}
+    if found == {Likeness.SAME}:
+        return Likeness.SAME
+    _refuse_if_some_are_the_same(everyones)
+    again = ranks.together(read)[0]
+    given_again = {compare(first, other, again) for other in others}
+    if given_again <= set(ALIKE):
+        return Likeness.AUGMENTED
+    is_doubtful = Likeness.UNKNOWN in given_again or Likeness.AUGMENTED in found
+    return Likeness.UNKNOWN if is_doubtful else Likeness.DIFFERENT
+
+
+def _refuse_if_some_are_the_same(everyones: list[list[Sketch]]) -> None:
+    by_batches = sorted(range(len(everyones)), key=everyones.__getitem__)
+    for one, other in itertools.pairwise(by_batches):
+        if any(everyones[one]) and everyones[one] == everyones[other]:
+            raise BatchMoveError(
+                f"ranks {one} and {other} get the same batches from their sources, and other ranks get others. To deal "
+                "each source out among its ranks, pass their process_group. If they are meant to get the same, as "
+                "with tensor parallelism, pass shard=False."
+            )

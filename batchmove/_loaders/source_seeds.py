@@ -1,0 +1,83 @@
+"""Seed an `IterableLoader`'s source, so that it shuffles alike after a resume, and on all ranks if it is dealt out.
+
+A source draws from the global generators, or from generators that it holds, such as a DataLoader's `generator`. Both
+kinds are seeded anew for each epoch.
+"""
+
+import copy
+import dataclasses
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from batchmove._core import object_state
+from batchmove._loaders import plan
+from batchmove._loaders.seeding import draw_from_each
+from batchmove._loaders.sources import samplers_of
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+@dataclasses.dataclass
+class SourceSeeds:
+    """The seeds of one rank's source that do not follow from the loader's."""
+
+    of_generators: list[int] = dataclasses.field(default_factory=list)
+    """For each generator that the source holds, the seed that it had when we first saw it."""
+    of_globals: list[int] = dataclasses.field(default_factory=list)
+
+    def for_own_source(self, epoch: int) -> list[int]:
+        """Seeds for the global generators, where each rank has a source of its own.
+
+        Such a source may shuffle a common list of files and take its part, or it may draw samples of its own. So its
+        seeds are alike on the ranks just where the program's generators are.
+        """
+        self.of_globals = self.of_globals or draw_from_each()
+        return [in_epoch(seed, epoch) for seed in self.of_globals]
+
+    def first_seeds(self, source: Any) -> list[int]:
+        return self.of_generators or list(map(_seed_of, _generators_of(source)))
+
+    def reseed(self, source: Any, epoch: int, common: int | None) -> None:
+        """Seed the source's generators. With `common`, ranks that have not compared their seeds all start from that."""
+        generators = _generators_of(source)
+        if len(generators) != len(self.of_generators):
+            own = list(map(_seed_of, generators))
+            self.of_generators = own if common is None else [common % 2**62 + number for number in range(len(own))]
+        for generator, seed in zip(generators, self.of_generators, strict=True):
+            _seed(generator, in_epoch(seed, epoch) if epoch else seed)
+
+
+def in_epoch(seed: int, *stream: int) -> int:
+    """Part of the stored state's format, since it decides the order."""
+    return int(plan.generator(seed, *stream).integers(2**63))
+
+
+def _generators_of(source: Any) -> list[Any]:
+    """Those that may decide the order. A map-style dataset's can only change the samples, and are left alone."""
+    owners = [source, *samplers_of(source)]
+    if isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset):
+        owners.append(source.dataset)
+    owners = [owner for owner in owners if object_state.has_attributes(type(owner))]
+    values = (value for owner in owners for value in object_state.attributes(owner).values())
+    found = {id(value): value for value in values if isinstance(value, _KINDS)}
+    return [g for g in found.values() if g is not torch.default_generator and not isinstance(g, random.SystemRandom)]
+
+
+def _seed_of(generator: Any) -> int:
+    """The seed that the user gave it, or a number that follows from that seed."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    return int(copy.deepcopy(generator).random() * 2**53)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
