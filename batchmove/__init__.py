@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from batchmove._loaders.collate import PackedCollate as PackedCollate
     from batchmove._loaders.collect import collect as collect
     from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
+    from batchmove._loaders.infer import infer_dims as infer_dims
     from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
     from batchmove._loaders.static_batch import StaticBatch as StaticBatch
@@ -63,6 +64,7 @@ else:
         "describe": "_diagnostics.describe",
         "explain": "_diagnostics.explain",
         "gather": "_functions",
+        "infer_dims": "_loaders.infer",
         "load_batch": "_diagnostics.saved",
         "move": "_functions",
         "pin": "_functions",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from batchmove._core.errors import UsageError, require_int
-from batchmove._pickles import public
+from batchmove._pickles import lasting, public
 
 _Path = str | int | tuple[Hashable, ...]
 _FORMS = ("index", "lengths", "offsets", "ends", "each", "blocks")
@@ -76,3 +76,17 @@ def key_path(ragged: Ragged) -> _Path | None:
     """The path of the part that tells the samples' rows apart. A function, `each` and `blocks` have none."""
     name, value = argument_of(ragged)
     return None if name in ("each", "blocks") or callable(value) else value
+
+
+@lasting("LengthsFunction")
+@dataclass(frozen=True, repr=False)
+class LengthsFunction:
+    """A function for `lengths` that `infer_dims` wrote. Kept as source, it pickles, and runs what it prints."""
+
+    source: str
+
+    def __call__(self, batch: Any) -> Any:
+        return eval(self.source, {"batch": batch})
+
+    def __repr__(self) -> str:
+        return f"lambda batch: {self.source}"

@@ -108,6 +108,26 @@ class Sequence(ExtendedHandler):
         return object_state.make(type(obj), options, items, object_state.attributes(obj))
 
 
+ITEMS = object()
+"""The key under which a list subclass shows its items, beside its attributes."""
+
+
+class ItemsAndAttributes(ExtendedHandler):
+    """Opens a list subclass that has attributes, since each of those may or may not be per sample."""
+
+    def __init__(self, handler: ExtendedHandler) -> None:
+        self._handler = handler
+
+    def flatten(self, obj: Any) -> Children:
+        others = {key: child for key, child in self._handler.flatten(obj).items() if type(key) is not int}
+        return {ITEMS: self._handler.items(obj), **others}
+
+    def rebuild(self, obj: Any, children: Children) -> Any:
+        resized = self._handler.with_items(obj, children[ITEMS])
+        others = {key: child for key, child in children.items() if key is not ITEMS}
+        return self._handler.rebuild(resized, {**self._handler.flatten(resized), **others})
+
+
 class NamedTupleLike(Sequence):
     def __init__(self, fields: tuple[str, ...]) -> None:
         super().__init__("named tuple")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from batchmove._mover import DimsRules, Mover, checked_mover, engine_of
-from batchmove._parallel.arguments import as_batch, as_call
+from batchmove._parallel.arguments import as_batch, as_call, by_position, rules_name_positions
 from batchmove._pickles import public
 from batchmove._split.engine import SplitEngine
 
@@ -67,7 +67,10 @@ class DataParallel(nn.DataParallel[M]):
         batch = as_batch(inputs, kwargs)
         shards, _scattered.last = [batch] if batch else [], None  # with no arguments, torch runs the module once
         if batch and len(device_ids) > 1:
-            shards, _scattered.last = self._splitting().split_arguments(batch, len(device_ids), self.dim)
+            is_one_batch = rules_name_positions(engine_of(self.mover).options["dims"], inputs)
+            whole = by_position(batch) if is_one_batch else batch
+            shards, _scattered.last = self._splitting().split_arguments(whole, len(device_ids), self.dim)
+            shards = [dict(zip(batch, shard.values(), strict=True)) for shard in shards]
         calls = [
             as_call(engine_of(self.mover).move_shard(shard, self._device(i)))
             for shard, i in zip(shards, device_ids, strict=False)

@@ -15,11 +15,11 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Argument, Path, as_pattern, has_pattern, show, type_name
+from batchmove._core.paths import Path, as_pattern, has_pattern, show, type_name
 from batchmove._core.patterns import Pattern
 from batchmove._core.routes import Kind, Routes
 from batchmove._split import ragged
-from batchmove._split.contract import Fit, may_be_a_setting
+from batchmove._split.contract import Fit, may_be_a_setting, may_be_time_major
 from batchmove._split.cut import says_size
 from batchmove._split.layout import Container, Flat, Layout, List, Part, Rows, Table
 
@@ -39,13 +39,10 @@ def size_error(fit: Fit, verb: str, expected: int | None) -> BatchMoveError:
     if len(claims) == 1 and fit.sizes[parts[0]] and expected is not None:
         claims.insert(0, f"it stands for {expected} samples")
     problem = claims[0] if len(claims) == 1 else f"{claims[0]}, but {', and '.join(claims[1:])}"
-    has_bare_argument = any(len(part.path) == 1 and isinstance(part.path[0], Argument) for part in parts)
     return BatchMoveError(
         f"cannot {verb} this batch: {problem}.\nTo have the rules found for you, pass {_INFER}. Or write them in dims: "
         "an axis, a Ragged for flat rows, or None for a part that all samples share. "
-        + "A tensor that is an argument of its own has a name in dims only if it is passed by keyword. "
-        * has_bare_argument
-        + f"If no rule fits, register {_HANDLER} for the batch's type."
+        f"If no rule fits, register {_HANDLER} for the batch's type."
     )
 
 
@@ -73,9 +70,8 @@ def _what_it_holds(part: Part) -> str:
 
 def doubt_error(part: List, verb: str) -> BatchMoveError:
     """For a list that can be read in two ways."""
-    is_time_major = isinstance(part.obj, tuple) and len(part.items) == 2 and _second_axes(part) == {2} != {part.rows}
-    rule = _rule((*part.path, "*"), 1 if is_time_major else part.along.axis)
-    other = f"each of its items holds every sample, pass {rule}"
+    axis = 1 if may_be_time_major(part) else part.along.axis
+    other = f"each of its items holds every sample, pass {_rule((*part.path, '*'), axis)}"
     if part.is_private or may_be_a_setting(part):
         other = f"all samples share it, pass {_rule(part.path, None)}"
     private = " It is private, so only its class knows which." if part.is_private else ""
@@ -84,10 +80,6 @@ def doubt_error(part: List, verb: str) -> BatchMoveError:
         f"item(s) are one for each sample, pass {_rule(part.path, 0)}. If {other}. "
         "infer_dims(collate_fn, samples) finds the rule for you."
     )
-
-
-def _second_axes(part: List) -> set[int]:
-    return {size for inner in part.parts.values() for size in (inner.shape or ())[1:2]}
 
 
 def _rule(path: Path, value: object) -> str:
@@ -149,21 +141,26 @@ def refuse_uncut_parts(layout: Layout, was_cut: Collection[Part]) -> None:
 _SIZE = re.compile(r"_*(batch_size|bsz|n(um)?_?(samples|examples|sentences|graphs))")
 
 
+def may_follow_the_size(path: Path, value: Any) -> bool:
+    is_a_count = type(value) is int and bool(_SIZE.fullmatch(_name(path[-1:])))
+    return is_a_count or isinstance(value, range | array.array | torch.nn.Module)
+
+
 def refuse_values_that_follow_the_size(layout: Layout, verb: str, shared: set[Path]) -> None:
     """Values are passed on as they are, which is wrong for one that counts or lists the samples.
 
     One that does not match this batch's size is added to `shared`, so that it may match a later one's by chance.
     """
     for path, value in _values(layout):
-        if type(value) is int and isinstance(path[-1], str) and _SIZE.fullmatch(path[-1]):
+        if not may_follow_the_size(path, value):
+            continue
+        if type(value) is int:
             sizes, problem = {value}, "it seems to be the number of samples. Use batchmove.batch_size in its place."
         elif isinstance(value, range | array.array):
             sizes, problem = {len(value)}, "it has an item for each sample. To cut it, make it a list."
-        elif isinstance(value, torch.nn.Module):
+        else:
             sizes = {len(tensor) if tensor.ndim else -1 for tensor in (*value.parameters(), *value.buffers())}
             problem = f"its tensors have a row for each sample. To cut it, register {_HANDLER} for {type_name(value)}."
-        else:
-            continue
         if sizes != {layout.size}:
             shared.add(path)
         elif path not in shared:
@@ -180,8 +177,8 @@ def _values(layout: Layout) -> Iterator[tuple[Path, Any]]:
 
 
 def _not_per_sample(verb: str, path: Path, problem: str) -> BatchMoveError:
-    cure = f"pass {_rule(path, None)}" if has_pattern(path) else "pass it by keyword, and set that to None in dims"
-    return BatchMoveError(f"cannot {verb} {show(path)}: {problem} If all samples share it, {cure}.")
+    name = as_pattern(path) if has_pattern(path) else "it, passed by keyword,"
+    return BatchMoveError(f"cannot {verb} {show(path)}: {problem} If all samples share it, set {name} to None in dims.")
 
 
 # An index or offsets with no rule
@@ -199,7 +196,6 @@ class _Numbering(NamedTuple):
     """How a part may divide flat rows among the samples."""
 
     form: str
-    """The argument of `Ragged` that takes it."""
     samples: int
     """How many it shows. There may be more than an index shows."""
     rows: int
@@ -230,18 +226,12 @@ def refuse_numbering_with_no_rule(layout: Layout, verb: str, renumbers: bool) ->
                 problem = f"{show(part.path)} looks like the {found.form} of flat rows, but has no rule"
             else:
                 continue
-            is_per_sample = isinstance(part, Rows) or part in layout.per_sample
+            rule = "Ragged rule" if found.form == "positions" else f"Ragged({found.form}={as_pattern(part.path)})"
+            otherwise = 0 if isinstance(part, Rows) or part in layout.per_sample else None
             raise BatchMoveError(
-                f"cannot {verb} this batch: {problem}.\nPass {_INFER}, or give each part whose rows it divides "
-                f"{_ragged_rule(part, found)}. If it is an ordinary value, set {as_pattern(part.path)} to "
-                f"{0 if is_per_sample else None} in dims."
+                f"cannot {verb} this batch: {problem}.\nPass {_INFER}, or give each part whose rows it divides a "
+                f"{rule}. If it is an ordinary value, set {as_pattern(part.path)} to {otherwise} in dims."
             )
-
-
-def _ragged_rule(part: Part, found: _Numbering) -> str:
-    if _name(part.path) == _POSITIONS:
-        return "a Ragged rule"
-    return f"the rule batchmove.Ragged({found.form}={as_pattern(part.path)})"
 
 
 def refuse_idle_index(layout: Layout, verb: str) -> None:
@@ -281,7 +271,7 @@ def _numberings_by_name(name: str, matrix: np.ndarray) -> Iterator[_Numbering]:
         zeros = numbers == 0
         counts_up = first == 0 and (zeros[1:] | (np.diff(numbers) == 1)).all()
         if counts_up and (zeros[1:] & ~zeros[:-1]).any():  # padding on the left, with its run of zeros, never restarts
-            yield _Numbering("lengths", int(zeros.sum()), count)
+            yield _Numbering("positions", int(zeros.sum()), count)
     elif _OFFSETS.search(name):
         if is_sorted:
             yield _Numbering("offsets", count - 1, last) if first == 0 else _Numbering("ends", count, last)

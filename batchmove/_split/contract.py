@@ -9,8 +9,7 @@ import enum
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,7 +39,7 @@ def both(a: Sizes, b: Sizes) -> Sizes:
 
 
 def is_alike(part: List) -> bool:
-    """Whether the items could be samples of one dataset, however much their sizes differ."""
+    """Whether the items could be samples of one dataset, whatever their sizes. `[images, labels, names]` could not."""
     if part.rows is None:
         kinds = {_kind_of_column(inner) for inner in part.parts.values()}
         is_a_table = len(part.parts) == len(part.items) and _MIXED_COLUMN not in kinds
@@ -150,6 +149,17 @@ def _plain_values(item: Part) -> dict[Any, Any]:
     return values
 
 
+def may_be_time_major(part: List) -> bool:
+    """An RNN's `(h, c)` in a batch of two fits only as two samples, but has its samples on axis 1."""
+    shapes = [inner.shape or () for inner in part.parts.values()] if isinstance(part.obj, tuple) else []
+    return len(shapes) == len(part.items) == 2 and shapes[0] == shapes[1] and shapes[0][1:2] == (2,) != shapes[0][:1]
+
+
+def _is_a_tuple_of_records(part: List, tree: Tree) -> bool:
+    """The batch `({"image": a, "label": 3}, {"image": b, "label": 7})` is fields as a tuple, but samples as records."""
+    return part is tree.top and isinstance(part.obj, tuple) and is_alike(part) and uncollated(part) is Uncollated.LABELS
+
+
 def _holds_single_graphs(part: List) -> bool:
     def has_one(item: Part) -> bool:
         if not isinstance(item, Container):
@@ -172,7 +182,7 @@ class Fit:
     """
 
     def __init__(self, tree: Tree, known: Mapping[List, bool], size: int | None) -> None:
-        self.tree, self._known, self._size = tree, known, size
+        self.tree, self._known, self.given_size = tree, known, size
         outside_lists = descend(tree.root, lambda part: part is tree.top or not isinstance(part, List))
         self.has_a_stacked_tensor = any(isinstance(part, Rows) for part in outside_lists)
         self._counts_values = self._allows_unlike_items = False
@@ -190,7 +200,7 @@ class Fit:
         self.as_samples: dict[List, frozenset[int]] = {}
         for part in self.tree.parts:
             self.sizes[part] = self._of_list(part) if isinstance(part, List) else self._of(part)
-        given = None if self._size is None else frozenset([self._size])
+        given = None if self.given_size is None else frozenset([self.given_size])
         self.whole = both(self.sizes.get(self.tree.root) if self.tree.root else None, given)
 
     def known(self, part: List) -> bool | None:
@@ -224,18 +234,9 @@ class Fit:
 
     def _may_be_samples(self, part: List, inside: Sizes) -> bool:
         if part is self.tree.top:
-            return inside is None or not (unlike_items(part) or inputs_and_targets(part, self))
-        is_excused = self._allows_unlike_items and (self._size is not None or not isinstance(part.obj, tuple))
-        return inside is None or self._counts_values or is_excused or not unlike_items(part)
-
-    @property
-    def is_told_the_size(self) -> bool:
-        return self._size is not None
-
-
-def unlike_items(part: List) -> bool:
-    """`[images, labels, names]` is never three samples."""
-    return not is_alike(part)
+            return inside is None or (is_alike(part) and not inputs_and_targets(part, self))
+        is_excused = self._allows_unlike_items and (self.given_size is not None or not isinstance(part.obj, tuple))
+        return inside is None or self._counts_values or is_excused or is_alike(part)
 
 
 def inputs_and_targets(batch: List, fit: Fit) -> bool:
@@ -243,7 +244,7 @@ def inputs_and_targets(batch: List, fit: Fit) -> bool:
     if isinstance(batch.obj, tuple):
         holds_batches = batch.rows is not None or len(batch.parts) == len(batch.items)
         return holds_batches and len(batch.items) <= FEW
-    if len(batch.items) != 2 or batch.rows is None or fit.is_told_the_size:
+    if len(batch.items) != 2 or batch.rows is None or fit.given_size is not None:
         return False
     each_is_a_batch = all(fit.sizes[item] for item in batch.parts.values())
     is_square = batch.rows == MIXED and width(batch) == 2  # `[(source, target), (source, target)]`
@@ -253,40 +254,18 @@ def inputs_and_targets(batch: List, fit: Fit) -> bool:
 # The rules for a list that fits both ways
 
 
-@dataclass
 class Facts:
-    """A list for which both readings make the sizes agree."""
+    """A list for which both readings make the sizes agree.
 
-    part: List
-    fit: Fit
-    beside: list[List]
-    """The lists that are in the same list as this one, or like it in none."""
-    sizes: frozenset[int]
-    """The numbers of samples that the rest of the batch allows."""
+    `beside` has the lists that are in the same list as it, or like it in none. `sizes` are the numbers of samples that
+    the rest of the batch allows.
+    """
 
-    @property
-    def length(self) -> int:
-        return len(self.part.items)
-
-    @property
-    def is_top(self) -> bool:
-        return self.part is self.fit.tree.top
-
-    @property
-    def has_tensors(self) -> bool:
-        return self.part.rows is not None
-
-    @property
-    def rows(self) -> int | None:
+    def __init__(self, part: List, fit: Fit, beside: list[List], sizes: frozenset[int]) -> None:
+        self.part, self.fit, self.beside, self.sizes = part, fit, beside, sizes
+        self.length, self.is_top, self.has_tensors = len(part.items), part is fit.tree.top, part.rows is not None
+        self.rows = part.rows if part.rows in sizes else _only(both(sizes, fit.as_fields[part]) or ())
         """The number of samples if its items are fields."""
-        if self.part.rows in self.sizes:
-            return self.part.rows
-        return _only(both(self.sizes, self.fit.as_fields[self.part]) or ())
-
-    @cached_property
-    def shapes(self) -> set[tuple[int, ...]]:
-        """Those of its items, if they are tensors or arrays."""
-        return {inner.shape for inner in self.part.parts.values() if inner.shape is not None}
 
     @cached_property
     def uncollated(self) -> Uncollated:
@@ -295,11 +274,8 @@ class Facts:
 
 def records(facts: Facts) -> bool | None:
     """`[graph, graph]` and `[(image, 3), (image, 7)]` are samples: collating would have merged them."""
-    if not facts.has_tensors:
-        return None
-    are_many_records = facts.length > FEW and facts.uncollated is Uncollated.SOME
-    are_samples = are_many_records or facts.uncollated is Uncollated.LABELS or _holds_single_graphs(facts.part)
-    return SAMPLES if are_samples else None
+    enough = Uncollated.SOME if facts.length > FEW else Uncollated.LABELS
+    return SAMPLES if facts.has_tensors and (facts.uncollated >= enough or _holds_single_graphs(facts.part)) else None
 
 
 def plain_values(facts: Facts) -> bool | None:
@@ -309,7 +285,8 @@ def plain_values(facts: Facts) -> bool | None:
     if facts.is_top and facts.length == 1 and (collated_size(facts.part) or 0) <= FEW:
         return SAMPLES
     may_be_collated = collated_size(facts.part) in facts.sizes
-    has_columns = facts.fit.as_fields[facts.part] is not None and (facts.is_top or facts.rows != facts.length)
+    is_a_table = all(isinstance(item, List | Table) for item in facts.part.parts.values())
+    has_columns = is_a_table and facts.fit.as_fields[facts.part] and (facts.is_top or facts.rows != facts.length)
     return None if may_be_collated or (has_columns and facts.length <= FEW) else SAMPLES
 
 
@@ -319,8 +296,11 @@ def tuples_and_pairs(facts: Facts) -> bool | None:
     if facts.uncollated > Uncollated.NONE:
         return None
     if isinstance(part.obj, tuple):
-        may_be_zipped = any(len(other.items) == facts.length for other in facts.beside if other is not part)
-        return FIELDS if facts.is_top or not (may_be_zipped or is_square) else None
+        may_be_zipped = is_square or any(
+            len(other.items) == facts.length for other in facts.beside if other is not part
+        )
+        lacks_its_second = facts.length == 2 and part.items[1] is None  # such as `(target, weight)`
+        return FIELDS if facts.is_top or lacks_its_second or not may_be_zipped else None
     has_stacked_items = part.rows not in (None, MIXED)
     is_a_pair = facts.length == 2 and (has_stacked_items or not is_square)
     return FIELDS if facts.is_top and (is_a_pair or (facts.length == 1 and has_stacked_items)) else None
@@ -350,7 +330,8 @@ def few_against_many(facts: Facts) -> bool | None:
     """Two views of 32 rows are fields. 32 images of 3 channels are samples, and so are many clips of many lengths."""
     if facts.rows is None:
         return None
-    axes, are_ragged = set(map(len, facts.shapes)), len(facts.shapes) > 2
+    shapes = {inner.shape for inner in facts.part.parts.values() if inner.shape is not None}
+    axes, are_ragged = set(map(len, shapes)), len(shapes) > 2
     are_stacked_images = any(count > 3 for count in axes)  # one image has three axes
     if facts.length > FEW:
         are_samples = facts.rows <= facts.length if are_ragged else facts.rows <= FEW and not are_stacked_images
@@ -362,14 +343,7 @@ def few_against_many(facts: Facts) -> bool | None:
     return FIELDS if facts.rows > FEW or has_more_rows else None
 
 
-RULES: tuple[Callable[[Facts], bool | None], ...] = (
-    records,
-    plain_values,
-    neighbours,
-    tuples_and_pairs,
-    lists_of_lists,
-    few_against_many,
-)
+RULES = (records, plain_values, neighbours, tuples_and_pairs, lists_of_lists, few_against_many)
 
 
 # Reading a batch
@@ -394,8 +368,7 @@ class Reading(NamedTuple):
 
 class _Verdict(NamedTuple):
     reason: Reason
-    rank: int
-    """The position of its rule in `RULES`."""
+    rank_of_rule: int
     per_sample: bool
 
 
@@ -440,7 +413,7 @@ class _Reader:
                 continue
             verdict = self._verdicts[part] = self._judge(part, beside)
             if verdict.reason is Reason.DOUBT:
-                self._doubts[part] = len(self._sizes) > 1 or self._is_overruled(part, verdict.per_sample)
+                self._doubts[part] = len(self._sizes) > 1 or _is_a_tuple_of_records(part, self._fit.tree)
             fits = self._fit.as_samples if verdict.per_sample else self._fit.as_fields
             self._sizes = both(self._sizes, fits[part]) or self._sizes
             if not verdict.per_sample:
@@ -452,26 +425,13 @@ class _Reader:
             return _Verdict(Reason.KNOWN, 0, known)
         fits_as_samples = bool(self._sizes & self._fit.as_samples[part])
         if not fits_as_samples or not both(self._sizes, self._fit.as_fields[part]):
-            is_doubtful = self._is_overruled(part, fits_as_samples) or self._may_be_time_major(part, fits_as_samples)
+            is_doubtful = may_be_time_major(part) if fits_as_samples else _is_a_tuple_of_records(part, self._fit.tree)
             return _Verdict(Reason.DOUBT if is_doubtful else Reason.SIZES, 0, fits_as_samples)
         facts = Facts(part, self._fit, beside, self._sizes)
         for rank, rule in enumerate(RULES):
             if (answer := rule(facts)) is not None:
                 return _Verdict(Reason.RULE, rank, answer)
         return _Verdict(Reason.DOUBT, 0, FIELDS)
-
-    def _is_overruled(self, part: List, per_sample: bool) -> bool:
-        """`({"image": a, "label": 3}, {"image": b, "label": 7})` is fields as a tuple, but samples as records."""
-        if per_sample or part is not self._fit.tree.top or not isinstance(part.obj, tuple):
-            return False
-        return is_alike(part) and uncollated(part) is Uncollated.LABELS
-
-    def _may_be_time_major(self, part: List, per_sample: bool) -> bool:
-        """An RNN's `(h, c)` in a batch of two fits only as two samples."""
-        if not per_sample or not isinstance(part.obj, tuple) or len(part.items) != 2:
-            return False
-        shapes = [inner.shape or () for inner in part.parts.values()]
-        return len(shapes) == 2 and shapes[0] == shapes[1] and shapes[0][1:2] == (2,)
 
 
 def _outermost_lists(starts: Iterable[Part]) -> list[tuple[List, list[List]]]:

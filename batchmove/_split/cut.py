@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchmove._core import object_state
@@ -71,10 +70,7 @@ class Cut:
         return [root.obj] * len(self._sizes) if shards is None else list(shards)
 
     def take_rows(self, part: Part) -> Sequence[Any]:
-        return part.handler.take_each(part.obj, self._bounds, part.along)
-
-    def take_items(self, items: list[Any]) -> list[list[Any]]:
-        return [items[a:b] for a, b in itertools.pairwise(self._bounds)]
+        return ragged.slices(part, part.along.axis, self._bounds)
 
     def _cut(self, part: Part) -> Pieces:
         if part not in self._done:
@@ -86,8 +82,6 @@ class Cut:
         return self._done[part]
 
     def _leaf(self, part: Part) -> Pieces:
-        if isinstance(part, List):
-            return [part.handler.with_items(part.obj, items) for items in self.take_items(part.items)]
         if isinstance(part, Loop):
             if part.target.rows is None:
                 return None
@@ -163,10 +157,7 @@ class Reorder(Cut):
 
     def __init__(self, layout: Layout, order: Sequence[int]) -> None:
         super().__init__(layout, [len(order)])
-        self._order = np.asarray(order, np.int64)
-
-    def take_items(self, items: list[Any]) -> list[list[Any]]:
-        return [[items[position] for position in self._order.tolist()]]
+        self._order = torch.as_tensor(order)
 
     def take_rows(self, part: Part) -> Sequence[Any]:
-        return [ragged.select(part, part.along.axis, torch.from_numpy(self._order))]
+        return [ragged.select(part, part.along.axis, self._order)]

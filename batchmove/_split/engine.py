@@ -78,9 +78,8 @@ class SplitEngine:
         bounds, chosen = ragged.runs(order, sum(sizes))
         lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
         pieces = Cut(layout, lengths).run()
-        return self._concat(
-            self._reader.shards([pieces[n] for n in chosen], [lengths[n] for n in chosen], layout.lists)
-        )
+        in_order, their_sizes = [pieces[n] for n in chosen], [lengths[n] for n in chosen]
+        return self._concat(self._reader.shards(in_order, their_sizes, layout.lists))
 
     def _concat(self, layouts: list[Layout]) -> Any:
         return Concat(layouts, self._current.routes, self._pad).run()

@@ -20,11 +20,25 @@ from batchmove._core.errors import BatchMoveError, Refusal, ShardError
 from batchmove._core.paths import Path, as_pattern, reraise, shorten, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED, Routes
+from batchmove._handlers import padding
+from batchmove._handlers.containers import ITEMS
 from batchmove._handlers.sliceable import own_size
 from batchmove._handlers.user import UserHandler
-from batchmove._split import padding, ragged
+from batchmove._split import ragged
 from batchmove._split.cut import check_own_size, point_back, says_size
-from batchmove._split.layout import ITEMS, MIXED, Container, Flat, Key, Layout, List, Loop, Part, Rows, Table
+from batchmove._split.layout import (
+    MIXED,
+    Container,
+    Flat,
+    Key,
+    Layout,
+    List,
+    Loop,
+    Part,
+    Rows,
+    Table,
+    array_shape,
+)
 
 
 class _Join:
@@ -136,10 +150,8 @@ class Concat(_Join):
 
     def join_values(self, values: Sequence[Any], path: Path, owner: Container | None) -> Any:
         first = values[0]
-        if all(value is first for value in values):
-            return first
         if all(isinstance(value, torch.nn.Module) for value in values):
-            differ = not all_equal([module.state_dict() for module in values])
+            differ = not all_equal([module.state_dict() for module in dict.fromkeys(values)])
         else:
             differ = self._routes[type(first)] is not SHARED and not all_equal(values)
         if differ:
@@ -206,5 +218,4 @@ def _different_things(values: Sequence[Any]) -> Refusal:
 
 
 def _summary(value: Any) -> str:
-    has_shape = isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_nested", False)
-    return f"{type_name(value)}{list(value.shape)}" if has_shape else type_name(value)
+    return type_name(value) if array_shape(value) is None else f"{type_name(value)}{list(value.shape)}"

@@ -17,10 +17,14 @@ from batchmove._core.handler import Along, Children, ExtendedHandler
 from batchmove._core.paths import Argument, Path
 from batchmove._core.ragged import Ragged
 
-ITEMS = object()
-"""The key under which a list subclass shows its items, beside its attributes."""
 MIXED = -1
 """The `rows` of a container whose parts disagree."""
+
+
+def array_shape(obj: Any) -> tuple[int, ...] | None:
+    """The shape of a tensor or an array, and `None` for anything else."""
+    has_one = isinstance(obj, np.ndarray) or (isinstance(obj, torch.Tensor) and not obj.is_nested)
+    return tuple(obj.shape) if has_one else None
 
 
 class Part:
@@ -32,9 +36,7 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """That of a tensor or an array."""
-        has_one = isinstance(self.obj, np.ndarray) or (isinstance(self.obj, torch.Tensor) and not self.obj.is_nested)
-        return tuple(self.obj.shape) if has_one else None
+        return array_shape(self.obj)
 
 
 class Rows(Part):

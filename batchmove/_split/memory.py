@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
-from batchmove._split.contract import FEW, Reading, Reason, is_alike, value_kind
+from batchmove._split.contract import Reading, Reason, is_alike, value_kind
 from batchmove._split.layout import Container, List, Part, Tree
 
 _MOST = 4096
@@ -25,10 +25,10 @@ class _Lesson(NamedTuple):
     shape: Shape
     """What the samples had in common. Spectrograms of `(80, None)` say nothing of a pair of `(32, 10)`."""
 
-    def holds_for(self, part: List, shape: Shape) -> bool:
-        if self.length not in (None, len(part.items)) or _common([self.shape, shape]) != self.shape:
+    def holds_for(self, part: List) -> bool:
+        if self.length not in (None, len(part.items)) or _common([self.shape, _shape(part)]) != self.shape:
             return False
-        return not self.per_sample or part.rows is None or is_alike(part)
+        return not self.per_sample or is_alike(part)
 
 
 class Memory:
@@ -42,49 +42,26 @@ class Memory:
         """The values, such as `"num_samples": 4`, that an earlier batch showed not to follow its size."""
 
     def recall(self, tree: Tree) -> dict[List, bool]:
-        outline, known = _outline(tree), {}
-        for part in tree.lists if self._lessons else ():
-            answers = {self._answer((outline, mark), part, shape) for mark, shape in _marks(part, FEW).items()}
-            if answers in ({True}, {False}):
-                known[part] = True in answers
-        return known
-
-    def _answer(self, key: Hashable, part: List, shape: Shape) -> bool | None:
-        lesson = self._lessons.get(key)
-        return lesson.per_sample if lesson is not None and lesson.holds_for(part, shape) else None
+        lessons = ((part, self._lessons.get(_key(tree, part))) for part in (tree.lists if self._lessons else ()))
+        return {part: lesson.per_sample for part, lesson in lessons if lesson and lesson.holds_for(part)}
 
     def learn(self, reading: Reading) -> None:
         if len(self._lessons) + len(self.shared_values) > _MOST:
             self._lessons, self.shared_values = {}, set()
-        if not reading.reasons or reading.doubts:
-            return
         layout = reading.layout
-        outline = _outline(layout.tree)
-        for part, reason in reading.reasons.items():
+        for part, reason in () if reading.doubts else reading.reasons.items():
             could_be_either = layout.size == 1 and reason is Reason.RULE
             if reason is Reason.KNOWN or could_be_either or not part.items:
                 continue
-            per_sample = part in layout.per_sample
-            are_surely_fields = reason is Reason.SIZES and bool(part.parts) and not _is_bare(part)
-            length = None if per_sample or are_surely_fields else len(part.items)
-            self.knows_a_batch_of_samples |= per_sample and part is layout.tree.top
-            for mark, shape in _marks(part, len(part.items)).items():
-                self._keep((outline, mark), _Lesson(per_sample, length, shape))
-
-    def _keep(self, key: Hashable, lesson: _Lesson) -> None:
-        earlier = self._lessons.get(key)
-        if not lesson.per_sample:
-            lesson = lesson._replace(shape=())  # fields have the batch's size, and its padding
-        elif earlier is not None and earlier.per_sample:
-            lesson = lesson._replace(shape=_common([earlier.shape, lesson.shape]))
-        self._lessons[key] = lesson
-
-
-def _outline(tree: Tree) -> Hashable:
-    """What batches of one structure have in common at the top, whatever their size."""
-    top = tree.top
-    keys = frozenset(top.children) if type(top) is Container else None
-    return _name(tree.batch if top is None else top.obj), keys
+            key = _key(layout.tree, part)
+            if part in layout.per_sample:
+                earlier = self._lessons.get(key)
+                shapes = [_shape(part), *([earlier.shape] if earlier and earlier.per_sample else [])]
+                self._lessons[key] = _Lesson(True, None, _common(shapes))
+                self.knows_a_batch_of_samples |= part is layout.tree.top
+            else:
+                are_surely_fields = reason is Reason.SIZES and bool(part.parts) and not _is_bare(part)
+                self._lessons[key] = _Lesson(False, None if are_surely_fields else len(part.items), ())
 
 
 def _is_bare(part: List) -> bool:
@@ -92,38 +69,28 @@ def _is_bare(part: List) -> bool:
     return not any(isinstance(step, str) for step in part.path)
 
 
-def _marks(part: List, count: int) -> dict[Hashable, Shape]:
-    """What the list is known by. A bare one is known by the kinds of its first `count` items, each with a shape."""
-    place = part.path, _name(part.obj)
-    if not _is_bare(part):
-        first = None if part.rows is None else next(iter(part.parts.values()), None)
-        return {(place, first and (_name(first.obj), len(first.shape or ()))): ()}
-    shapes: dict[Hashable, list[Shape]] = {}
-    for key, item in itertools.islice(part.children.items(), count):
-        inner = part.parts.get(key)
-        if item is not None and not (isinstance(inner, List) and not inner.items):
-            shapes.setdefault((place, _kind(item, inner)), []).append(_shape(inner))
-    return {mark: _common(found) for mark, found in shapes.items()}
+def _key(tree: Tree, part: List) -> Hashable:
+    """What a list is known by: the batch's type and keys, its own path and type, and the kind of its first item."""
+    top = tree.top or part
+    outline = type(top.obj).__qualname__, frozenset(top.children) if type(top) is Container else None
+    depth = 3 if _is_bare(part) else int(part.rows is not None)  # with no name, more of its items must tell
+    return outline, part.path, _kind(part.obj, part, depth)
 
 
-def _kind(item: Any, part: Part | None, depth: int = 2) -> Hashable:
-    if part is None:
-        return value_kind(item).__qualname__
+def _kind(obj: Any, part: Part | None, depth: int) -> Hashable:
+    name = value_kind(obj).__qualname__  # not the class, since some programs make one for each batch
     if not isinstance(part, Container) or not depth:
-        return _name(item), part.shape and (len(part.shape), item.dtype)
-    if isinstance(part, List):
-        first = itertools.islice(part.children.items(), FEW)
-        return _name(item), frozenset(_kind(child, part.parts.get(key), depth - 1) for key, child in first)
-    return _name(item), frozenset((key, _kind(inner.obj, inner, depth - 1)) for key, inner in part.parts.items())
+        return name, part and part.shape and (len(part.shape), obj.dtype)
+    filled = (key for key, item in part.children.items() if item is not None and not (type(item) is list and not item))
+    keys = itertools.islice(filled, 1) if isinstance(part, List) else part.parts
+    kinds = {key: _kind(part.children[key], part.parts.get(key), depth - 1) for key in keys}
+    return name, frozenset(kinds.values() if isinstance(part, List) else kinds.items())
 
 
-def _shape(part: Part | None) -> Shape:
-    return (len(part.items),) if isinstance(part, List) else (part and part.shape) or ()
+def _shape(part: List) -> Shape:
+    items = part.parts.values() if _is_bare(part) else ()
+    return _common([(len(item.items),) if isinstance(item, List) else item.shape or () for item in items])
 
 
 def _common(shapes: list[Shape]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False))
-
-
-def _name(obj: object) -> str:
-    return type(obj).__qualname__  # not the class, since some programs make one for each batch

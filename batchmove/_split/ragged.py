@@ -47,16 +47,9 @@ def sizes_by_shape(part: Flat | Key) -> frozenset[int] | None:
             return frozenset([max(0, len(part.obj) - 1), len(part.obj)])
         return None if rule.ends is None else frozenset([len(part.obj)])
     if (each := rule.each or rule.blocks) and part.is_named:
-        size, left_over = divmod(_rows_for_each(part, each), each)
+        size, left_over = divmod(_total(part, each), each)
         return frozenset([] if left_over else [size])
     return None if part.group.lengths is None else frozenset([len(part.group.lengths)])
-
-
-def _rows_for_each(part: Flat, each: int) -> int:
-    shape = shape_of(part)
-    if part.along.axis and -len(shape) <= part.along.axis < len(shape):
-        return shape[part.along.axis]
-    return shape[0] if each == 1 else _total(part, each)
 
 
 def size_by_values(tree: Tree, verb: str) -> int:
@@ -139,7 +132,7 @@ def shape_of(part: Part) -> tuple[int, ...]:
 def _total(flat: Part, least: int) -> int:
     """The number of rows of a flat part, which has at least `least`."""
     shape = shape_of(flat)
-    if 0 < flat.along.axis < len(shape):
+    if flat.along.axis and -len(shape) <= flat.along.axis < len(shape):
         return shape[flat.along.axis]
     return next((size for size in shape if size != 1 or least <= 1), 1)
 
@@ -178,25 +171,26 @@ def has_rows(part: Flat | Key, rows: RowMap) -> bool:
 def cut(part: Flat | Key, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
     if isinstance(part, Key) and part.group.rule.index is None:
         has_total = len(part.obj) == len(rows.starts)
-        return [_shifted(part.obj[a : b + has_total], -rows.starts[a]) for a, b in itertools.pairwise(bounds)]
+        return [shifted(part.obj[a : b + has_total], -rows.starts[a]) for a, b in itertools.pairwise(bounds)]
     pieces = take_rows(part, _checked_axis(part, rows), rows, bounds)
     if isinstance(part, Flat):
         return pieces
-    return [_shifted(piece, -start, part.group.rule.column) for piece, start in zip(pieces, bounds, strict=False)]
+    return [shifted(piece, -start, part.group.rule.column) for piece, start in zip(pieces, bounds, strict=False)]
 
 
 def take_rows(part: Part, axis: int, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
     """The rows of the samples between each two `bounds`, in the order that they have in the part."""
     row_bounds = [rows.starts[bound] for bound in bounds]
     if rows.order is None:
-        return _slices(part, axis, row_bounds)
+        return slices(part, axis, row_bounds)
     return [select(part, axis, rows.order[a:b].sort().values) for a, b in itertools.pairwise(row_bounds)]
 
 
-def _slices(part: Part, axis: int, bounds: Bounds) -> Sequence[Any]:
+def slices(part: Part, axis: int, bounds: Bounds) -> Sequence[Any]:
     items = part.handler.items(part.obj)
     if items is None:
-        return part.handler.take_each(part.obj, bounds, Along(axis, part.along.rule, memo=part.along.memo))
+        along = part.along if axis == part.along.axis else Along(axis, part.along.rule, memo=part.along.memo)
+        return part.handler.take_each(part.obj, bounds, along)
     return [part.handler.with_items(part.obj, items[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
@@ -213,11 +207,13 @@ def select(part: Part, axis: int, rows: torch.Tensor) -> Any:
         return obj.take(rows.numpy(), axis)
     if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
         return obj.index_select(axis, rows.to(obj.device))
+    if (items := part.handler.items(obj)) is not None:
+        return part.handler.with_items(obj, [items[row] for row in rows.tolist()])
     if not len(rows):
-        return _slices(part, axis, [0, 0])[0]
+        return slices(part, axis, [0, 0])[0]
     shape = shape_of(part)
     bounds, chosen = runs(rows.numpy(), shape[axis] if len(shape) > 1 else shape[0])
-    pieces = _slices(part, axis, bounds)
+    pieces = slices(part, axis, bounds)
     return _joined(part, axis, [pieces[number] for number in chosen])
 
 
@@ -242,7 +238,7 @@ def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap], pad: Callable[[l
     sizes = [len(rows.starts) - 1 for rows in maps]
     if isinstance(first, Key):
         firsts = itertools.accumulate(sizes, initial=0)
-        values = [_shifted(value, start, rule.column) for value, start in zip(values, firsts, strict=False)]
+        values = [shifted(value, start, rule.column) for value, start in zip(values, firsts, strict=False)]
     joined = _joined(first, axis, values)
     if not rule.blocks:
         return joined
@@ -258,15 +254,15 @@ def _continued_offsets(keys: Sequence[Flat | Key], maps: Sequence[RowMap]) -> li
     if group.rule.offsets is not None and not has_total and not group.flats:
         raise Refusal("these offsets leave out the total, so give their rule to the part whose rows they divide too.")
     totals = itertools.accumulate((rows.starts[-1] for rows in maps), initial=0)
-    first, *later = (_shifted(key.obj, total) for key, total in zip(keys, totals, strict=False))
+    first, *later = (shifted(key.obj, total) for key, total in zip(keys, totals, strict=False))
     # A shard's total is the next one's first offset.
     return [first, *(offsets[1:] if has_total else offsets for offsets in later)]
 
 
-def _shifted(numbers: Any, amount: int, column: int | None = None) -> Any:
+def shifted(numbers: Any, amount: int, column: int | None = None) -> Any:
     if column is not None:
         matrix = numbers.copy() if isinstance(numbers, np.ndarray) else numbers.clone()
-        matrix[:, column] = _shifted(numbers[:, column], amount)
+        matrix[:, column] = shifted(numbers[:, column], amount)
         return matrix
     if isinstance(numbers, list | tuple):
         return type(numbers)(number + amount for number in numbers)

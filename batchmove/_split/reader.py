@@ -84,7 +84,8 @@ class Reader:
         return fit
 
     def _read(self, tree: Tree, known: Known, size: int | None, verb: str) -> Reading:
-        if size is None and tree.root and tree.root.rows not in (None, MIXED) and _has_only_tensors(tree):
+        has_only_tensors = not tree.groups and not any(isinstance(part, List | Table) for part in tree.parts)
+        if size is None and has_only_tensors and tree.root and tree.root.rows not in (None, MIXED):
             return Reading(Layout(tree, tree.root.rows), {}, {})  # there is nothing to decide
         fit = self._fit(tree, known, size, verb)
         reading = contract.read(fit)
@@ -101,9 +102,7 @@ class Reader:
             checks.refuse_idle_index(layout, verb)
             checks.refuse_values_that_follow_the_size(layout, verb, self.memory.shared_values if self.memory else set())
 
-    def shards(
-        self, shards: Sequence[Any], sizes: Sequence[int] | None = None, lists: Known | None = None
-    ) -> list[Layout]:
+    def shards(self, shards: Sequence[Any], sizes: Sequence[int] = (), lists: Known | None = None) -> list[Layout]:
         """The layouts of shards that are to be concatenated, which all read each list in the same way."""
         verb, along = "concatenate", Along(joining=True)
         trees = [self._scan(shard, along, verb) for shard in shards]
@@ -134,22 +133,27 @@ class Reader:
         """The layouts of a model's outputs. Their parts need not agree: one may have a row per graph, one per node."""
         along = Along(axis, joining=True)
         trees = [self._scan(output, along, "gather") for output in outputs]
-        lists = _OutputLists(inputs)
+        known: dict[Path, bool] = {}
+        by_contract: set[Path] = set()
+        sizes: list[int | None] = []
         for number, tree in enumerate(trees):
             receipt = None if inputs else receipts.find(tree)
             size = inputs.sizes[number] if inputs else receipt and receipt.size
-            lists.known |= receipt.lists if receipt else {}
+            known |= receipt.lists if receipt else {}
             has_rows = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))
-            lists.add(contract.read(self._fit(tree, lists.known, size, "gather")) if has_rows else None, size)
-        columns, per_sample = _by_path(trees), set()
+            if has_rows and (reading := contract.read(self._fit(tree, known, size, "gather"))):
+                # With no size to go by, outputs by level, such as `[{"stride": 8, ...}, ...]`, would pass for records.
+                sure = (part for part, reason in reading.reasons.items() if size is not None or reason < Reason.RULE)
+                by_contract |= {part.path for part in sure if part in reading.layout.per_sample}
+                size = reading.layout.size
+            sizes.append(size)
+        columns, per_sample = _by_path(trees), set[Part]()
         for part in descend(trees[0].root, lambda part: part not in per_sample):
-            if isinstance(part, List | Table) and lists.is_per_sample(columns[part.path]):
-                per_sample.update(columns[part.path])
-        return [Layout(tree, size, frozenset(per_sample)) for tree, size in zip(trees, lists.sizes, strict=True)]
-
-
-def _has_only_tensors(tree: Tree) -> bool:
-    return not tree.groups and not any(isinstance(part, List | Table) for part in tree.parts)
+            if column := columns.get(part.path):
+                passed_on = inputs.lists.get(id(part.obj), (None, None))[1] if inputs else known.get(part.path)
+                if _is_an_output_per_sample(column, sizes, passed_on, part.path in by_contract, inputs is not None):
+                    per_sample.update(column)
+        return [Layout(tree, size, frozenset(per_sample)) for tree, size in zip(trees, sizes, strict=True)]
 
 
 def _by_path(trees: list[Tree]) -> dict[Path, list[Any]]:
@@ -233,84 +237,53 @@ def _with_joined_values(layouts: list[Layout], columns: Mapping[Path, list[Any]]
             is_shared = _is_one_object(column) and not repeats
             is_joined = not is_shared and _are_joined_tables(column, [layout.size for layout in layouts])
             (joined if is_joined else shared).update(column)
-        elif len(set(_lengths(column))) > 1:
+        elif len(set(_lengths(column))) > 1 and all(part.rows is None for part in column):
             joined.update(column)
     return [Layout(layout.tree, layout.size, layout.per_sample - shared | joined) for layout in layouts]
 
 
-def _fit_sizes(lengths: Sequence[int], sizes: Sequence[int | None]) -> bool:
-    return all(size in (None, length) for size, length in zip(sizes, lengths, strict=False))
-
-
 def _are_joined_tables(tables: list[Table], sizes: Sequence[int | None]) -> bool:
     lengths = _lengths(tables)
-    return _fit_sizes(lengths, sizes) or not (set(lengths) == {1} or all_equal([table.obj for table in tables]))
+    fit_the_sizes = all(size in (None, length) for size, length in zip(sizes, lengths, strict=False))
+    return fit_the_sizes or not (set(lengths) == {1} or all_equal([table.obj for table in tables]))
 
 
-class _OutputLists:
-    """Decides the lists in a model's outputs. As in torch, a list is its several outputs if nothing shows more."""
-
-    def __init__(self, inputs: Scattered | None) -> None:
-        self._inputs = inputs
-        self.known: dict[Path, bool] = {}
-        self.sizes: list[int | None] = []
-        self._by_contract: set[Path] = set()
-
-    def add(self, reading: Reading | None, size: int | None) -> None:
-        """Take note of one shard. `size` is its number of samples, if the inputs or a receipt tell."""
-        self.sizes.append(reading.layout.size if reading and size is None else size)
-        if reading is None:
-            return
-        for part, reason in reading.reasons.items():
-            # Outputs by level, such as `[{"logits": ..., "stride": 8}, ...]`, only look like samples.
-            may_be_levels = size is None and reason is Reason.RULE
-            if part in reading.layout.per_sample and not may_be_levels:
-                self._by_contract.add(part.path)
-
-    def is_per_sample(self, column: list[Any]) -> bool:
-        if not all(isinstance(part, List) for part in column):
-            return _are_joined_tables(column, self.sizes)
-        first, lengths = column[0], _lengths(column)
-        if len(set(lengths)) > 1:
-            is_a_tuple_of_outputs = isinstance(first.obj, tuple) and first.rows is not None and not first.by_rule
-            if is_a_tuple_of_outputs and lengths != self.sizes:
-                raise ShardError(
-                    f"cannot gather {show(first.path)}: the shards' tuples have the lengths {lengths}. "
-                    "If they are per sample, return lists."
-                )
-            return True
-        passed_on = self._inputs.lists.get(id(first.obj), (None, None))[1] if self._inputs else None
-        for answer in (first.by_rule, passed_on, self.known.get(first.path)):
-            if answer is not None:
-                return bool(answer)
-        has_tensors = any(part.rows is not None for part in column)
-        return self._has_tensors_per_sample(column) if has_tensors else self._has_values_per_sample(column)
-
-    def _has_tensors_per_sample(self, lists: list[List]) -> bool:
-        first = lists[0]
-        if isinstance(first.obj, tuple):
-            return False
-        fits = self._inputs is None or _fit_sizes(_lengths(lists), self.sizes)
-        if not first.path and type(first.obj) is list and all(map(_holds_records, lists)):  # detections
-            return fits
-        is_ragged = any(part.rows == MIXED for part in lists) and all(map(contract.is_alike, lists))
-        if first.path not in self._by_contract and not (is_ragged and self._inputs and fits):
-            return False
-        # A list of one shape is the several outputs too, if it is the whole output or holds losses of shape [1].
-        shapes = {inner.shape for part in lists for inner in descend(part) if inner.shape is not None}
-        return _holds_records(first) or len(shapes) > 1 or (bool(first.path) and shapes != {(1,)})
-
-    def _has_values_per_sample(self, lists: list[List]) -> bool:
-        first = lists[0]
-        if all(isinstance(item, str | bytes) for part in lists for item in part.items):
-            return True
-        if any(isinstance(item, torch.Tensor) for item in first.items):
-            return False
-        are_as_long = _lengths(lists) == self.sizes
-        if isinstance(first.obj, tuple):
-            return bool(first.path) and are_as_long
-        return are_as_long or [contract.collated_size(part) or -1 for part in lists] != self.sizes
+def _is_an_output_per_sample(
+    column: list[Any], sizes: list[int | None], passed_on: bool | None, by_contract: bool, knows_sizes: bool
+) -> bool:
+    """As in torch, a list is a model's several outputs if nothing shows more. `passed_on` is how an input was cut."""
+    if not all(isinstance(part, List) for part in column):
+        return _are_joined_tables(column, sizes)
+    first, lengths = column[0], _lengths(column)
+    is_a_tuple, has_tensors = isinstance(first.obj, tuple), any(part.rows is not None for part in column)
+    if first.by_rule is not None:
+        return bool(first.by_rule)
+    if len(set(lengths)) > 1:
+        if is_a_tuple and has_tensors and lengths != sizes:
+            problem = f"the shards' tuples have the lengths {lengths}. If they are per sample, return lists."
+            raise ShardError(f"cannot gather {show(first.path)}: {problem}")
+        return True
+    if passed_on is not None:
+        return passed_on
+    if not has_tensors:
+        return _are_values_per_sample(column, sizes)
+    holds_records = all(type(item) is Container for part in column for item in part.parts.values())
+    if is_a_tuple or (knows_sizes and lengths != sizes):
+        return False
+    if holds_records and not first.path:  # detections
+        return True
+    is_ragged = knows_sizes and any(part.rows == MIXED for part in column) and all(map(contract.is_alike, column))
+    # A list of one shape is the several outputs too, if it is the whole output or holds losses of shape [1].
+    shapes = {inner.shape for part in column for inner in descend(part) if inner.shape is not None}
+    return (by_contract or is_ragged) and (holds_records or len(shapes) > 1 or (bool(first.path) and shapes != {(1,)}))
 
 
-def _holds_records(part: List) -> bool:
-    return bool(part.parts) and all(type(item) is Container for item in part.parts.values())
+def _are_values_per_sample(lists: list[List], sizes: list[int | None]) -> bool:
+    first, are_as_long = lists[0], _lengths(lists) == sizes
+    if all(isinstance(item, str | bytes) for part in lists for item in part.items):
+        return True
+    if any(isinstance(item, torch.Tensor) for item in first.items):
+        return False
+    if isinstance(first.obj, tuple):
+        return bool(first.path) and are_as_long
+    return are_as_long or [contract.collated_size(part) or -1 for part in lists] != sizes

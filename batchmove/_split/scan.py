@@ -6,17 +6,17 @@ Nothing is decided here that a rule or a handler does not say. What they leave o
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.handler import Along, Children, ExtendedHandler, Samples
+from batchmove._core.handler import Along, ExtendedHandler, Samples
 from batchmove._core.paths import MAX_DEPTH, Argument, Path, as_pattern, has_pattern, reraise, too_deep
 from batchmove._core.patterns import UNSET, Rule, merge
 from batchmove._core.ragged import Ragged
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
+from batchmove._handlers.containers import ITEMS, ItemsAndAttributes
 from batchmove._handlers.records import Record
 from batchmove._handlers.sliceable import Sliceable, own_size
 from batchmove._handlers.splitter import Closed
 from batchmove._handlers.tensors import TENSOR_ROWS
 from batchmove._split.layout import (
-    ITEMS,
     MIXED,
     Container,
     Flat,
@@ -30,22 +30,6 @@ from batchmove._split.layout import (
     Tree,
     descend,
 )
-
-
-class _ItemsAndAttributes(ExtendedHandler):
-    """Opens a list subclass that has attributes, since each of those may or may not be per sample."""
-
-    def __init__(self, handler: ExtendedHandler) -> None:
-        self._handler = handler
-
-    def flatten(self, obj: Any) -> Children:
-        others = {key: child for key, child in self._handler.flatten(obj).items() if type(key) is not int}
-        return {ITEMS: self._handler.items(obj), **others}
-
-    def rebuild(self, obj: Any, children: Children) -> Any:
-        resized = self._handler.with_items(obj, children[ITEMS])
-        others = {key: child for key, child in children.items() if key is not ITEMS}
-        return self._handler.rebuild(resized, {**self._handler.flatten(resized), **others})
 
 
 class _Context(NamedTuple):
@@ -171,7 +155,7 @@ class _Scan:
             raise _TooDeep
         items = handler.items(obj)
         if items is not None and handler.traits.inline is None and len(handler.flatten(obj)) > len(items):
-            handler, items = _ItemsAndAttributes(handler), None
+            handler, items = ItemsAndAttributes(handler), None
         if items is None:
             self._fill(container := Container(obj, path, handler, along), context)
             _mark_private_lists(container)

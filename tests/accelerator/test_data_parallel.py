@@ -2,13 +2,15 @@
 
 import pickle
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import default_collate
 
 import batchmove as bm
 from tests.accelerator.device import DEVICE, costs, several_devices
-from tests.helpers import assert_same, t
+from tests.helpers import assert_same, t, tensors
+from tests.split import collates
 
 pytestmark = several_devices
 
@@ -61,3 +63,26 @@ def test_looking_for_an_index_never_waits_for_the_device():
     batch = bm.move({"x": t(1, 4), "position_ids": torch.arange(4)[None], "offsets": torch.zeros(1).long()}, DEVICE)
     with costs(host_syncs=0, d2h=0):
         assert bm.batch_size(batch) == 1
+
+
+@pytest.mark.parametrize("name", ["a column", "offsets with no total", "a grid", "shifted lengths", "stacked"])
+def test_inferred_rules_fit_a_batch_that_is_passed_whole_or_spread_over_the_arguments(name):
+    collate, samples = collates.EXACT[name][0], [collates.sample(number) for number in range(9)]
+    mover, batch, seen = bm.Mover(dims=bm.infer_dims(collate, samples)), collate(samples), {}
+    wanted = [collate(samples[:5]), collate(samples[5:])]
+
+    def note(shard):
+        seen[tensors(shard)[0].device.index] = shard
+
+    parallel(note, mover=mover)(batch)
+    assert_same([seen.pop(0), seen.pop(1)], wanted)
+    if isinstance(batch, dict):
+        parallel(lambda **shard: note(shard), mover=mover)(**batch)
+    else:
+        parallel(lambda *shard: note(type(batch)(shard)), mover=mover)(*batch)
+    assert_same([seen[0], seen[1]], wanted)
+
+
+def test_positions_in_rules_still_start_at_an_argument_that_has_such_parts():
+    mover = bm.Mover(dims={"0": 1, "1": 0})
+    assert parallel(lambda text, labels: len(labels), mover=mover)((t(7, 4), t(4)), t(4)).tolist() == [2, 2]

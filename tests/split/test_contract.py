@@ -33,7 +33,8 @@ def test_each_rule_settles_a_batch_that_the_others_do_not(rule, monkeypatch):
     batch, size = BY_RULE[rule]
     assert len(bm.split(batch, 99)) == size
     monkeypatch.setattr(contract, "RULES", [other for other in contract.RULES if other.__name__ != rule])
-    monkeypatch.setattr(contract, rule, lambda *_: None)
+    if rule == "unlike_items":
+        monkeypatch.setattr(contract, "is_alike", lambda part: True)
     with pytest.raises(bm.BatchMoveError, match="two ways"):
         bm.split(batch, 99)
 

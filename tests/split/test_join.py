@@ -67,3 +67,13 @@ def test_concat_does_not_repeat_a_shared_tensor_in_silence():
 def test_tuples_of_different_lengths_are_not_joined_in_silence():
     with pytest.raises(bm.BatchMoveError, match=r"'states'.*\[3, 4\]"):
         bm.gather([{"states": (t(2),) * 3}, {"states": (t(2),) * 4}], "cpu")
+
+
+@pytest.mark.parametrize("join", [bm.concat, lambda shards, **options: bm.gather(shards, "cpu", **options)])
+def test_lists_of_fields_of_different_lengths_are_not_laid_end_to_end(join):
+    with pytest.raises(bm.BatchMoveError, match="'steps': only some shards have 3"):
+        join([{"steps": [t(2)] * 3}, {"steps": [t(2)] * 4}], dims={"steps.*": 0})
+
+
+def test_a_target_with_no_weight_is_joined_as_a_pair_of_fields():
+    assert_same(bm.concat([{"x": t(2), "y": (t(2, 3), None)}] * 2)["y"], (t(2, 3).repeat(2, 1), None))

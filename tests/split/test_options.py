@@ -9,7 +9,8 @@ from torch_geometric.data import Batch
 
 import batchmove as bm
 from batchmove._mover import engine_of
-from tests.helpers import assert_same, graph, t
+from tests.helpers import ROOT, assert_same, graph, t
+from tests.test_architecture import imports
 
 
 @pytest.mark.parametrize("sizes", [[1, 3], (4,), [2, 0, 2], np.array([3, 1]), torch.tensor([1, 3])])
@@ -81,3 +82,11 @@ def test_law_reordering_gives_what_collating_in_that_order_gives(order, count, f
     splitting = engine_of(bm.Mover(dims={"flat": bm.Ragged(lengths="n")} if flat else None)).splitting
     shards = [collate(numbers, flat) for numbers in ([0, 1], [2], [3, 4])]
     assert_same(splitting.reorder(shards, [2, 1, 2], order[:count]), collate(order[:count], flat))
+
+
+def test_cutting_and_joining_import_nothing_that_decides_a_layout():
+    for name in ("cut", "join", "layout", "ragged", "receipts"):
+        used = {
+            module.split(".")[2] for module in imports(ROOT / f"batchmove/_split/{name}.py") if "._split." in module
+        }
+        assert used <= {"cut", "layout", "ragged", "receipts"}, name

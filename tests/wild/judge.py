@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 
 import batchmove as bm
 from tests import simdev
+from tests.wild.case import LENGTHS
 from tests.wild.compare import differences, snap
 
 
@@ -91,16 +92,9 @@ class Checks:
         return found + self.changes_to(batch)
 
     def advised(self):
-        """Follow each refusal's first suggestion, as a user would."""
-        dims = {}
-        for _ in range(12):
-            try:
-                return [f"with dims={dims}: {text}" for text in self.split(dims=dims)[:1]]
-            except bm.BatchMoveError as error:
-                if not (rule := re.search(r"dims=(\{.*?\})", str(error), re.S)):
-                    raise
-                dims |= eval(rule[1], {"batchmove": bm})
-        return self.split(dims=dims)
+        """Follow the refusal's advice, as a user would."""
+        dims = bm.infer_dims(self.case.make, range(len(LENGTHS)))
+        return [f"with dims={dims}: {text}" for text in self.split(dims=dims)[:1]]
 
     def through_a_worker(self, wrap):
         options = {"num_workers": 1, "timeout": 90, "multiprocessing_context": "fork"}

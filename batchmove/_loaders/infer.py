@@ -1,0 +1,125 @@
+"""`infer_dims`: ask a collate function how its batches are laid out.
+
+No batch says that `(7, 32)` is 32 samples of 7 steps, but the function that made it shows so at once: give it one
+sample more. This module picks the samples, also from a loader, and checks the answer. `_split/infer.py` finds it.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from batchmove._core.errors import UsageError
+from batchmove._core.paths import type_name
+from batchmove._loaders.dataset import DatasetLoader
+from batchmove._loaders.iterable import IterableLoader
+from batchmove._loaders.prefetch import innermost
+from batchmove._mover import PLAIN, Mover, engine_of
+from batchmove._pickles import public
+from batchmove._split.infer import Dims, Inference
+from batchmove._split.probes import GROUP, Prober, seeded
+
+_MOST = 64
+"""The most samples that are looked at."""
+
+
+@public
+def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
+    """The `dims` rules for a collate function's batches, found by collating copies of some samples in several ways.
+
+    The samples, the global generators and a loader's position stay as they were.
+
+    Args:
+        collate_fn: The function. Or, without `samples`, a `DataLoader` or a `DatasetLoader`, which may be wrapped.
+        samples: A list, a dataset or an iterable, of which up to 64 are used. They should differ as the data does.
+
+    Returns:
+        A dict for `dims`. It pickles, and prints as Python that needs only `Ragged` to be imported.
+
+    Raises:
+        BatchMoveError: With the paths, if no rule describes a part, or if the samples are too alike to tell which does.
+
+    >>> import torch
+    >>> infer_dims(lambda rows: {"steps": torch.stack(rows, 1), "twice": torch.stack(rows * 2)}, torch.rand(8, 5))
+    {'steps': 1, 'twice': Ragged(blocks=2)}
+    """
+    with seeded(0):  # a dataset or a sampler may draw
+        if samples is None:
+            collate_fn, groups = _from_loader(collate_fn)
+        elif callable(collate_fn) and not isinstance(samples, str):
+            groups = _groups_of(samples)
+        else:
+            raise UsageError("infer_dims takes a collate function and a list of samples, or a loader alone.")
+    prober = Prober(collate_fn, groups, engine_of(PLAIN).routes)
+    dims = Inference(prober).run()
+    mover = Mover(dims=dims)
+    for probe in prober.probes:  # a type may refuse to be cut, whatever the rules
+        mover.split(probe.batch, [1] * probe.size)
+    return dims
+
+
+def _from_loader(given: Any) -> tuple[Callable[[Any], Any], list[list[Any]]]:
+    loader = innermost(given)
+    if isinstance(loader, IterableLoader):
+        return _from_loader(loader.source)
+    if isinstance(loader, DatasetLoader):
+        batches = loader.rows()
+    elif not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        raise UsageError(
+            f"infer_dims cannot find a collate function and samples in this {type_name(loader)}. Pass a DataLoader "
+            "that has a batch size, a DatasetLoader, or both things, as in infer_dims(collate_fn, samples)."
+        )
+    elif isinstance(loader.dataset, IterableDataset):
+        return loader.collate_fn, _groups_of(_copy_to_draw_from(loader.dataset))
+    else:
+        # The loader's own batches, since a sampler may bring together only samples that can be collated.
+        sampler = _copy_to_draw_from(loader.batch_sampler, loader.dataset)
+        batches = [list(rows) for rows in itertools.islice(sampler, 4096)]
+    if max(map(len, batches), default=0) < 2:
+        batches = _spread([row for rows in batches for row in rows])
+    chosen = (batches[n][:GROUP] for n in _evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
+    return loader.collate_fn, [_fetch(loader.dataset, rows) for rows in chosen]
+
+
+def _copy_to_draw_from(source: Any, dataset: Any = None) -> Any:
+    """A sampler or a stream may have a generator or a position of its own."""
+    try:
+        return copy.deepcopy(source, {id(dataset): dataset})
+    except Exception as error:
+        raise UsageError(
+            f"infer_dims cannot copy this {type_name(source)} ({error}), and drawing from it would move the loader "
+            "on. Pass some samples, as in infer_dims(loader.collate_fn, samples)."
+        ) from error
+
+
+def _fetch(dataset: Any, rows: list[Any]) -> list[Any]:
+    samples = dataset.__getitems__(rows) if hasattr(type(dataset), "__getitems__") else [dataset[row] for row in rows]
+    if not isinstance(samples, list) or len(samples) != len(rows):
+        raise UsageError(
+            "this dataset's __getitems__ makes whole batches, so give infer_dims a function of the rows, as in "
+            "infer_dims(lambda rows: collate_fn(dataset.__getitems__(rows)), range(len(dataset)))."
+        )
+    return samples
+
+
+def _groups_of(samples: Any) -> list[list[Any]]:
+    if isinstance(samples, IterableDataset) or not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
+        if not isinstance(samples, Iterable):
+            raise UsageError(f"samples must be a list, a dataset or an iterable, not a {type_name(samples)}.")
+        return _spread(list(itertools.islice(samples, _MOST)))
+    return _spread([samples[row] for row in _evenly(len(samples), _MOST)])  # neighbours are often alike
+
+
+def _spread(samples: Sequence[Any]) -> list[list[Any]]:
+    """Groups of about equal size, each with samples from all over."""
+    if len(samples) < 2:
+        raise UsageError(f"infer_dims needs at least two samples, and got {len(samples)}. A dozen or more are better.")
+    count = -(-len(samples) // GROUP)
+    return [list(samples[start::count]) for start in range(count)]
+
+
+def _evenly(length: int, most: int) -> list[int]:
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int).tolist()  # type: ignore[no-any-return]
