@@ -49,6 +49,11 @@ class Fields(Handler[Any]):
         return children
 
     def rebuild(self, obj: Any, children: Mapping[Hashable, Any]) -> Any:
+        if object_state.definer(type(obj), "__del__"):
+            raise Refusal(
+                f"{type_name(obj)} has __del__, so a copy of it would release what the original still uses. "
+                "Register a function or a Handler for it, in place of Fields."
+            )
         stored, items = object_state.attributes(obj), object_state.contents(obj)
         behind = {}
         for name, child in children.items():

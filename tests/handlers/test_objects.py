@@ -225,3 +225,15 @@ def test_an_own_to_copies_nothing_that_it_leaves_alone_and_changes_nothing():
 def test_tensors_deeper_in_an_object_array_are_named():
     with pytest.warns(bm.BatchMoveWarning, match="'records'"):
         bm.move({"records": np.array([{"x": t(2)}])}, "meta")
+
+
+def test_fields_does_not_copy_the_owner_of_a_resource(registry):
+    class Owner(Plain):
+        def __del__(self):
+            released.append(1)
+
+    registry.register(Owner, bm.Fields("x"))
+    released, owner = [], Owner(x=t(2))
+    with pytest.raises(bm.BatchMoveError, match="Owner has __del__"):
+        bm.move(owner, "meta", registry=registry)
+    assert released == []
