@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 
 import torch
 
-from batchmove._core.errors import UsageError, require_int
+from batchmove._core.errors import UsageError, quoted, require_int
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike
 from batchmove._core.ragged import Ragged
@@ -173,7 +173,7 @@ def with_options(mover: Mover, **changes: Any) -> Mover:
 def checked_mover(name: str, mover: object) -> Mover:
     """The argument or setting `name`, which is a `Mover` or `None`."""
     if mover is not None and not isinstance(mover, Mover):
-        raise UsageError(f"{name} must be a batchmove.Mover, such as Mover(keep=[...]), not {mover!r:.80}.")
+        raise UsageError(f"{name} must be a batchmove.Mover, such as Mover(keep=[...]), not {quoted(mover)}.")
     return PLAIN if mover is None else mover
 
 

@@ -17,7 +17,7 @@ from batchmove._core import object_state
 from batchmove._core.cycles import StandIns
 from batchmove._core.equality import all_equal
 from batchmove._core.errors import BatchMoveError, Refusal, ShardError
-from batchmove._core.paths import Path, as_pattern, reraise, shorten, show, type_name
+from batchmove._core.paths import Path, as_pattern, is_field_name, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED, Routes
 from batchmove._handlers import padding
@@ -103,7 +103,8 @@ class _Join:
         first = parts[0]
         for part in parts:
             if odd := part.children.keys() ^ first.children.keys():
-                raise Refusal(f"only some shards have {shorten(min(map(repr, odd)))}. Give each the same keys.")
+                shown = min(map(repr, filter(is_field_name, odd)), default="a certain key")  # a key may be data
+                raise Refusal(f"only some shards have {shown}. Give each the same keys.")
         children = dict(first.children)
         for name in children:
             if name not in first.shared:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchmove._core.errors import UsageError
+from batchmove._core.errors import UsageError, quoted
 from batchmove._core.ragged import Ragged
 from batchmove._mover import PLAIN, Mover, Options, engine_of
 
@@ -49,7 +49,7 @@ def _compiled(given: Any) -> Mover:
     if not isinstance(given, dict):
         raise UsageError(
             f'batch_mover must be a batchmove.Mover or a dict of its options, such as {{"keep": ["lengths"]}}, '
-            f"not {given!r:.80}."
+            f"not {quoted(given)}."
         )
     if unknown := [name for name in given if name not in Options.__annotations__]:
         raise UsageError(

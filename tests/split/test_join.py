@@ -51,6 +51,7 @@ def test_gradients_flow_through_scatter_and_gather():
         ([{"a": t(1, 2)}, {"a": t(1, 3)}], r"'a'.*\(1, 2\), \(1, 3\)"),
         ([{"a": t(1)}, {"a": t(1), "b": t(1)}], "only some shards have 'b'"),
         ([{"a": t(1)}, {"a": None}], "'a'.*different things"),
+        ([{"a": t(1)}, {"a": t(1), "ann@example.org": t(1)}], "only some shards have a certain key"),
         ([], "empty"),
     ],
 )
