@@ -45,7 +45,7 @@ class _Candidate(NamedTuple):
             if len(rows.starts) != probe.size + 1 or is_a_permutation:
                 return None
             if self.key == self.path and rule.index is None:  # offsets and ends have no rows of their own
-                return rows if self.axis == 0 and (rule.ends is not None or len(key) > probe.size) else None
+                return rows if rule.ends is not None or len(key) > probe.size else None
             return rows if ragged.shape_of(part)[self.axis] == rows.starts[-1] else None
         return None
 
@@ -156,10 +156,9 @@ class Inference:
             is_cut_by_its_handler = probes[0].part(path).shape is None and not probes[0].children(path)
             if sized and sized[0].rule.each == 1 and is_cut_by_its_handler:
                 return sized
-            if right := [one for one in sized if self._prober.cuts_alike(one.pieces)]:
+            right = [one for one in sized if self._prober.cuts_alike(one.pieces)]
+            if right := right or [one for one in sized if self._may_fit_a_random_part(one, probes)]:
                 return right
-            if sized and self._prober.is_random(path):
-                return [one for one in sized if self._may_fit_a_random_part(one, probes)]
         return []
 
     @functools.cached_property
@@ -175,7 +174,8 @@ class Inference:
         return keys
 
     def _may_fit_a_random_part(self, candidate: _Candidate, probes: list[Probe]) -> bool:
-        if candidate.key != candidate.path and self._prober.points_at_rows(candidate.path):
+        path = candidate.path
+        if not self._prober.is_random(path) or (candidate.key != path and self._prober.points_at_rows(path)):
             return False
         if self._prober.cuts_alike(candidate.counts):
             return True
@@ -216,8 +216,10 @@ def _ragged_rules(probe: Probe, path: Path, keys: Sequence[Part]) -> Iterator[_C
         is_a_matrix = form == "index" and len(key.shape or ()) == 2 and key.obj.shape[1] > 1
         for column in (None, 0, 1, -1) if is_a_matrix else (None,):
             rules.append((Ragged(**{form: _pattern(key.path)}, column=column), key.path))
+    # Of the keys, only an index may itself have its rows on a later axis, as with the shape (1, total).
+    on_any_axis = [(rule, key) for rule, key in rules if key != path or rule == Ragged(index=_pattern(path))]
     for axis, rows in enumerate(_shape(probe, path)):
-        yield from (_Candidate(path, axis, rule, key) for rule, key in rules)
+        yield from (_Candidate(path, axis, rule, key) for rule, key in (on_any_axis if axis else rules))
         if (each := rows // probe.size) > 1:
             yield from (_Candidate(path, axis, rule) for rule in (Ragged(each=each), Ragged(blocks=each)))
 

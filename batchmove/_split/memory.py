@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
-from batchmove._split.contract import Reading, Reason, is_alike, value_kind
+from batchmove._split.contract import FEW, Reading, Reason, is_alike, value_kind
 from batchmove._split.layout import Container, List, Part, Tree
 
 _MOST = 4096
@@ -42,7 +42,7 @@ class Memory:
         """The values, such as `"num_samples": 4`, that an earlier batch showed not to follow its size."""
 
     def recall(self, tree: Tree) -> dict[List, bool]:
-        lessons = ((part, self._lessons.get(_key(tree, part))) for part in (tree.lists if self._lessons else ()))
+        lessons = ((part, self._lessons.get(_lesson_key(tree, part))) for part in (tree.lists if self._lessons else ()))
         return {part: lesson.per_sample for part, lesson in lessons if lesson and lesson.holds_for(part)}
 
     def learn(self, reading: Reading) -> None:
@@ -53,7 +53,7 @@ class Memory:
             could_be_either = layout.size == 1 and reason is Reason.RULE
             if reason is Reason.KNOWN or could_be_either or not part.items:
                 continue
-            key = _key(layout.tree, part)
+            key = _lesson_key(layout.tree, part)
             if part in layout.per_sample:
                 earlier = self._lessons.get(key)
                 shapes = [_shape(part), *([earlier.shape] if earlier and earlier.per_sample else [])]
@@ -69,20 +69,20 @@ def _is_bare(part: List) -> bool:
     return not any(isinstance(step, str) for step in part.path)
 
 
-def _key(tree: Tree, part: List) -> Hashable:
+def _lesson_key(tree: Tree, part: List) -> Hashable:
     """What a list is known by: the batch's type and keys, its own path and type, and the kind of its first item."""
     top = tree.top or part
     outline = type(top.obj).__qualname__, frozenset(top.children) if type(top) is Container else None
     depth = 3 if _is_bare(part) else int(part.rows is not None)  # with no name, more of its items must tell
-    return outline, part.path, _kind(part.obj, part, depth)
+    return outline, part.path, _kind(part.obj, part, depth, items=1)
 
 
-def _kind(obj: Any, part: Part | None, depth: int) -> Hashable:
+def _kind(obj: Any, part: Part | None, depth: int, items: int = FEW) -> Hashable:
     name = value_kind(obj).__qualname__  # not the class, since some programs make one for each batch
     if not isinstance(part, Container) or not depth:
         return name, part and part.shape and (len(part.shape), obj.dtype)
     filled = (key for key, item in part.children.items() if item is not None and not (type(item) is list and not item))
-    keys = itertools.islice(filled, 1) if isinstance(part, List) else part.parts
+    keys = itertools.islice(filled, items) if isinstance(part, List) else part.parts
     kinds = {key: _kind(part.children[key], part.parts.get(key), depth - 1) for key in keys}
     return name, frozenset(kinds.values() if isinstance(part, List) else kinds.items())
 

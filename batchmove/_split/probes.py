@@ -216,8 +216,8 @@ def _is_a_width(whole: Any, alone: list[Any], widths: set[int]) -> bool:
     with contextlib.suppress(RuntimeError, TypeError, ValueError):
         if len(set(shapes := [np.shape(one) for one in alone])) > 1:
             whole, alone = np.shape(whole), shapes
-        is_the_widest = np.ravel(whole) == np.max(alone, 0)
-        return _largest_integer(whole) > 0 and np.size(whole) <= 4 and all(is_the_widest | np.isin(whole, [*widths]))
+        are_widths = (np.ravel(whole) == np.max(alone, 0)) | np.isin(whole, [*widths])
+        return _largest_integer(whole) > 0 and len(are_widths) <= 4 and all(are_widths)
     return False
 
 

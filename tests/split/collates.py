@@ -122,6 +122,11 @@ def dropout(samples):
     return {"id": stack(samples, "id"), "text": cat(kept, "text"), "batch": owners(kept, "text")}
 
 
+def random_ends(samples):
+    batch = dropout(samples)
+    return batch["text"], batch["batch"].bincount(minlength=len(samples)).cumsum(0)
+
+
 # The shards of these can be compared with what the function gives for the same samples.
 EXACT = {
     "stacked": (
@@ -176,6 +181,11 @@ INEXACT = {
     "random blocks": (lambda s: torch.stack([jitter(one["image"]) for _ in "ab" for one in s]), {"": Ragged(blocks=2)}),
     "random pairs": (lambda s: torch.stack([jitter(one["image"]) for one in s for _ in "ab"]), {"": Ragged(each=2)}),
     "random lengths": (dropout, {"id": 0, "text": Ragged(index="batch")}),
+    "random ends": (random_ends, {"0": Ragged(ends="1")}),
+    "a canvas": (
+        lambda s: {"id": stack(s, "id"), "canvas": stack(s, "grid").amax(0)},
+        {"id": 0, "canvas": None},
+    ),
     "shuffled": (lambda s: stack(s, "image")[torch.randperm(len(s))], {"": 0}),
 }
 
