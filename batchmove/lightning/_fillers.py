@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from batchmove._core.errors import BatchMoveError
 from batchmove._loaders import ranks
 from batchmove._loaders.base import loader_engine
@@ -43,27 +45,24 @@ class _Fillers:
         self._run, self._trainer = run, run.trainer
         self._guard = _metrics.FillerGuard(run)
         self._is_guarding = self._has_just_looked = False
-        run.is_filler = self._is_filler  # type: ignore[method-assign]
+        run.has_fillers = True
+        run.is_filler = torch.compiler.disable(self._is_filler)  # type: ignore[method-assign]
         run.at_step_start.append(self._start_step)
         run.at_step_end.append(self._end_step)
         for results in map(_compat.results_of, _compat.logging_loops(run.trainer)):
             run.wrap(results, "update_metrics", functools.partial(self._log, results))
         if run.trainer.world_size > 1 and ranks.world().connected:
-            self._allow_uneven_states()
+            for loop in (*_compat.evaluation_loops(run.trainer), run.trainer.predict_loop):
+                run.wrap(loop, "on_run_start", self._start_loop)
 
-    def _allow_uneven_states(self) -> None:
-        """Every rank looks for metrics at the same moments: after an epoch's first hooks, and before its last."""
-        allow = functools.partial(_metrics.allow_uneven_states, self._run)
-
-        def start(original: Callable[[], None]) -> None:
-            original()
-            allow()
-
-        for loop in (*_compat.evaluation_loops(self._trainer), self._trainer.predict_loop):
-            self._run.wrap(loop, "on_run_start", start)
-            self._run.before(loop, "on_run_end", allow)
-        self._run.before(self._trainer.fit_loop, "on_advance_end", allow)
-        allow()
+    def _start_loop(self, original: Callable[[], None]) -> None:
+        """Prepare the Metrics that every rank is sure to have. For the others, `_synced_logs` asks the ranks."""
+        original()
+        is_before_any_data = self._trainer.state.fn != "fit"
+        found = _metrics.find(self._run).values()
+        _metrics.allow_uneven_states(
+            metric for metric in found if is_before_any_data or getattr(metric, "dist_sync_on_step", False)
+        )
 
     def _is_filler(self) -> bool:
         step = _steps.current(self._run)

@@ -246,9 +246,9 @@ def _needs_gatherer(metric: Any) -> bool:
     return has_own_states and _gatherer_of(metric) is None
 
 
-def allow_uneven_states(run: Run) -> None:
-    """For all the run's metrics. This outlasts the run, as their states do: the user may compute them afterwards."""
-    for metric in filter(_needs_gatherer, find(run).values()):
+def allow_uneven_states(metrics: Iterable[Any]) -> None:
+    """Every rank must have these. It outlasts the run, as their states do: the user may compute them afterwards."""
+    for metric in filter(_needs_gatherer, metrics):
         _Gatherer(metric)
 
 

@@ -50,6 +50,8 @@ class Run:
         self.at_step_start: list[Callable[[Step], None]] = []
         """What features do before any of the user's hooks sees a step."""
         self.at_step_end: list[Callable[[], None]] = []
+        self.has_fillers = False
+        """Whether one of our loaders is shared by several ranks, so that some step may be a filler."""
         self.dtype: torch.dtype | None = None
         """What floating tensors are cast to, where no rule says otherwise."""
         self._undo = contextlib.ExitStack()

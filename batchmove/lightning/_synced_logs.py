@@ -81,6 +81,8 @@ class _Request(NamedTuple):
     place: _Place
     wanted: dict[str, _Share | None]
     """The keys to reduce. Those of a step come with their shares, which saves a second exchange."""
+    metric_paths: frozenset[str] = frozenset()
+    """The Metrics that this rank has. A step may make one when its data first calls for it, so the ranks may differ."""
 
 
 class _Schedule:
@@ -215,10 +217,14 @@ class _Meetings:
     def hold(self, place: _Place) -> None:
         # In the sanity check, Lightning computes nothing when a loader ends.
         is_skipped = place.phase is _Phase.EVALUATING and self._run.trainer.sanity_checking
-        self._meet(_Request(place, {} if is_skipped else self.unreduced()))
+        metrics = _metrics.find(self._run) if self._run.has_fillers else {}
+        requests = self._meet(_Request(place, {} if is_skipped else self.unreduced(), frozenset(metrics)))
+        if all(request.place == place for request in requests):
+            on_every_rank = frozenset.intersection(*(request.metric_paths for request in requests))
+            _metrics.allow_uneven_states(metrics[path] for path in on_every_rank)
 
-    def _meet(self, mine: _Request) -> None:
-        """Serve the ranks that are behind this one, until its own place is due."""
+    def _meet(self, mine: _Request) -> list[_Request]:
+        """Serve the ranks that are behind this one, until its own place is due. Returns that meeting's requests."""
         due = None
         while due != mine.place:
             requests: list[_Request] = self._world.exchange(mine)
@@ -230,6 +236,7 @@ class _Meetings:
                     self._store_outputs(due.dataloader_idx)
             elif due == mine.place:
                 self._reduce_step(wanted)
+        return requests
 
     def _store_outputs(self, dataloader_idx: int) -> None:
         """A rank that had no batch of that loader does this too, so that all ranks return the same results."""

@@ -3,6 +3,7 @@
 The truth is always what one process gets from the whole dataset. Arguments choose the checks whose names hold them.
 """
 
+import collections
 import contextlib
 import copy
 import datetime
@@ -327,6 +328,30 @@ def metrics_count_each_sample_once_wherever_they_are_kept():
             assert_has(found | {"loader": name}, computed_alone(VALUES))
         if name in EVEN:
             assert module.late[0].compute() == VALUES.sum()
+
+
+@check
+def metrics_may_be_made_when_a_ranks_data_first_calls_for_them():
+    def step(self, batch):
+        self.means[batch[0]].update(batch[1])
+        return self.weight.sum()
+
+    def on_train_epoch_end(self):
+        assert_has({name: self.means[name].compute() for name in ANIMALS}, by_animal(torch.mean))
+        self.means.clear()
+
+    module = model(training_step=step, validation_step=lambda self, batch: None, on_train_epoch_end=on_train_epoch_end)
+    module.means = collections.defaultdict(tm.MeanMetric)
+    rows = list(zip(ANIMALS, VALUES.tolist(), strict=True))
+    mine = rows[RANKS - 1 :] if RANK == 0 else rows[RANK - 1 : RANK]
+    trainer(max_epochs=2).fit(module, bm.IterableLoader(mine, shard=False), DataLoader(VALUES))
+
+
+@check
+def a_metric_that_a_callback_makes_for_each_validation_in_a_fit_is_exact():
+    module = model(validation_step=lambda self, batch: None)
+    trainer(max_epochs=2, callbacks=[callback := ByHand()]).fit(module, files(VALUES), files(VALUES))
+    assert_has(callback.results, computed_alone(VALUES))
 
 
 @check
