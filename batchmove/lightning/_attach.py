@@ -11,6 +11,7 @@ from batchmove.lightning import (
     _fillers,
     _host_batches,
     _logging,
+    _origins,
     _precision,
     _predictions,
     _prefetch,
@@ -26,6 +27,7 @@ from batchmove.lightning._run import Run
 
 # A later feature's wrappers are the outer ones: `_sharding` sees a loader before `_resume` does.
 FEATURES: list[Callable[[Run], None]] = [
+    _origins.attach,
     _shadowing.attach,
     _precision.attach,
     _example_input.attach,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from batchmove._core.inspect import places_in
+from batchmove._core.paths import Path
 from batchmove._core.routes import Routes
 
 
@@ -20,20 +21,25 @@ class Array(NamedTuple):
 
     shape: tuple[int, ...]
     holds_floats: bool = False
+    list_length: int | None = None
+    """That of the innermost list or tuple that it lies in, which may have one item for each sample."""
 
 
 def arrays_in(batch: Any, routes: Routes) -> Iterator[Array]:
     def is_list_of_values(obj: Any) -> bool:
         return isinstance(obj, list | tuple) and bool(obj) and routes.holds_only_values(obj)
 
+    lengths: dict[Path, int | None] = {}
     for place in places_in(batch, routes, enter=lambda place: not is_list_of_values(place.obj)):
-        obj = place.obj
+        obj, list_length = place.obj, lengths.get(place.path[:-1])
         if isinstance(obj, torch.Tensor) and not obj.is_nested and obj.ndim:
-            yield Array(tuple(obj.shape), obj.is_floating_point())
+            yield Array(tuple(obj.shape), obj.is_floating_point(), list_length)
         elif isinstance(obj, np.ndarray) and obj.ndim:
-            yield Array(obj.shape, obj.dtype.kind == "f")
+            yield Array(obj.shape, obj.dtype.kind == "f", list_length)
         elif is_list_of_values(obj):
-            yield Array((len(obj),))
+            yield Array((len(obj),), False, list_length)
+        else:
+            lengths[place.path] = len(obj) if isinstance(obj, list | tuple) else list_length
 
 
 class RowEvidence:
@@ -97,7 +103,7 @@ def _count_on_other_axes(arrays: Iterator[Array], given: int) -> int:
     """For a batch whose rows disagree. Tokens of `(50, 7)` beside 7 lengths are 7 samples, and not the given 8."""
     shapes = []
     for array in arrays:
-        if array.shape == (given,):
+        if array.shape == (given,) or array.list_length == given:
             return given
         shapes.append(array.shape)
     lengths = {shape[0] for shape in shapes if len(shape) == 1 and shape[0] < given}

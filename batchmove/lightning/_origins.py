@@ -4,18 +4,26 @@ Lightning tells a step only its `batch_idx` and `dataloader_idx`. With combined 
 in `{"images": a, "texts": b}`, the part at `"texts"` is one of `b`'s batches, from its second pass if `b` is cycled.
 """
 
+import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core.paths import Path
 from batchmove._loaders.base import LoaderEngine, loader_engine
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import length_of
 from batchmove.lightning import _compat
+from batchmove.lightning._run import Run
+
+_WRAPPED_BY_STRATEGY = WeakIdKeyDictionary()
+"""The user's loader, by what the strategy has put in its place. XLA's does that."""
 
 
 class Origin(NamedTuple):
     loader: Any
-    """Without the Prefetchers around it."""
+    """Without the Prefetchers or the strategy's wrapper around it."""
     engine: LoaderEngine | None
     path: Path
     """Where its part lies in the step's batch."""
@@ -28,19 +36,39 @@ class Origin(NamedTuple):
         return self.engine is not None and self.batch_idx is not None and self.engine.is_filler(self.batch_idx)
 
 
+def attach(run: Run) -> None:
+    """This must be the innermost wrapper of `process_dataloader`, so that it sees what the strategy itself does."""
+
+    def process(original: Callable[[Any], Any], loader: Any) -> Any:
+        processed = original(loader)
+        if processed is not loader:
+            with contextlib.suppress(TypeError):  # it takes no weak reference
+                _WRAPPED_BY_STRATEGY[processed] = loader
+        return processed
+
+    run.wrap(run.trainer.strategy, "process_dataloader", process)
+
+
+def _unwrapped(loader: Any) -> Any:
+    loader = innermost(loader)
+    if _WRAPPED_BY_STRATEGY and loader in _WRAPPED_BY_STRATEGY:
+        return innermost(_WRAPPED_BY_STRATEGY[loader])
+    return loader
+
+
 def origins_of(trainer: Any, stage: str | None, dataloader_idx: int, batch_idx: int) -> list[Origin]:
     """One for each loader that has a part in the running stage's batch with these numbers."""
     assert stage is not None
     combined = _compat.loaders_of(trainer, stage)
     if _compat.is_sequential(combined):
-        loader = innermost(combined.flattened[dataloader_idx])
+        loader = _unwrapped(combined.flattened[dataloader_idx])
         return [Origin(loader, loader_engine(loader), (), batch_idx)]
     parts = _compat.parts_of(combined)
     return [_origin(trainer, stage == "train", combined, path, loader, batch_idx) for path, loader in parts]
 
 
 def _origin(trainer: Any, is_training: bool, combined: Any, path: Path, wrapped: Any, batch_idx: int) -> Origin:
-    loader = innermost(wrapped)
+    loader = _unwrapped(wrapped)
     engine = loader_engine(loader)
     if is_training and engine is not None:  # it follows the fit, through its cycles and resumes
         return Origin(loader, engine, path, batch_idx)

@@ -208,6 +208,10 @@ LAYOUTS = {
     "packed into several rows": ([ids(3, 128), ids(5, 128)], [8, 8]),
     "two rows a sample": ([ids(16, 20)], [8]),
     "flat rows, with a table": ([{"points": t(90, 3), "class weights": t(5)}], [8]),
+    "flat rows, with lists": (
+        [{"points": t(90, 3), "tags": [{"ids": ids(n), "x": t(n, 2)} for n in (5, *range(9, 16))]}],
+        [8],
+    ),
     "flat fields in a list": ([[t(90, 3), t(70, 3)]], [8]),
 }
 

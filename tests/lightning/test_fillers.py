@@ -33,6 +33,30 @@ def test_without_a_process_group_a_filler_is_left_out_too(pl):
     assert used.test(summing(pl), bm.DatasetLoader(VALUES[:5], 1), verbose=False) == [{"sum": 5, "mean": 2.5}]
 
 
+def test_a_strategys_own_wrapper_around_the_loader_hides_no_filler(pl):
+    class DeviceLoader:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    (strategy := one_of_two_ranks(pl, 1)).process_dataloader = DeviceLoader
+    results = trainer(pl, strategy=strategy).test(summing(pl), bm.DatasetLoader(VALUES[:5], 1), verbose=False)
+    assert results == [{"sum": 5, "mean": 2.5}]
+
+
+def test_a_compiled_step_leaves_a_filler_out(pl):
+    def test_step(self, batch):
+        self.total.update(batch * 2)
+        self.log("sum", batch.sum() * (1 + 100 * self.is_filler_step()), reduce_fx="sum")
+
+    module = recorder(pl, test_step=test_step)
+    module.total = torchmetrics.SumMetric()
+    assert trainer(pl).test(torch.compile(module, backend="eager"), second_rank(5), verbose=False) == [{"sum": 5}]
+    assert module.total.compute() == 10
+
+
 def test_a_filler_beside_another_loaders_real_batch_is_refused_in_evaluation_only(pl):
     def loaders():
         return pl.utilities.CombinedLoader([second_rank(5), second_rank(6)], "min_size")
