@@ -105,6 +105,7 @@ LOADERS = {
     "batch sampler, persistent": lambda: varying(SizedVarying, num_workers=1, persistent_workers=True),
     "stream": lambda: plain(Stream()),
     "stream with workers": lambda: plain(Stream(), num_workers=2),
+    "packed stream": lambda: DataLoader(Stream(), 4, collate_fn=bm.PackedCollate(time_major), num_workers=2),
     "stateful": lambda: plain(kind=StatefulDataLoader),
     "stateful stream": lambda: plain(Stream(), kind=StatefulDataLoader, num_workers=2),
     "behind a Prefetcher": lambda: bm.Prefetcher(varying()),

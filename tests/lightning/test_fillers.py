@@ -1,8 +1,11 @@
 """Fillers, on real ranks and on one process whose loaders were told that they are the second of two."""
 
 import pytest
+import pytorch_lightning
 import torch
 import torchmetrics
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import batchmove as bm
 from tests.helpers import torchrun
@@ -14,6 +17,23 @@ VALUES = torch.tensor([9.0, 1, 2, 4, 3, 20])
 def test_evaluation_is_exact_on_three_ranks():
     output = torchrun(3, "tests/scripts/evaluating.py")
     assert all(f"rank {rank} is done" in output for rank in range(3))
+
+
+@settings(max_examples=15)
+@given(count=st.integers(1, 9), size=st.integers(1, 3), ranks=st.integers(2, 4), is_stream=st.booleans())
+def test_the_ranks_results_add_up_to_the_datasets(count, size, ranks, is_stream):
+    values, logged, predicted = 2.0 ** torch.arange(count), 0, []
+    for rank in range(ranks):
+        place = {"rank": rank, "world_size": ranks}
+        if is_stream:
+            loader = bm.IterableLoader(values.split(size), shard=True, **place)
+        else:
+            loader = bm.DatasetLoader(values, size, **place)
+        logged += trainer(pytorch_lightning).test(summing(pytorch_lightning), loader, verbose=False)[0]["sum"]
+        predicted += trainer(pytorch_lightning).predict(
+            recorder(pytorch_lightning, predict_step=lambda self, batch: batch), loader
+        )
+    assert logged == values.sum() and sorted(torch.cat(predicted).tolist()) == values.tolist()
 
 
 def second_rank(count):
