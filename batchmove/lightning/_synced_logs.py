@@ -11,6 +11,7 @@ so ranks with unequal steps, or with no batch at all, do not wait for each other
 
 import enum
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,11 @@ from batchmove._loaders import ranks
 from batchmove.lightning import _compat, _logs_compat, _metrics
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._run import Run, overrides
+
+_MOST_NAMES = 32
+"""How many of a step's values fit on the *card* with which a rank opens a meeting."""
+_CARD = 1 + 2 * _MOST_NAMES
+"""It has a fingerprint of the rank's place and names, and then each value with its weight."""
 
 
 def attach(run: Run) -> None:
@@ -71,10 +77,19 @@ class _Share(NamedTuple):
     """The ranks of its process group, unless that is the default one."""
     total: float = 0.0
     weight: float = 0.0
-    """It is 0 for a filler's value."""
     dtype: torch.dtype = torch.float32
     metric_path: str | None = None
     is_cached: bool = False
+
+
+class _StepValue(NamedTuple):
+    entry: Entry
+    value: torch.Tensor
+    weight: float
+    """It is 0 for a filler's value, and otherwise 1."""
+
+    def share(self) -> _Share:
+        return _tensor_share(self.entry, self.value, self.weight)
 
 
 class _Request(NamedTuple):
@@ -115,12 +130,12 @@ class _Schedule:
             self._among_epoch_hooks()
 
         self._run.before(self._trainer.fit_loop, "on_advance_end", self._end_training_steps)
-        self._run.add_callback(
-            {
-                "on_train_batch_end": lambda *_: self._in_step(1),
-                "on_train_epoch_end": lambda *_: self._among_epoch_hooks(),
-            }
-        )
+        hooks: dict[str, Callable[..., None]] = {"on_train_epoch_end": lambda *_: self._among_epoch_hooks()}
+        if overrides(self._run.module, "on_train_batch_end"):  # the step then ends after the checkpoints' hooks
+            hooks["on_train_batch_end"] = lambda *_: self._in_step(1)
+        else:
+            self._run.at_step_end.append(functools.partial(self._in_step, 1))
+        self._run.add_callback(hooks)
         if overrides(self._run.module, "on_train_epoch_end"):
             self._run.wrap(self._run.module, "on_train_epoch_end", after_hook)
 
@@ -188,7 +203,7 @@ class _Meetings:
 
     def __init__(self, run: Run, world: ranks.Ranks) -> None:
         self._run, self._world = run, world
-        self.step_values: dict[Any, dict[str, _Share | None]] = {}
+        self.step_values: dict[Any, dict[str, _StepValue]] = {}
         """By process group and key, those that have yet to be synced."""
         self.store_outputs: dict[int, Callable[[], None]] = {}
         """By the id of an evaluation loop's results, its own method that takes the values of a finished loader."""
@@ -202,22 +217,53 @@ class _Meetings:
         return {key: None for key, entry in entries.items() if entry.needs_epoch_value and entry.is_synced}
 
     def add_step_value(self, key: str, entry: Entry, counts: bool) -> None:
-        share = _tensor_share(entry, entry.step_value(), float(counts))
-        self.step_values.setdefault(entry.group, {})[key] = share
+        self.step_values.setdefault(entry.group, {})[key] = _StepValue(entry, entry.step_value(), float(counts))
 
     def hold_for_step(self, place: _Place) -> None:
         by_group, self.step_values = self.step_values, {}
-        for group, shares in by_group.items():
+        for group, values in by_group.items():
+            if group is None and self._reduce_if_alike(place, values):
+                continue
+            shares: dict[str, _Share | None] = {key: value.share() for key, value in values.items()}
             if group is None:
                 self._meet(_Request(place, shares))
             else:  # the ranks outside it may never come
                 members = self._world._replace(group=group, world_size=dist.get_world_size(group))
                 self._reduce_step(members.exchange(shares))
 
+    def _reduce_if_alike(self, place: _Place, values: dict[str, _StepValue]) -> bool:
+        """The usual step, in which all ranks log the same names, takes one small collective and no pickling."""
+        keys = sorted(values)
+        if len(keys) > _MOST_NAMES:
+            self._compare_cards([])
+            return False
+        outline = repr([*place, *((key, values[key].entry.reduction) for key in keys)])
+        fingerprint = 1 + int.from_bytes(hashlib.blake2b(outline.encode(), digest_size=6).digest())
+        numbers = [number for key in keys for number in (values[key].value.item(), values[key].weight)]
+        cards = self._compare_cards([fingerprint, *numbers])
+        if any(card[0] != fingerprint for card in cards):
+            return False
+        for number, key in enumerate(keys):
+            entry, value, _ = values[key]
+            counted = [card[1 + 2 * number] for card in cards if card[2 + 2 * number]]
+            reduced = _reduce(entry.reduction, counted, len(counted)) if counted else None
+            entry.set_step_value(
+                None if reduced is None else torch.tensor(reduced, dtype=value.dtype, device=value.device)
+            )
+        return True
+
+    def _compare_cards(self, numbers: list[float]) -> list[list[float]]:
+        """Every rank's numbers. Each meeting opens with this, since no rank knows what the others have come for."""
+        card = torch.tensor(numbers + [0.0] * (_CARD - len(numbers)), dtype=torch.float64, device=self._world.device)
+        cards = card.new_empty(self._world.world_size, _CARD)
+        dist.all_gather(list(cards), card)
+        return cards.tolist()
+
     def hold(self, place: _Place) -> None:
         # In the sanity check, Lightning computes nothing when a loader ends.
         is_skipped = place.phase is _Phase.EVALUATING and self._run.trainer.sanity_checking
         metrics = _metrics.find(self._run) if self._run.has_fillers else {}
+        self._compare_cards([])
         requests = self._meet(_Request(place, {} if is_skipped else self.unreduced(), frozenset(metrics)))
         if all(request.place == place for request in requests):
             on_every_rank = frozenset.intersection(*(request.metric_paths for request in requests))
@@ -225,8 +271,7 @@ class _Meetings:
 
     def _meet(self, mine: _Request) -> list[_Request]:
         """Serve the ranks that are behind this one, until its own place is due. Returns that meeting's requests."""
-        due = None
-        while due != mine.place:
+        while True:
             requests: list[_Request] = self._world.exchange(mine)
             due = min(request.place for request in requests)
             wanted = [request.wanted for request in requests if request.place == due]
@@ -236,7 +281,9 @@ class _Meetings:
                     self._store_outputs(due.dataloader_idx)
             elif due == mine.place:
                 self._reduce_step(wanted)
-        return requests
+            if due == mine.place:
+                return requests
+            self._compare_cards([])
 
     def _store_outputs(self, dataloader_idx: int) -> None:
         """A rank that had no batch of that loader does this too, so that all ranks return the same results."""
@@ -306,12 +353,9 @@ class _Meetings:
             )
 
     def _reduced(self, shares: list[_Share]) -> torch.Tensor:
-        totals = torch.tensor([share.total for share in shares], dtype=torch.float64, device="cpu")
-        if shares[0].reduction == "mean":
-            value = totals.sum() / sum(share.weight for share in shares)
-        else:
-            value = getattr(totals, shares[0].reduction)()
-        return value.to(self._world.device, functools.reduce(torch.promote_types, (share.dtype for share in shares)))
+        value = _reduce(shares[0].reduction, [share.total for share in shares], sum(share.weight for share in shares))
+        dtype = functools.reduce(torch.promote_types, (share.dtype for share in shares))
+        return torch.tensor(value, dtype=dtype, device=self._world.device)
 
     def _computed(self, entry: Entry, shares: list[_Share]) -> Any:
         """A Metric syncs by itself, so either every rank or none must answer from its cache."""
@@ -320,6 +364,15 @@ class _Meetings:
             _logs_compat.drop_cached_value(entry.metric)
         with _metrics.allowing_uneven_states(entry.metric):
             return entry.metric.compute()
+
+
+def _reduce(reduction: str, totals: list[float], weight: float) -> float:
+    if any(map(math.isnan, totals)):  # `max` and `min` would lose it
+        return math.nan
+    if reduction == "mean":
+        return sum(totals) / weight if weight else math.nan
+    reduce: Any = {"sum": sum, "max": max, "min": min}[reduction]
+    return float(reduce(totals))
 
 
 def _tensor_share(entry: Entry, total: torch.Tensor, weight: float) -> _Share:

@@ -454,6 +454,22 @@ def callbacks_see_a_training_steps_synced_value():
 
 
 @check
+def a_checkpoint_sees_the_synced_value_that_a_callback_logged_in_the_same_step():
+    class Logging(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *arguments):
+            module.log_dict({f"rank {number}": float(RANK) for number in range(module.names)}, sync_dist=True)
+
+    class Reads(pl.callbacks.Checkpoint):
+        def on_train_batch_end(self, trainer, module, *arguments):
+            module.seen += [value.item() for value in trainer.callback_metrics.values()]
+
+    for members in ({"names": 1}, {"names": 40, "on_train_batch_end": lambda self, outputs, batch, batch_idx: None}):
+        used = trainer(callbacks=[Logging(), Reads()], enable_checkpointing=True, max_steps=2)
+        used.fit(module := model(seen=[], **members), files(VALUES))
+        assert module.seen == [(RANKS - 1) / 2] * 2 * module.names
+
+
+@check
 def one_rank_may_read_the_values_before_the_others():
     class Logging(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
