@@ -17,7 +17,7 @@ from batchmove._loaders import ranks
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.iterable_engine import IterableEngine
 from batchmove._loaders.prefetch import innermost
-from batchmove.lightning import _compat, _metrics, _steps
+from batchmove.lightning import _compat, _metric_search, _metrics, _steps
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._origins import origins_of
 from batchmove.lightning._run import Run, Step
@@ -59,7 +59,7 @@ class _Fillers:
         """Prepare the Metrics that every rank is sure to have. For the others, `_synced_logs` asks the ranks."""
         original()
         is_before_any_data = self._trainer.state.fn != "fit"
-        found = _metrics.find(self._run).values()
+        found = _metric_search.find(self._run).values()
         _metrics.allow_uneven_states(
             metric for metric in found if is_before_any_data or getattr(metric, "dist_sync_on_step", False)
         )

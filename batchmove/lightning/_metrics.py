@@ -9,115 +9,19 @@ empty on one rank, or a list of unequal length that it gathers item by item. We 
 
 import contextlib
 import functools
-import inspect
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from batchmove._loaders import ranks
 from batchmove._mover import PLAIN
-from batchmove.lightning import _compat, _logs_compat
+from batchmove.lightning import _logs_compat
+from batchmove.lightning._metric_search import MODULES_OWN, find, is_metric, torchmetrics
 from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._run import Run
-
-_MODULES_OWN = frozenset(vars(nn.Module()))
-_LEAVES = frozenset({type(None), bool, int, float, str, torch.Tensor})
-_DEPTH = 4
-"""How many containers and plain objects may lie between a module or a callback and its Metric."""
-_LONG = 64
-"""A container with more items than this is taken for data, unless its first item holds a Metric."""
-
-
-def _torchmetrics() -> Any:
-    return sys.modules["torchmetrics"]  # Lightning has imported it
-
-
-def _is_metric(obj: object) -> bool:
-    """Lightning keeps each logged value in a Metric of its own, which is none of the user's."""
-    kinds = _torchmetrics().Metric, _torchmetrics().MetricCollection
-    return issubclass(type(obj), kinds) and not _compat.is_lightnings(type(obj))
-
-
-# Finding the metrics.
-
-
-def find(run: Run) -> dict[str, Any]:
-    """The Metrics and MetricCollections that the module, the DataModule and the callbacks can reach.
-
-    Each is under a path that is the same on every rank.
-    """
-    search = _Search(run.trainer)
-    owners = [("module", run.module), ("datamodule", run.datamodule)]
-    owners += [(type(callback).__name__, callback) for callback in run.trainer.callbacks]
-    for name, owner in owners:
-        search.visit(name, owner, _DEPTH)
-    for name, owner in owners:
-        for variable, value in _named_in_code(type(owner)):
-            search.visit(f"{name}:{variable}", value, _DEPTH)
-    return search.found
-
-
-class _Search:
-    def __init__(self, trainer: Any) -> None:
-        self.found: dict[str, Any] = {}
-        self._seen = {id(trainer): _DEPTH}  # how deep each object has been searched
-
-    def visit(self, path: str, obj: object, depth: int) -> None:
-        is_new = id(obj) not in self._seen
-        if self._seen.get(id(obj), -1) >= depth:
-            return
-        self._seen[id(obj)] = depth
-        if is_new and _is_metric(obj):
-            while path in self.found:  # two callbacks of one class
-                path += "'"
-            self.found[path] = obj
-        is_module = issubclass(type(obj), nn.Module)
-        found_before = len(self.found)
-        for number, (key, member) in enumerate(_members(obj)):
-            if number == 1 and _is_long(obj) and len(self.found) == found_before:
-                return
-            if type(member) not in _LEAVES:
-                self.visit(f"{path}.{key}", member, _DEPTH if is_module else depth - 1)
-
-
-def _is_long(obj: Any) -> bool:
-    return issubclass(type(obj), dict | list | tuple) and len(obj) > _LONG
-
-
-def _members(obj: Any) -> Iterable[tuple[Any, Any]]:
-    kind = type(obj)
-    if issubclass(kind, nn.Module):
-        attributes = [(name, value) for name, value in vars(obj).items() if name not in _MODULES_OWN]
-        return [*obj.named_children(), *attributes]
-    if issubclass(kind, dict):
-        return dict.items(obj) if _is_long(obj) else list(dict.items(obj))
-    if issubclass(kind, list | tuple):
-        return enumerate(obj)
-    if issubclass(kind, type | torch.Tensor | Replacement) or kind is type(sys):
-        return ()
-    try:
-        return list(object.__getattribute__(obj, "__dict__").items())
-    except AttributeError:
-        return ()
-
-
-def _named_in_code(cls: type) -> Iterator[tuple[str, Any]]:
-    """A user's class attributes, and the global and enclosing variables that the methods mention."""
-    for base in cls.__mro__:
-        if _compat.is_lightnings(base) or base.__module__.partition(".")[0] in ("torch", "batchmove", "builtins"):
-            continue
-        for name, member in vars(base).items():
-            yield name, member
-            if inspect.isfunction(member):
-                with contextlib.suppress(ValueError, TypeError):  # an enclosing variable has no value yet
-                    variables = inspect.getclosurevars(inspect.unwrap(member))
-                    yield from (*variables.nonlocals.items(), *variables.globals.items())
-
 
 # Fillers.
 
@@ -152,7 +56,7 @@ class FillerGuard:
         if self._is_on_copies or not self._run.is_filler():
             return original(*args, **kwargs)
         with contextlib.ExitStack() as scope:
-            for part in filter(_is_metric, metric.modules()):
+            for part in filter(is_metric, metric.modules()):
                 scope.enter_context(_on_copies(part))
                 if (gatherer := _gatherer_of(part)) is not None and not self._run.trainer.training:
                     scope.enter_context(gatherer.abstaining())
@@ -165,14 +69,14 @@ class FillerGuard:
 def _on_copies(metric: Any) -> Iterator[None]:
     """Not only the states are put back: a wrapper may count batches, and a collection groups metrics by theirs."""
     attributes = vars(metric)
-    left_alone = {*_MODULES_OWN, _logs_compat.LAST_BATCH_VALUE}
+    left_alone = {*MODULES_OWN, _logs_compat.LAST_BATCH_VALUE}
     before = {name: value for name, value in attributes.items() if name not in left_alone}
     attributes.update({name: _copy(value) for name, value in before.items()})
     try:
         yield
     finally:
         attributes.update(before)
-        if isinstance(metric, _torchmetrics().Metric):
+        if isinstance(metric, torchmetrics().Metric):
             _logs_compat.drop_cached_value(metric)  # as the update did on the other ranks
 
 
@@ -206,7 +110,7 @@ class _Gatherer(Replacement):
 
     def _gather(self, original: Callable[..., None], dist_sync_fn: Any, process_group: Any = None) -> None:
         metric = self._metric
-        if dist_sync_fn is not _torchmetrics().utilities.distributed.gather_all_tensors:  # the user's own way
+        if dist_sync_fn is not torchmetrics().utilities.distributed.gather_all_tensors:  # the user's own way
             original(dist_sync_fn, process_group=process_group)
             return
         group = process_group or metric.process_group
@@ -224,7 +128,7 @@ class _Gatherer(Replacement):
 
 def _outline(metric: Any) -> dict[str, int]:
     """What must be equal on all ranks for torchmetrics to gather the lists. Some it concatenates beforehand."""
-    concatenate, reductions = _torchmetrics().utilities.data.dim_zero_cat, _logs_compat.reductions_of(metric)
+    concatenate, reductions = torchmetrics().utilities.data.dim_zero_cat, _logs_compat.reductions_of(metric)
     lengths = {name: len(state) for name, state in metric.metric_state.items() if isinstance(state, list)}
     return {name: min(length, 1) if reductions[name] is concatenate else length for name, length in lengths.items()}
 
@@ -242,7 +146,7 @@ def _gatherer_of(metric: Any) -> _Gatherer | None:
 
 
 def _needs_gatherer(metric: Any) -> bool:
-    has_own_states = isinstance(metric, _torchmetrics().Metric) and bool(metric.metric_state)
+    has_own_states = isinstance(metric, torchmetrics().Metric) and bool(metric.metric_state)
     return has_own_states and _gatherer_of(metric) is None
 
 
