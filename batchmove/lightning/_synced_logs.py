@@ -22,6 +22,7 @@ from batchmove.lightning._run import Run, overrides
 
 
 def attach(run: Run) -> None:
+    @functools.cache  # once
     def begin() -> None:
         # A Trainer on one device may run inside a process group, and under XLA there is none.
         world = ranks.world()
@@ -31,6 +32,8 @@ def attach(run: Run) -> None:
 
     if run.trainer.world_size > 1 and run.trainer.state.fn != "predict":
         run.after_setup(begin)
+        # `estimated_stepping_batches` sets the loaders up earlier, and `_fillers` must wrap the results after we have.
+        run.on_loader(lambda loader: begin())
 
 
 class _Schedule:

@@ -187,6 +187,20 @@ def validation_in_a_fit_and_the_sanity_check_are_exact_and_so_are_training_epoch
             assert_has(used.callback_metrics | {"loader": (name, is_one_loader)}, expected)
 
 
+@check
+def loaders_that_are_set_up_early_for_a_scheduler_are_exact_too():
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 1
+        return Base.configure_optimizers(self)
+
+    module = model(
+        validation_step=lambda self, batch: log_all(self, batch, on_step=True),
+        configure_optimizers=configure_optimizers,
+    )
+    (used := trainer()).fit(module, LOADERS["rows"](VALUES[:1]), LOADERS["rows"](VALUES[:1]))
+    assert_has(used.callback_metrics, truth(VALUES[:1], suffix="_epoch"))
+
+
 class StepLogger(pl.loggers.Logger):
     name = version = "steps"
 
