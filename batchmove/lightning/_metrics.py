@@ -121,9 +121,8 @@ class _Gatherer(Replacement):
             original(dist_sync_fn, process_group=process_group)
             return
         everyones = members.exchange(PLAIN.move(metric.metric_state, "cpu") if has_states else None)
-        everyones = PLAIN.move(everyones, metric.device)
         everyones[members.rank] = metric.metric_state if has_states else None  # with its gradients
-        _join_states(metric, [states for states in everyones if states is not None])
+        _join_states(metric, [PLAIN.move(states, metric.device) for states in everyones if states is not None])
 
 
 def _outline(metric: Any) -> dict[str, int]:
