@@ -20,7 +20,7 @@ def count(batch: Any, pairs_are_fields: bool) -> int | None:
     kind = type(batch)
     if kind is list or kind is tuple:
         if 2 < len(batch) <= FEW:
-            return _count_unlike_fields(batch)
+            return _count_fields(batch, may_be_alike=kind is tuple and pairs_are_fields)
         if len(batch) != 2 or not pairs_are_fields:
             return None
         if not all(type(item) is torch.Tensor or (type(item) is dict and _holds_only_tensors(item)) for item in batch):
@@ -33,8 +33,8 @@ def count(batch: Any, pairs_are_fields: bool) -> int | None:
     return sizes.pop()
 
 
-def _count_unlike_fields(fields: Sequence[Any]) -> int | None:
-    """Tensors of several kinds, or tensors beside names, cannot be samples."""
+def _count_fields(fields: Sequence[Any], may_be_alike: bool) -> int | None:
+    """Tensors of several kinds, or tensors beside names, cannot be samples. Nor can the items of a short tuple."""
     kinds: set[object] = set()
     sizes: set[int] = set()
     for field in fields:
@@ -46,7 +46,7 @@ def _count_unlike_fields(fields: Sequence[Any]) -> int | None:
             sizes.add(len(field))
         else:
             return None
-    return (sizes.pop() or None) if len(kinds) > 1 and len(sizes) == 1 else None
+    return (sizes.pop() or None) if (may_be_alike or len(kinds) > 1) and len(sizes) == 1 else None
 
 
 def _holds_only_tensors(record: dict[Any, Any]) -> bool:
