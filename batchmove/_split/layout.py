@@ -61,7 +61,7 @@ class Container(Part):
 
 
 class List(Container):
-    """A list or a tuple. It is either per sample, like `[caption, caption]`, or structure, like `[x, y]`."""
+    """A list or a tuple. It holds either samples, like `[caption, caption]`, or fields, like `[x, y]`."""
 
     items: list[Any]
     by_rule: bool | None = None
