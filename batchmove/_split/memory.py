@@ -28,7 +28,7 @@ class _Lesson(NamedTuple):
     def holds_for(self, part: List) -> bool:
         if self.length not in (None, len(part.items)) or _common([self.shape, _shape(part)]) != self.shape:
             return False
-        return not self.per_sample or part.rows is None or is_alike(part)
+        return not self.per_sample or (part.rows is None and not _is_bare(part)) or is_alike(part)
 
 
 class Memory:
