@@ -77,16 +77,14 @@ class Run:
         self.can(needs._replace(essential=True))
 
     def _report(self, needs: _compat.Needs, missing: list[str]) -> None:
-        lost = [
-            other.feature
-            for other in _compat.all_needs()
-            if set(missing) & set(_compat.missing_names(self.trainer, other))
-        ]
         if needs.essential:
             raise BatchMoveError(_compat.complaint(self.trainer, missing[0], needs.feature))
-        if not self._reported.issuperset(missing):
-            self._reported.update(missing)
-            warn(_compat.complaint(self.trainer, missing[0], ", or ".join(lost)))
+        if self._reported.issuperset(missing):
+            return
+        lacking = {other.feature: _compat.missing_names(self.trainer, other) for other in _compat.all_needs()}
+        lost = {feature: names for feature, names in lacking.items() if set(missing) & set(names)}
+        self._reported.update(missing, *lost.values())  # the warning names all of these features
+        warn(_compat.complaint(self.trainer, missing[0], ", or ".join(lost)))
 
     def wrap(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the run ends, `obj.name(...)` calls `wrapper(original, ...)`. A later wrapper is the outer one."""
