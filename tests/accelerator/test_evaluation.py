@@ -33,7 +33,7 @@ def test_each_step_is_weighed_by_its_own_batch_and_not_by_one_that_was_read_ahea
     model.assert_weighed_by_columns()
 
 
-@pytest.mark.parametrize("is_sized", [True])
+@pytest.mark.parametrize("is_sized", [True, False])
 def test_a_filler_that_was_read_ahead_does_not_hide_a_real_batch(is_sized):
     batches = torch.arange(9.0).split(1)
     stream = bm.IterableLoader(batches if is_sized else lambda: iter(batches), shard=True, rank=1, world_size=2)

@@ -117,3 +117,13 @@ def test_a_metric_may_be_reset_in_a_filler_step(pl):
     module.total = torchmetrics.SumMetric()
     trainer(pl).test(module, second_rank(5), verbose=False)
     assert not module.total.update_called
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_one_stream_may_serve_training_and_validation(pl, limit):
+    stream = bm.IterableLoader(lambda: iter(torch.arange(9).split(1)), shard=True, rank=1, world_size=2)
+    module = recorder(pl, lambda module, batch: (module.trainer.training, module.is_filler_step()))
+    trainer(pl, val_check_interval=1, limit_val_batches=limit).fit(module, stream, stream)
+    one_pass = [False] * 4 + [True]
+    assert [is_filler for is_training, is_filler in module.seen if is_training] == one_pass
+    assert [is_filler for is_training, is_filler in module.seen if not is_training] == one_pass[:limit] * 5

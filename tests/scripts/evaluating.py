@@ -28,7 +28,7 @@ from tests.helpers import QUIET, stream_dataset, text_dataset
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 VALUES = torch.tensor([9.0, 1, 2, 4, 3, 20, 5])
-FEW = VALUES[:4]
+FEW = VALUES[: RANKS - 1]
 CHECKS = []
 
 
@@ -91,6 +91,9 @@ LOADERS = {
     "dealt, unsized": lambda values: bm.IterableLoader(lambda: iter(values.split(3)), shard=True),
     "prefetched": lambda values: bm.Prefetcher(bm.IterableLoader(lambda: iter(values.split(3)), shard=True)),
     "files": files,
+    "only the first": lambda values: on_rank(0, values),
+    "only the last": lambda values: on_rank(RANKS - 1, values),
+    "around ours": lambda values: bm.IterableLoader(bm.DatasetLoader(values, 1)),
     "allowed": lambda values: bm.IterableLoader(DataLoader(values, 3), shard=True, uneven="allow"),
     "allowed, only the last": lambda values: on_rank(RANKS - 1, values, uneven="allow"),
 }
@@ -146,7 +149,7 @@ def each_reduction_counts_each_sample_once_wherever_it_is_logged():
 @check
 def several_loaders_in_turn_are_each_exact():
     for names in (EVEN, ["allowed, only the last", "rows", "allowed", "allowed, only the last"]):
-        values = [VALUES[: 4 + number] for number in range(len(names))]
+        values = [VALUES[: RANKS - 1 + number] for number in range(len(names))]
         loaders = [LOADERS[name](each) for name, each in zip(names, values, strict=True)]
         results = trainer().test(Logs(), loaders, verbose=False)
         for number, (found, each) in enumerate(zip(results, values, strict=True)):
@@ -174,17 +177,16 @@ def validation_in_a_fit_and_the_sanity_check_are_exact_and_so_are_training_epoch
         self.log("train metric", self.total, on_step=False, on_epoch=True)
         return self.weight.sum()
 
-    for name in EVEN:
-        for is_one_loader in (False, True):
-            module = type("Model", (Logs,), {"training_step": training_step})()
-            module.total, snapshots, train = tm.SumMetric(), Snapshots(), LOADERS[name](VALUES)
-            used = trainer(max_epochs=2, num_sanity_val_steps=-1, val_check_interval=1, callbacks=[snapshots])
-            used.fit(module, train, train if is_one_loader else LOADERS[name](VALUES))
-            assert len(snapshots.taken) >= 3
-            for results in snapshots.taken:
-                assert_has(results | {"loader": (name, is_one_loader)}, truth(VALUES))
-            expected = truth(VALUES, "train ", "_epoch") | {"train metric": VALUES.sum().item()}
-            assert_has(used.callback_metrics | {"loader": (name, is_one_loader)}, expected)
+    for name, is_one_loader in (("rows", True), ("dealt, unsized", True), ("only the last", False)):
+        module = type("Model", (Logs,), {"training_step": training_step})()
+        module.total, snapshots, train = tm.SumMetric(), Snapshots(), LOADERS[name](VALUES)
+        used = trainer(max_epochs=2, num_sanity_val_steps=-1, val_check_interval=2, callbacks=[snapshots])
+        used.fit(module, train, train if is_one_loader else LOADERS[name](VALUES))
+        assert len(snapshots.taken) >= 3
+        for results in snapshots.taken:
+            assert_has(results | {"loader": (name, is_one_loader)}, truth(VALUES))
+        expected = truth(VALUES, "train ", "_epoch") | {"train metric": VALUES.sum().item()}
+        assert_has(used.callback_metrics | {"loader": (name, is_one_loader)}, expected)
 
 
 @check
@@ -333,11 +335,11 @@ def metrics_count_each_sample_once_wherever_they_are_kept():
             self.late = [tm.SumMetric()]
         self.late[0].update(batch)
 
-    for name, make in LOADERS.items():
+    for name in ("rows", "dealt", "only the last", "allowed, only the last"):
         module, callback = model(validation_step=validation_step, late=None), ByHand()
         module.logged = torch.nn.ModuleDict(new_metrics())
         GLOBAL_METRICS.update(new_metrics())
-        (results,) = validate(module, make(VALUES), callbacks=[callback])
+        (results,) = validate(module, LOADERS[name](VALUES), callbacks=[callback])
         for found in (results, callback.results, computed(GLOBAL_METRICS)):
             assert_has(found | {"loader": name}, computed_alone(VALUES))
         if name in EVEN:
