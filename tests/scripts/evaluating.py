@@ -180,7 +180,7 @@ def validation_in_a_fit_and_the_sanity_check_are_exact_and_so_are_training_epoch
     for name, is_one_loader in (("rows", True), ("dealt, unsized", True), ("only the last", False)):
         module = type("Model", (Logs,), {"training_step": training_step})()
         module.total, snapshots, train = tm.SumMetric(), Snapshots(), LOADERS[name](VALUES)
-        used = trainer(max_epochs=2, num_sanity_val_steps=-1, val_check_interval=2, callbacks=[snapshots])
+        used = trainer(max_epochs=2, num_sanity_val_steps=-1, val_check_interval=1, callbacks=[snapshots])
         used.fit(module, train, train if is_one_loader else LOADERS[name](VALUES))
         assert len(snapshots.taken) >= 3
         for results in snapshots.taken:
