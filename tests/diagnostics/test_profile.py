@@ -1,90 +1,148 @@
-"""Sleeps stand for work, and the assertions need only that a sleep takes at least as long as it says."""
+"""No time passes in these tests but what they put on the clock."""
 
 import pickle
-import time
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 import batchmove as bm
+from tests.clock import manual_clock  # noqa: F401 - a fixture
 from tests.helpers import assert_same, bucket, t, text_dataset
 
 
 class Slow(Dataset):
+    def __init__(self, clock):
+        self.clock = clock
+
     def __len__(self):
         return 50
 
     def __getitem__(self, index):
-        time.sleep(0.02)
+        self.clock.work(0.02)
         return t(2)
 
 
-def test_slow_loading_is_found_and_workers_are_advised(capsys):
-    report = bm.profile(DataLoader(Slow(), 2), "cpu", step=lambda batch: None, batches=4)
-    assert list(report.seconds) == ["load", "move", "step"] and report.seconds["load"] >= 0.04
+@pytest.fixture
+def deliver(clock, monkeypatch):
+    """A real worker cannot reach the test's clock, so the loop is made to wait for a DataLoader's batches instead.
+
+    The worker takes `seconds` for a batch, and begins one when the loop has taken the one `prefetch_factor` before it.
+    The loop's own thread is then busy for `receiving`.
+    """
+    iterate = DataLoader.__iter__
+
+    def set_pace(seconds, receiving=0):
+        def paced(loader):
+            ready, asked = clock.now(), [clock.now()] * loader.prefetch_factor
+            for batch in iterate(loader):
+                ready = max(ready, asked.pop(0)) + seconds
+                clock.wait(max(0, ready - clock.now()))
+                asked.append(clock.now())
+                clock.work(receiving)
+                yield batch
+
+        monkeypatch.setattr(DataLoader, "__iter__", paced)
+
+    return set_pace
+
+
+def test_slow_loading_is_found_and_workers_are_advised(clock, capsys):
+    report = bm.profile(DataLoader(Slow(clock), 2), "cpu", step=lambda batch: clock.work(0.01), batches=4)
+    assert list(report.seconds) == ["load", "move", "step"]
+    assert report.seconds == pytest.approx({"load": 0.04, "move": 0, "step": 0.01})
+    assert report.batches == 3 and report.first == pytest.approx(0.05)
+    assert f"load    40.00 ms   80%  {'#' * 24}\nmove     0.00 ms    0%\n" in str(report)
     assert "num_workers=" in str(report) and "PackedCollate" not in str(report) and "Prefetcher" not in str(report)
-    assert "batch 1 of 4" in capsys.readouterr().err
+    progress = capsys.readouterr().err
+    assert "0/4" in progress and "4/4" in progress
     assert str(pickle.loads(pickle.dumps(report))) == str(report)
 
 
-def test_the_advice_is_for_the_dataloader_inside_an_iterable_loader():
-    assert "num_workers=" in str(bm.profile(bm.IterableLoader(DataLoader(Slow(), 2)), "cpu", batches=3))
+def test_the_advice_is_for_the_dataloader_inside_an_iterable_loader(clock):
+    assert "num_workers=" in str(bm.profile(bm.IterableLoader(DataLoader(Slow(clock), 2)), "cpu", batches=3))
 
 
-def test_batches_that_workers_made_during_a_slow_first_step_do_not_hide_slow_loading():
+def test_batches_that_workers_made_during_a_slow_first_step_do_not_hide_slow_loading(clock, deliver):
     def report(batches):
         pauses = iter([0.6])
-        loader = DataLoader(Slow(), 2, num_workers=1, prefetch_factor=10)
-        return bm.profile(loader, "cpu", step=lambda batch: time.sleep(next(pauses, 0.002)), batches=batches)
+        loader = DataLoader(t(50), 2, num_workers=1, prefetch_factor=10)
+        return bm.profile(loader, "cpu", step=lambda batch: clock.work(next(pauses, 0.002)), batches=batches)
 
+    deliver(0.04)
     assert "batches=13" in str(few := report(10)) and "No setting" not in str(few)
-    assert report(20).seconds["load"] > 0.025
+    assert 0.035 < report(20).seconds["load"] < 0.04
 
 
-def test_the_start_of_the_workers_is_not_taken_for_slow_loading():
-    assert "The loop waits" not in str(bm.profile(DataLoader(Slow(), 2, num_workers=1), "cpu", batches=1))
+def test_the_start_of_the_workers_is_not_taken_for_slow_loading(deliver):
+    deliver(1)
+    report = bm.profile(DataLoader(t(50), 2, num_workers=1), "cpu", batches=1)
+    assert report.first == 1 and "The loop waits" not in str(report)
 
 
-def test_a_slow_step_gets_no_advice_about_the_loader():
+def test_a_slow_step_gets_no_advice_about_the_loader(clock):
     seen = []
-    report = bm.profile(
-        DataLoader(t(9), 2), "meta", step=lambda batch: (seen.append(batch), time.sleep(0.2)), batches=3
-    )
-    assert report.seconds["step"] >= 0.2 and [batch.is_meta for batch in seen] == [True] * 3
+    loader = DataLoader(Slow(clock), 1)
+    report = bm.profile(loader, "meta", step=lambda batch: (seen.append(batch), clock.work(0.2)), batches=3)
+    assert report.seconds["step"] == pytest.approx(0.2) and [batch.is_meta for batch in seen] == [True] * 3
     assert report.advice == ["The step takes most of the time. No setting of the loader or the move would help."]
 
 
-def test_one_pause_during_a_move_is_not_taken_for_its_cost(registry):
-    pauses = iter([0, 0, 1, 0, 0])
-    registry.register(range, lambda obj, device: time.sleep(next(pauses, 0)) or obj)
-    assert bm.profile([range(1)] * 5, "cpu", mover=bm.Mover(registry=registry)).seconds["move"] < 0.25
+def test_one_pause_during_a_move_is_not_taken_for_its_cost(registry, clock):
+    pauses = iter([0.01, 0.01, 1])
+    registry.register(range, lambda obj, device: clock.work(next(pauses, 0.01)) or obj)
+    report = bm.profile([range(1)] * 5, "cpu", mover=bm.Mover(registry=registry))
+    assert report.seconds["move"] == pytest.approx(0.01) and "step   not given" in str(report)
 
 
-def test_many_small_tensors_from_a_worker():
-    samples = [{f"key{n}": t(2) for n in range(200)}] * 12
-    assert "PackedCollate" in str(bm.profile(DataLoader(samples, 2, num_workers=1), "cpu"))
-    assert "PackedCollate" not in str(bm.profile(DataLoader(samples, 2, num_workers=1, collate_fn=bm.PackedCollate())))
+def test_many_small_tensors_from_a_worker(deliver):
+    def advises_packing(tensors, **options):
+        samples = [{f"key{n}": t(2) for n in range(tensors)}] * 12
+        return "PackedCollate" in str(bm.profile(DataLoader(samples, 2, num_workers=1, **options), "cpu"))
+
+    deliver(0.01)
+    assert advises_packing(20) and not advises_packing(7)
+    assert not advises_packing(20, collate_fn=bm.PackedCollate())
+    deliver(1)  # the worker's own work is what the loop waits for
+    assert not advises_packing(20)
+    deliver(1, receiving=0.2)
+    assert advises_packing(20)
 
 
-def test_pygs_loader_is_not_told_to_take_a_collate_fn():
+def test_pygs_loader_is_not_told_to_take_a_collate_fn(deliver):
     pyg = pytest.importorskip("torch_geometric")
-    graphs = [pyg.data.Data(num_nodes=2, **{f"key{n}": t(2) for n in range(200)})] * 12
+    graphs = [pyg.data.Data(num_nodes=2, **{f"key{n}": t(2) for n in range(20)})] * 12
+    deliver(0.01)
     assert "give torch's DataLoader" in str(bm.profile(pyg.loader.DataLoader(graphs, 2, num_workers=1), "cpu"))
 
 
-def test_a_vocabulary_in_the_batch_gets_a_keep_rule():
-    vocabulary = {str(n): [n] for n in range(20_000)}
+def test_a_vocabulary_in_the_batch_gets_a_keep_rule(clock):
+    vocabulary = {str(n): [n] for n in range(6000)}  # enough for a move to warn, which would fail the test
     batches = [{"x": t(2), "meta": {"y": t(1), "vocabulary": vocabulary}} for _ in range(4)]
-    assert 'keep=["meta.vocabulary"]' in str(bm.profile(batches, "meta"))
-    assert "keep" not in str(bm.profile(batches, "meta", mover=bm.Mover(keep=["meta.vocabulary"])))
+    with clock.counting_calls():
+        assert 'keep=["meta.vocabulary"]' in str(bm.profile(batches, "meta"))
+        assert "keep" not in str(bm.profile(batches, "meta", mover=bm.Mover(keep=["meta.vocabulary"])))
 
 
-def test_what_each_sample_holds_in_vain_gets_one_rule():
-    targets = [{"boxes": t(4), "polygons": [[n, n] for n in range(150)]} for _ in range(64)]
-    assert 'keep=["targets.*.polygons"]' in str(bm.profile([{"targets": targets}] * 9, "meta"))
-    targets[5]["polygons"] = t(2)
-    assert "keep" not in str(bm.profile([{"targets": targets}] * 9, "meta"))
+def test_what_each_sample_holds_in_vain_gets_one_rule(clock):
+    targets = [{"boxes": t(4), "polygons": [[n, n] for n in range(100)]} for _ in range(32)]
+    with clock.counting_calls():
+        assert 'keep=["targets.*.polygons"]' in str(bm.profile([{"targets": targets}] * 3, "meta"))
+        targets[5]["polygons"] = t(2)
+        assert "keep" not in str(bm.profile([{"targets": targets}] * 3, "meta"))
+
+
+def test_a_large_tensor_that_is_in_every_batch_gets_a_keep_rule(clock):
+    class SlowToCopy(torch.Tensor):
+        def to(self, *args, **kwargs):
+            clock.work(0.01)
+            return super().to(*args, **kwargs)
+
+    table = torch.zeros(1 << 18).as_subclass(SlowToCopy)
+    batches = [{"x": t(2), "table": table} for _ in range(3)]
+    advice = bm.profile(batches, "meta").advice[0]
+    assert "saved 10.00 ms" in advice and 'keep=["table"]' in advice
+    assert "keep" not in str(bm.profile(batches[:1] * 3, "meta"))  # one batch that is repeated whole
 
 
 @pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: bm.Prefetcher(loader, "cpu")])

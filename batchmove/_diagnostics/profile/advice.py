@@ -1,71 +1,76 @@
-"""Which setting to change. Each piece of advice needs a measurement that shows a gain worth having."""
+"""Turn the timings of a run into the settings that are worth changing.
 
-import collections
+The usual tips, such as "pin the memory" or "add workers", do nothing for most loops, and slow some down. So each piece
+of advice here needs a measurement that shows a gain. Where a change can be tried on a batch, as pinning can, it is.
+"""
+
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.integration import library_of
-from batchmove._core.paths import Path, as_pattern, show
-from batchmove._core.routes import Kind
 from batchmove._diagnostics.profile.measure import Run
-from batchmove._diagnostics.profile.report import duration
 from batchmove._loaders import parcel
 from batchmove._loaders.collate import PackedCollate
+from batchmove._move.warnings import dense_on_host, waste_in
 from batchmove._mover import engine_of, with_options
 
-WORTH = 0.1
+_LEAST_SHARE = 0.1
 """The share of the whole that a change must stand to save."""
-NOTICEABLE = 2e-4
+_LEAST_GAIN = 2e-4
 """Seconds a batch, below which no change is worth making."""
-WORKER = 2e-3
+_WORTH_A_WORKER = 2e-3
 """Seconds to load a batch, below which sending it from a worker would cost about as much."""
-SEGMENT = 3e-4
+_TRANSIT = 3e-4
 """About the seconds that each tensor costs on its way out of a worker."""
+_MANY_TENSORS = 8
+"""Small tensors in a batch, from which it pays to send them out of a worker together."""
 
 _PACKED = "collate_fn=batchmove.PackedCollate(your_collate_fn)"
 _FOR_PYG = "PyG's loaders ignore collate_fn, so give torch's DataLoader batchmove.PackedCollate(loader.collate_fn)"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
+
+
 def advise(run: Run, is_prefetched: bool) -> list[str]:
+    """Sentences for the report. There is always at least one."""
     advice = list(_too_few_batches(run))
-    is_start_up = run.workers and len(run.rows) == 1
-    if not is_start_up and _is_worth(run, run.seconds["load"] / 2):
+    saw_only_start_up = run.workers and len(run.timings) == 1
+    hoped_for = run.seconds["load"] / 2  # no setting removes the whole wait
+    if not saw_only_start_up and _is_worth(run, hoped_for):
         advice += _loading(run)
     if _is_worth(run, run.seconds["move"]):
         advice += [*_keeping(run), *_pinning(run), *_prefetching(run, is_prefetched)]
     if not advice:
-        is_step = run.share(run.seconds["step"]) > 0.5
-        advice = [f"{'The step takes most of the time. ' * is_step}No setting of the loader or the move would help."]
+        reason = "The step takes most of the time. " if run.share(run.seconds["step"]) > 0.5 else ""
+        advice = [f"{reason}No setting of the loader or the move would help."]
     if not run.seconds["step"]:
         advice.append("Pass step= to see these times beside the model's.")
     return advice
 
 
 def _is_worth(run: Run, seconds: float) -> bool:
-    return seconds >= NOTICEABLE and run.share(seconds) >= WORTH
+    return seconds >= _LEAST_GAIN and run.share(seconds) >= _LEAST_SHARE
 
 
-def _places(run: Run, which: int = -1) -> list[Place]:
+def _moved_parts(run: Run, batch: Any) -> list[Place]:
+    """The parts that no `keep` rule covers."""
     engine = engine_of(run.mover)
-    places = places_in(run.last_two[which], engine.routes, engine.moving.rule, enter=lambda place: not place.kept)
+    places = places_in(batch, engine.routes, engine.moving.rule, enter=lambda place: not place.kept)
     return [place for place in places if not place.kept]
-
-
-def _dense(places: list[Place]) -> list[Place]:
-    tensors = (place for place in places if isinstance(place.obj, torch.Tensor))
-    return [p for p in tensors if p.obj.is_cpu and p.obj.layout is torch.strided and not p.obj.is_nested]
 
 
 def _too_few_batches(run: Run) -> Iterator[str]:
     if not run.workers or run.steady:
         return
     # The wait for the first batch was at least the time in which a worker makes one.
-    longest_wait = run.rows[0].load / run.workers - run.seconds["move"] - run.seconds["step"]
+    longest_wait = run.timings[0].load / run.workers - run.seconds["move"] - run.seconds["step"]
     if _is_worth(run, longest_wait):
         yield (
             f"These batches are too few to judge loading, since the workers have a head start of {run.head_start}. "
@@ -77,72 +82,45 @@ def _loading(run: Run) -> Iterator[str]:
     load, workers = run.seconds["load"], getattr(run.loader, "num_workers", None)
     waits = f"The loop waits {duration(load)} for each batch"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    small = sum(place.obj.nbytes <= parcel.SMALL for place in _dense(_places(run)))
-    is_packed = isinstance(getattr(run.loader, "collate_fn", None), PackedCollate)
-    in_transit = max(small * SEGMENT, 2 * run.receiving)  # the worker spends about as long as the loop
-    if workers and not is_packed and small >= 8 and in_transit >= load / 5:
-        yield (
-            f"{waits}, whose {small} small tensors leave the worker one by one. "
-            f"Send them together: {_FOR_PYG if library_of(type(run.loader)) == 'torch_geometric' else _PACKED}."
-        )
-    elif load < WORKER:
+    small = sum(place.obj.nbytes <= parcel.SMALL for place in dense_on_host(_moved_parts(run, run.last_two[-1])))
+    if _would_packing_help(run, small):
+        cure = _FOR_PYG if library_of(type(run.loader)) == "torch_geometric" else _PACKED
+        yield f"{waits}, whose {small} small tensors leave the worker one by one. Send them together: {cure}."
+    elif load < _WORTH_A_WORKER:
         return
     elif not isinstance(workers, int):
         yield f"{waits}. Make the batches faster, or in the worker processes of a DataLoader."
     elif workers < cores:
-        streams = isinstance(getattr(run.loader, "dataset", None), IterableDataset)
-        caveat = " An IterableDataset must then share out its samples among them." * streams
+        is_stream = isinstance(getattr(run.loader, "dataset", None), IterableDataset)
+        caveat = " An IterableDataset must then share out its samples among them." if is_stream else ""
         yield f"{waits}. Load in more processes: num_workers={min(cores, max(4, 2 * workers))}.{caveat}"
     else:
         yield f"{waits}, though its {workers} workers have all {cores} cores. Do less work for each sample."
 
 
+def _would_packing_help(run: Run, small_tensors: int) -> bool:
+    """Whether many tensors leave a worker singly, and that can account for a fifth of the wait."""
+    is_packed = isinstance(getattr(run.loader, "collate_fn", None), PackedCollate)
+    if not run.workers or is_packed:
+        return False
+    in_transit = max(small_tensors * _TRANSIT, 2 * run.receiving)  # the worker spends about as long as the loop
+    return small_tensors >= _MANY_TENSORS and in_transit >= run.seconds["load"] / 5
+
+
 def _keeping(run: Run) -> Iterator[str]:
-    keep = engine_of(run.mover).options["keep"]
-    for path, reason in _needless_parts(run):
-        saved = run.saved_by(with_options(run.mover, keep=[*keep, path]), run.last_two[-1])
+    engine, batch = engine_of(run.mover), run.last_two[-1]
+    parts_before = _moved_parts(run, run.last_two[0]) if len(run.last_two) == 2 else []
+    for waste in waste_in(_moved_parts(run, batch), parts_before, engine.routes):
+        saved = run.saved_by(with_options(run.mover, keep=[*engine.options["keep"], waste.path]), batch)
         if _is_worth(run, saved):
-            yield f"{show(path)} {reason} keep=[{as_pattern(path)}] saved {duration(saved)} a batch in a trial."
-
-
-def _needless_parts(run: Run) -> list[tuple[Path, str]]:
-    """The largest parts that hold nothing to move, and large tensors that are the same in every batch."""
-    places, routes = _places(run), engine_of(run.mover).routes
-    busy = [place.path for place in places if routes[type(place.obj)].kind not in (Kind.OPEN, Kind.VALUE)]
-    leading = {path[:length] for path in busy for length in range(len(path) + 1)}
-    leading_in_any_sample = set(map(_in_any_sample, leading))
-    sizes: collections.Counter[Path] = collections.Counter()
-    for place in places:
-        if place.path and place.path not in leading:
-            outermost = next(place.path[:n] for n in range(1, len(place.path) + 1) if place.path[:n] not in leading)
-            pattern = _in_any_sample(outermost)
-            sizes[outermost if pattern in leading_in_any_sample else pattern] += 1
-    largest = sorted((path for path in sizes if sizes[path] > 500), key=sizes.__getitem__)[-3:]
-    found = [(path, f"has {sizes[path]:,} items and no tensor, and every move looks through it.") for path in largest]
-
-    before = {place.path: place.obj for place in _dense(_places(run, 0))} if len(run.last_two) > 1 else {}
-    dense = _dense(places)
-    repeated = [p.path for p in dense if before.get(p.path) is p.obj]
-    if len(repeated) < len(dense):  # else the loader repeats one batch, or refills it
-        reason = "is the same tensor in every batch. If it never changes, move it once yourself."
-        found += [(p.path, reason) for p in dense if p.path in repeated and p.obj.nbytes >= 1 << 20][:3]
-    return [(path, reason) for path, reason in found if not _is_inside_a_call(run, places, path)]
-
-
-def _in_any_sample(path: Path) -> Path:
-    """`targets.3.words` becomes `targets.*.words`. The last step is the part's own name, and stays."""
-    return (*("*" if type(step) is int else step for step in path[:-1]), *path[-1:])
-
-
-def _is_inside_a_call(run: Run, places: list[Place], path: Path) -> bool:
-    """A `keep` rule cannot point into a part that a function or its own `.to` moves."""
-    routes = engine_of(run.mover).routes
-    called = [place.path for place in places if routes[type(place.obj)].call]
-    return any(all(step in (key, "*") for key, step in zip(start, path, strict=False)) for start in called)
+            yield f"A keep rule saved {duration(saved)} a batch in a trial, since {waste.cause} {waste.cure}"
 
 
 def _pinning(run: Run) -> Iterator[str]:
-    if not run.target.streams or all(place.obj.is_pinned() for place in _dense(_places(run))):
+    if not run.target.streams:
+        return
+    places = _moved_parts(run, run.last_two[-1])
+    if all(place.obj.is_pinned() for place in dense_on_host(places)):
         return
     try:
         pinned = run.mover.pin(run.last_two[-1])
@@ -153,7 +131,7 @@ def _pinning(run: Run) -> Iterator[str]:
         return
     if not hasattr(run.loader, "pin_memory"):
         cure = "Make the batches in pinned memory, or pass them through batchmove.pin in another thread"
-    elif _torch_can_pin(run):
+    elif _torch_can_pin(run, places):
         cure = "Give the loader pin_memory=True"
     else:
         cure = "torch's pinning skips this type, so use PackedCollate(your_collate_fn, pin=True) with pin_memory=True"
@@ -162,12 +140,11 @@ def _pinning(run: Run) -> Iterator[str]:
     yield f"A pinned batch moved {duration(saved)} faster in a trial. {cure}."
 
 
-def _torch_can_pin(run: Run) -> bool:
+def _torch_can_pin(run: Run, places: list[Place]) -> bool:
     """Whether `pin_memory=True` reaches every tensor. It opens only collections and what has a `pin_memory` method."""
     if run.loader.pin_memory:  # and yet some are not pinned
         return False
-    places = _places(run)
-    holders = {place.path[:length] for place in _dense(places) for length in range(len(place.path))}
+    holders = {place.path[:length] for place in dense_on_host(places) for length in range(len(place.path))}
     kinds = {type(place.obj) for place in places if place.path in holders}
     return all(issubclass(kind, Mapping | Sequence) or hasattr(kind, "pin_memory") for kind in kinds)
 

@@ -1,44 +1,71 @@
-"""Run a loader for a few batches, with a clock on each part of the step."""
+"""Run a loader for a few batches, and time the loading, the move and the step of each.
+
+Plain means would mislead. The first batch pays for starting the workers and the device. While its step runs, the
+workers fill their queues, so the next few batches seem to cost nothing. `Run` leaves all those out.
+"""
 
 import contextlib
 import functools
 import statistics
-import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from batchmove._core.errors import BatchMoveError
+from batchmove._diagnostics import with_progress
 from batchmove._loaders.base import END, loader_engine
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import on_host
 from batchmove._move.devices import Target
+from batchmove._move.warnings import without_waste_warnings
 from batchmove._mover import Mover
 
 _TRIALS = 3
+_PREFETCH_FACTOR = 2
+"""DataLoader's default."""
 
 
-class _Row(NamedTuple):
+class Clock:
+    """All that `profile` knows of time, in seconds."""
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def busy(self) -> float:
+        """The time for which this thread has computed, as opposed to waiting."""
+        return time.thread_time()
+
+    def when_idle(self, device: torch.device) -> float:
+        """The time at which the device has done all that was queued."""
+        if device.type not in ("cpu", "meta") and torch.accelerator.is_available():
+            torch.accelerator.synchronize(device)
+        return self.now()
+
+
+class _Timing(NamedTuple):
     """The seconds that one batch took."""
 
     load: float
     move: float
     step: float
     receiving: float
+    """The part of `load` in which the loop's own thread was busy."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """The timings of a few batches, with what is needed to try other settings on them."""
+
     loader: Any
     """The one that has the settings, inside any of our wrappers."""
     target: Target
     mover: Mover
-    rows: list[_Row]
+    clock: Clock
+    timings: list[_Timing]
     last_two: list[Any]
     """The last batches as they were loaded, to try other settings on."""
 
@@ -50,37 +77,40 @@ class Run:
     @property
     def head_start(self) -> int:
         """The first batch, and those that workers can make during its step, which is often very slow."""
-        return 1 + self.workers * ((self.workers and getattr(self.loader, "prefetch_factor", None)) or 2)
+        if not self.workers:
+            return 1
+        return 1 + self.workers * (getattr(self.loader, "prefetch_factor", None) or _PREFETCH_FACTOR)
 
     @property
-    def timed(self) -> list[_Row]:
-        return self.rows[1:] or self.rows
+    def warm(self) -> list[_Timing]:
+        """All batches but the first, unless that is the only one."""
+        return self.timings[1:] or self.timings
 
     @property
-    def steady(self) -> list[_Row]:
+    def steady(self) -> list[_Timing]:
         """The batches that show the pace of loading. Workers deliver in bursts, so each counts equally often."""
-        rows = self.rows[self.head_start :]
-        return rows[len(rows) % (self.workers or 1) :]
+        timings = self.timings[self.head_start :]
+        return timings[len(timings) % (self.workers or 1) :]
 
     @functools.cached_property
     def seconds(self) -> dict[str, float]:
         return {
-            "load": statistics.fmean(row.load for row in self.steady or self.timed),
+            "load": statistics.fmean(timing.load for timing in self.steady or self.warm),
             # One pause of the garbage collector would swamp the mean of a move.
-            "move": statistics.median_low(row.move for row in self.timed),
-            "step": statistics.fmean(row.step for row in self.timed),
+            "move": statistics.median_low(timing.move for timing in self.warm),
+            "step": statistics.fmean(timing.step for timing in self.warm),
         }
 
     @property
     def receiving(self) -> float:
-        """Of the seconds to load, those in which the loop's own thread was busy."""
-        return statistics.fmean(row.receiving for row in self.steady or self.timed)
+        return statistics.fmean(timing.receiving for timing in self.steady or self.warm)
 
     @property
     def device(self) -> torch.device:
         return self.target.device
 
     def share(self, seconds: float) -> float:
+        """As a fraction of the whole time for one batch."""
         return seconds / (sum(self.seconds.values()) or 1.0)
 
     def saved_by(self, mover: Mover, batch: Any) -> float:
@@ -96,42 +126,10 @@ class Run:
         return min(ours) - min(theirs)
 
     def _time(self, mover: Mover, batch: Any) -> float:
-        with _without_waste_warnings():
-            start = _clock(self.device)
+        with without_waste_warnings():
+            start = self.clock.when_idle(self.device)
             mover(batch, self.device)
-            return _clock(self.device) - start
-
-
-def _clock(device: torch.device) -> float:
-    """The time at which the device has done all that was queued."""
-    if device.type not in ("cpu", "meta") and torch.accelerator.is_available():
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-@contextlib.contextmanager
-def _without_waste_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "every move")  # the advice says the same, with figures
-        yield
-
-
-class _Progress:
-    """One line that is redrawn on a terminal, and a line every few seconds in a log."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._shown = total, float("-inf")
-        self._redraws = sys.stderr.isatty()
-
-    def show(self, number: int) -> None:
-        if self._redraws or time.monotonic() - self._shown > 2:
-            self._shown = time.monotonic()
-            text = f"batchmove.profile: batch {number} of {self._total}"
-            print(text, end="\r" if self._redraws else "\n", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._redraws:
-            print(" " * 60, end="\r", file=sys.stderr, flush=True)
+            return self.clock.when_idle(self.device) - start
 
 
 def _unwrapped(loader: Any) -> Any:
@@ -139,32 +137,35 @@ def _unwrapped(loader: Any) -> Any:
     return _unwrapped(loader.source) if isinstance(loader, IterableLoader) else loader
 
 
-def measure(loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int) -> Run:
-    rows: list[_Row] = []
+def measure(
+    loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int, clock: Clock
+) -> Run:
+    """Time up to `count` batches. A loader of ours is left at the position that it had."""
+    timings: list[_Timing] = []
     last_two: list[Any] = []
     with contextlib.ExitStack() as stack:
         if (engine := loader_engine(loader)) is not None:
             stack.enter_context(engine.aside())
         stack.enter_context(on_host(loader))
-        stack.enter_context(_without_waste_warnings())
-        progress = stack.enter_context(contextlib.closing(_Progress(count)))
-        progress.show(1)
-        start, cpu_start = _clock(target.device), time.thread_time()
-        source = iter(loader)
-        if source is not loader and hasattr(source, "close"):
-            stack.callback(source.close)
-        while len(rows) < count and (batch := next(source, END)) is not END:
-            busy, loaded = time.thread_time() - cpu_start, _clock(target.device)
+        stack.enter_context(without_waste_warnings())
+        source = None
+        for _ in with_progress(range(count), "profile", "batch"):
+            start, busy_before = clock.when_idle(target.device), clock.busy()
+            if source is None:  # starting the workers is part of the first batch's time
+                source = iter(loader)
+                if source is not loader and hasattr(source, "close"):
+                    stack.callback(source.close)
+            if (batch := next(source, END)) is END:
+                break
+            receiving, loaded = clock.busy() - busy_before, clock.when_idle(target.device)
             moved = mover(batch, target.device)
-            arrived = done = _clock(target.device)
+            arrived = done = clock.when_idle(target.device)
             if step is not None:
                 step(moved)
-                done = _clock(target.device)
-            rows.append(_Row(loaded - start, arrived - loaded, done - arrived, busy))
+                done = clock.when_idle(target.device)
+            timings.append(_Timing(loaded - start, arrived - loaded, done - arrived, receiving))
             last_two = [*last_two[-1:], batch]
-            del moved
-            progress.show(min(len(rows) + 1, count))
-            start, cpu_start = time.perf_counter(), time.thread_time()
-    if not rows:
+            del moved  # so that the device never holds two batches
+    if not timings:
         raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
-    return Run(_unwrapped(loader), target, mover, rows, last_two)
+    return Run(_unwrapped(loader), target, mover, clock, timings, last_two)
