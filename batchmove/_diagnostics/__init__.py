@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 def with_progress(items: Iterable[T], label: str, unit: str) -> Iterator[T]:
     """The items, with a bar on standard error. In a log it is redrawn only every few seconds."""
+    # Imported here, so that a checkout with nothing but torch can still use the other tools.
     from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
     class Bar(tqdm):  # type: ignore[misc,type-arg,unused-ignore]
@@ -27,4 +28,4 @@ def with_progress(items: Iterable[T], label: str, unit: str) -> Iterator[T]:
 
     # tqdm's own lock is one of multiprocessing's. Making it fixes the start method, which the program may set later.
     Bar.set_lock(threading.RLock())
-    return iter(Bar(items, desc=label, unit=unit, miniters=1, mininterval=0.1 if sys.stderr.isatty() else 10))
+    yield from Bar(items, desc=label, unit=unit, miniters=1, mininterval=0.1 if sys.stderr.isatty() else 10)

@@ -1,4 +1,9 @@
-"""`explain`: name the tensor behind a device error, and the cure."""
+"""`explain`: name the tensor behind a device error, and the cure.
+
+torch says "Expected all tensors to be on the same device", but not which tensor is the odd one. It may be in the batch,
+among the model's weights, in an attribute that `model.to()` does not know, or be made during the call. Each has its own
+cure. So when such an error passes, all those places are searched, and what is found becomes a note on the exception.
+"""
 
 import collections
 import contextlib
@@ -23,7 +28,11 @@ _DEVICE_ERROR = re.compile(
     r"should be either on cpu|has not been allocated on MPS|Expected a '\w+' device type|Expected all tensors",
     re.IGNORECASE,
 )
-_MOST = 8
+_REGISTERED = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module holds what its `.to()` moves."""
+_MOST_NAMES = 8
+_LONGEST_ATTRIBUTE, _DEEPEST_ATTRIBUTE = 1000, 16
+"""A model's containers are searched up to this many items and levels. A larger one is a vocabulary or the like."""
 
 
 @public
@@ -33,6 +42,16 @@ def explain(batch: Any, module: nn.Module | None = None) -> Iterator[None]:
 
     The exception keeps its type. The note ends with the paths, types and shapes in the batch. It holds no sample's
     content, since tracebacks end up in logs: `describe` shows that.
+
+    Args:
+        batch: The batch as the block uses it, so after any move.
+        module: The model. Its weights and attributes are searched too, and its `batch_mover` gives the `keep` rules.
+
+    Returns:
+        A context manager. It does no work unless the block raises a `RuntimeError` or an `IndexError`.
+
+    Raises:
+        BatchMoveError: On entering the block, if `module` is not a `torch.nn.Module`.
     """
     if module is not None and not isinstance(module, nn.Module):
         raise UsageError(f"explain takes the batch and then the torch.nn.Module, not a {type_name(module)}.")
@@ -50,9 +69,9 @@ def diagnose(error: BaseException, batch: Any, module: nn.Module | None, mover: 
     notes = []
     try:
         if "'lengths' argument should be" in str(error):
-            notes += _lengths(error, batch, mover)
+            notes += _notes_on_lengths(error, batch, mover)
         elif _DEVICE_ERROR.search(str(error)):
-            notes += _devices(batch, module, mover)
+            notes += _notes_on_devices(batch, module, mover)
         notes = [f"batchmove: {note}" for note in notes]
         notes.append(f"batchmove: the batch is\n{describe_without_content(batch, mover)}")
     except Exception as failure:
@@ -66,11 +85,12 @@ def _inputs(batch: Any, mover: Mover) -> list[Place]:
     return [place._replace(path=without_data(place.path)) for place in places]
 
 
-def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
+def _notes_on_lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
     places = [p for p in _inputs(batch, mover) if p.obj.ndim == 1 and not p.obj.is_cpu]
+    # The frame of `pack_padded_sequence` is in the traceback, and has the tensor under this name.
     passed = {id(frame.f_locals.get("lengths")) for frame, _ in traceback.walk_tb(error.__traceback__)}
     integers = [place for place in places if not place.obj.is_floating_point()]
-    # Failing the very tensor that was passed, guess: torchtext gives `(tokens, lengths)`, and others say "len".
+    # If a copy was passed, go by the name: torchtext gives `(tokens, lengths)`, and others say "len".
     named = [place for place in integers if place.path[-1:] == (1,) or "len" in dotted(place.path[-1:])]
     found = [place for place in places if id(place.obj) in passed] or named
     if not found:
@@ -84,7 +104,9 @@ def _lengths(error: BaseException, batch: Any, mover: Mover) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST]) + (f" and {len(names) - _MOST} more" if len(names) > _MOST else "")
+    return ", ".join(names[:_MOST_NAMES]) + (
+        f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    )
 
 
 def _main_device(tensors: list[torch.Tensor]) -> torch.device | None:
@@ -97,19 +119,21 @@ def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> I
     """A phrase for each other device than `wanted`, such as "'a', 'b' are on cpu"."""
     groups = collections.defaultdict(list)
     for name, tensor in named:
-        if tensor.device != wanted and (tensor.ndim or not tensor.is_cpu):  # a host scalar mixes with anything
+        is_host_scalar = tensor.is_cpu and tensor.ndim == 0  # which mixes with any device
+        if tensor.device != wanted and not is_host_scalar:
             groups[tensor.device].append(name)
     for device, names in groups.items():
         yield f"{_some(names)} {'is' if len(names) == 1 else 'are'} on {device}"
 
 
-def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
+def _notes_on_devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
     inputs = _inputs(batch, mover)
     weights = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
     model_device = _main_device([tensor for _, tensor in weights])
     input_device = _main_device([place.obj for place in inputs])
     # A model on an accelerator is where it is meant to be. One on the CPU may just not have been moved yet.
-    wanted = model_device if model_device and model_device.type != "cpu" else input_device or model_device
+    is_model_placed = model_device is not None and model_device.type != "cpu"
+    wanted = model_device if is_model_placed or input_device is None else input_device
     if wanted is None:
         return []
     if model_device not in (None, wanted):
@@ -119,7 +143,8 @@ def _devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
         ]
     else:
         notes = [] if module is None else _stray_weights(weights, wanted) + _unregistered(module, wanted)
-    return notes + _stray_inputs(inputs, wanted) or [_made_in_the_call(wanted, bool(weights), module is not None)]
+    notes += _stray_inputs(inputs, wanted)
+    return notes or [_made_in_the_call(wanted, bool(weights), module is not None)]
 
 
 def _stray_weights(weights: list[tuple[str, torch.Tensor]], wanted: torch.device) -> list[str]:
@@ -153,18 +178,17 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
     """Tensors and layers that `module.to()` does not know about."""
     tensors: list[tuple[str, torch.Tensor]] = []
     layers: list[tuple[str, torch.Tensor]] = []
+    routes = engine_of(PLAIN).routes
     registered = set(map(id, module.modules()))
 
     def enter(place: Place) -> bool:
-        return isinstance(place.obj, list | tuple | dict) and len(place.obj) <= 1000 and len(place.path) < 16
+        if not isinstance(place.obj, list | tuple | dict):
+            return False
+        return len(place.obj) <= _LONGEST_ATTRIBUTE and len(place.path) < _DEEPEST_ATTRIBUTE
 
     for prefix, owner in module.named_modules():
-        own = {
-            name: value for name, value in vars(owner).items() if name not in ("_parameters", "_buffers", "_modules")
-        }
-        for place in places_in(
-            own, engine_of(PLAIN).routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()
-        ):
+        own = {name: value for name, value in vars(owner).items() if name not in _REGISTERED}
+        for place in places_in(own, routes, enter=enter, prefix=tuple(prefix.split(".")) if prefix else ()):
             if place.route.kind is Kind.TENSOR:
                 tensors.append((show(without_data(place.path)), place.obj))
             elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:

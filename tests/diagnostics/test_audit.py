@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import batchmove as bm
-from tests.helpers import Plain, graph, t, text_dataset
+from tests.helpers import Plain, graph, run, t, text_dataset
 
 
 class Samples:
@@ -49,6 +49,17 @@ def test_a_torchtext_dataset(capsys):
     report = bm.audit(text_dataset(texts=["a b", "", "c", "d " * 90, "e f"]), lengths={"text": (None, 50)})
     assert list(report.bad) == [1, 3] and report.lengths["text"] == (0, 2, 90, 90)
     assert "5/5" in capsys.readouterr().err and "2 of 5 samples are bad" in str(report)
+
+
+def test_the_bar_leaves_no_thread_and_the_start_method_still_to_be_set():
+    script = """
+import multiprocessing, threading, batchmove as bm
+bm.audit([1, 2])
+multiprocessing.set_start_method("spawn")
+print("threads:", threading.active_count())
+"""
+    output = run("-c", script)
+    assert "2/2" in output and "threads: 1" in output
 
 
 def test_good_goes_into_subset():

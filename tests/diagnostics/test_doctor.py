@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from batchmove._diagnostics import doctor, probes
 from tests.helpers import ROOT, run
 
+DRIVER = doctor.Driver("550.1", newest_cuda="12.4")
 GONE = "raise ModuleNotFoundError('gone', name=__name__)"
 
 
@@ -52,10 +53,10 @@ def test_it_runs_even_if_torch_crashes(tmp_path):
 @pytest.mark.parametrize(
     ("build", "driver", "device", "status", "words"),
     [
-        ("13.0", ("550.1", "12.4"), "cpu", "problem", "update the driver"),
-        (None, ("550.1", "12.4"), "cpu", "problem", "built without CUDA"),
-        ("12.8", ("550.1", "12.4"), "cuda:0", "ok", "up to 12.4"),
-        ("12.4", ("550.1", "12.4"), "cpu", "problem", "CUDA_VISIBLE_DEVICES"),
+        ("13.0", DRIVER, "cpu", "problem", "update the driver"),
+        (None, DRIVER, "cpu", "problem", "built without CUDA"),
+        ("12.8", DRIVER, "cuda:0", "ok", "up to 12.4"),
+        ("12.4", DRIVER, "cpu", "problem", "CUDA_VISIBLE_DEVICES"),
         ("12.8", None, "cpu", "absent", "no NVIDIA driver"),
     ],
 )
@@ -128,14 +129,12 @@ def test_what_nvidia_smi_says_decides_the_cure(tmp_path, monkeypatch, says, code
 
 def test_torchs_own_reason_for_seeing_no_card_is_passed_on():
     complaint = "CUDA initialization: Error 804: forward compatibility was attempted on non supported HW"
-    for driver in (None, ("550.1", "12.4")):
+    for driver in (None, DRIVER):
         finding = doctor._cuda({"cuda": "12.4", "devices": [], "complaint": complaint}, driver)
         assert finding.status == "problem" and "Error 804" in finding.detail and "reboot" in finding.cure
 
 
-@pytest.mark.parametrize(
-    ("device", "driver", "status"), [("cuda:0", None, "ok"), ("cpu", ("550.1", "12.4"), "problem")]
-)
+@pytest.mark.parametrize(("device", "driver", "status"), [("cuda:0", None, "ok"), ("cpu", DRIVER, "problem")])
 def test_a_rocm_build_is_named(monkeypatch, device, driver, status):
     monkeypatch.setattr(torch.version, "hip", "6.4.0")
     finding = doctor._cuda(probes._torch(torch) | {"devices": [{"device": device}]}, driver)

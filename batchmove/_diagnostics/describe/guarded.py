@@ -1,7 +1,12 @@
-"""Open any object without raising. People reach for `describe` when a batch is broken."""
+"""Open any object without raising.
 
-from collections.abc import Callable, Iterator
-from typing import Any
+People reach for `describe` when a batch is broken: a property raises, or a handler names an attribute that has gone.
+The usual traversal stops at the first such error. With `GuardedRoutes` in place of the usual routes it goes on, and the
+error is kept to be shown on that object's line.
+"""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,10 +31,18 @@ def attempt(read: Callable[[], Any], otherwise: Any = None) -> Any:
 
 
 def one_line(error: Exception, shows_content: bool) -> str:
+    """The error's type, and the start of its message."""
     if not shows_content:
         return type_name(error)  # its message may quote a sample, as a KeyError's does
     message = attempt(lambda: str(error), "").strip().partition("\n")[0]
     return f"{type_name(error)}: {escape(message[:120])}" if message else type_name(error)
+
+
+class _Opened(NamedTuple):
+    obj: Any
+    """Held so that its id is not used again."""
+    children: Children
+    error: Exception | None
 
 
 class GuardedRoutes(Routes):
@@ -37,7 +50,7 @@ class GuardedRoutes(Routes):
 
     def __init__(self, routes: Routes) -> None:
         self.moving = routes
-        self._opened: dict[int, tuple[Any, Children, Exception | None]] = {}
+        self._opened: dict[int, _Opened] = {}
         super().__init__(self._guarded)
 
     def _guarded(self, cls: type) -> Route:
@@ -47,24 +60,24 @@ class GuardedRoutes(Routes):
     def for_moving(self, cls: type) -> Route:
         return attempt(lambda: self.moving[cls]) or self[cls]
 
-    def open(self, obj: Any, handler: ExtendedHandler) -> tuple[Children, Exception | None]:
-        """The children, and what the handler raised if it did. Each object is asked once."""
+    def open(self, obj: Any, handler: ExtendedHandler) -> Children:
+        """The object's children. Each object is asked once, since a property may give new ones each time."""
         if id(obj) not in self._opened:
             try:
-                self._opened[id(obj)] = obj, dict(handler.flatten(obj).items()), None
+                self._opened[id(obj)] = _Opened(obj, dict(handler.flatten(obj).items()), None)
             except Exception as error:
-                self._opened[id(obj)] = obj, attempt(lambda: _stored(obj), {}), error
-        return self._opened[id(obj)][1:]
+                self._opened[id(obj)] = _Opened(obj, attempt(lambda: _stored(obj), {}), error)
+        return self._opened[id(obj)].children
 
     def failure(self, obj: Any) -> Exception | None:
         """What opening `obj` raised, if it has been opened."""
-        return self._opened[id(obj)][2] if id(obj) in self._opened else None
+        return self._opened[id(obj)].error if id(obj) in self._opened else None
 
-    def tensors_in(self, obj: Any, skip: set[int] | None = None) -> Iterator[Place]:
+    def tensors_in(self, obj: Any, skip: Container[int] = ()) -> Iterator[Place]:
         """`skip` has the ids of parts that are not to be entered."""
 
         def enter(place: Place) -> bool:
-            return len(place.path) < MAX_DEPTH and not (skip and id(place.obj) in skip)
+            return len(place.path) < MAX_DEPTH and id(place.obj) not in skip
 
         return (place for place in places_in(obj, self, enter=enter) if is_tensor(place.obj))
 
@@ -79,4 +92,4 @@ class _Guarded(ExtendedHandler):
         self._handler, self._routes, self.traits = handler, routes, handler.traits
 
     def flatten(self, obj: Any) -> Children:
-        return self._routes.open(obj, self._handler)[0]
+        return self._routes.open(obj, self._handler)

@@ -1,45 +1,146 @@
 """Save a failing batch, and load it again without running code from the file.
 
-The file is `torch.save` of plain data, which `weights_only=True` accepts: a table of nodes that refer to
-each other by number, with the batch at 0. An object is stored as the name of its class and what Python stores
-for it. Loading looks the class up among the modules that are already imported, and calls none of its methods.
+A batch that fails in the night is gone by morning, so the mixin saves it. Such files get attached to bug reports, and
+a pickle from a stranger can run any code. So the file is `torch.save` of plain data, which `weights_only=True` accepts.
+`nodes.py` turns a batch into that data and back. This file sees to it that the data is written whole or not at all, and
+read only if its checksums hold.
 """
 
+import io
 import os
 import pathlib
-from typing import Any
+import tempfile
+import zipfile
+from typing import Any, BinaryIO
 
-from batchmove._core.errors import warn
-from batchmove._diagnostics.saved import archive
-from batchmove._diagnostics.saved.decode import Decoder
-from batchmove._diagnostics.saved.encode import encode
+import torch
+
+from batchmove._core.errors import BatchMoveError, UsageError, warn
+from batchmove._core.paths import type_name
+from batchmove._diagnostics.saved.nodes import Decoder, encode
 from batchmove._pickles import public
+
+FORMAT = "batchmove.batch"
+VERSION = 1
+
+FilePath = str | os.PathLike[str]
+
+_ZIP_MARK = b"PK\x03\x04"
+_END_MARK, _END_LENGTH = b"PK\x05\x06", 22  # of the last record of a zip file
 
 
 def save_batch(batch: Any, path: pathlib.Path, context: dict[str, Any]) -> None:
-    archive.write(path, {"context": context, "nodes": encode(batch)})
+    """`context` is plain data on where the batch failed. The file gets its name only once it is complete."""
+    contents = {"format": FORMAT, "version": VERSION, "context": context, "nodes": encode(batch)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
+    wanted_checksums = torch.serialization.get_crc32_options()
+    try:
+        torch.serialization.set_crc32_options(True)  # a program may have turned them off, for faster checkpoints
+        with os.fdopen(descriptor, "wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        torch.serialization.set_crc32_options(wanted_checksums)
+        pathlib.Path(partial).unlink(missing_ok=True)
 
 
 @public
-def load_batch(path: str | os.PathLike[str], *, trust: bool = False) -> Any:
-    """Load a batch that the mixin saved in `failed_batch_dir`, on the CPU. A damaged file is an error.
+def load_batch(path: FilePath, *, trust: bool = False) -> Any:
+    """Load a batch that the mixin saved in `failed_batch_dir`, on the CPU.
 
     An object gets its own class back if that class is already imported; otherwise it becomes a plain
     container or a `SimpleNamespace`, with a warning.
 
     Args:
+        path: The file, as the note on the exception names it.
         trust: Allow importing the modules that the file names, and unpickling the parts that are not plain
             data. Both can run any code, so pass it only for a file of your own.
+
+    Returns:
+        The batch. Without `trust`, a part that is not plain data is `None`, with a warning.
+
+    Raises:
+        BatchMoveError: If the file cannot be read, is no saved batch, is damaged, or is in a newer format.
     """
-    saved = archive.read(path)
+    saved = _read(path)
     try:
         decoder = Decoder(saved["nodes"], trust)
         batch = decoder.build(0, ())
     except Exception as error:
-        raise archive.damaged(path, f"{error!r:.200}") from error
+        raise _damaged(path, f"{error!r:.200}") from error
     if decoder.losses:
         cures = " Import their classes first." if decoder.lacks_classes else ""
         cures += "" if trust else " If the file is your own, trust=True restores all that was saved."
         losses = "; ".join(list(decoder.losses.values())[:8])
         warn(f"parts of {os.fspath(path)!r} are not as they were: {losses}.{cures}")
     return batch
+
+
+def _read(path: FilePath) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"load_batch takes the path of a file, not a {type_name(path)}.")
+    try:
+        with open(path, "rb") as file:
+            checked = _checked_copy(file, path)
+    except OSError as error:
+        raise BatchMoveError(f"cannot read {os.fspath(path)!r}: {error.strerror or error}. Check the path.") from error
+    try:
+        saved = torch.load(checked, map_location="cpu", weights_only=True, mmap=False)
+    except Exception as error:
+        raise _not_a_batch(path, ", or is damaged") from error
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise _not_a_batch(path)
+    if saved.get("version") != VERSION:
+        raise BatchMoveError(
+            f"{os.fspath(path)!r} has format version {saved.get('version')!r:.40}, and this batchmove reads "
+            f"{VERSION}. Upgrade batchmove."
+        )
+    return saved
+
+
+def _checked_copy(file: BinaryIO, path: FilePath) -> io.BytesIO:
+    """The archive again, made of the records that `zipfile` has checked.
+
+    torch's reader ignores the checksums. It also trusts flags that no checksum covers: with one bit flipped, it
+    takes a record for a directory and leaves that tensor unfilled. So it never gets to see the file itself.
+    """
+    start = file.read(len(_ZIP_MARK))
+    if not _ZIP_MARK.startswith(start):  # this way round, a file that is cut within the mark counts as damaged
+        raise _not_a_batch(path, ", or is damaged")
+    try:
+        with zipfile.ZipFile(file) as source, zipfile.ZipFile(checked := io.BytesIO(), "w") as target:
+            records = source.infolist()
+            _allow_for_no_checksums(records)
+            for record in records:
+                data = source.read(record)
+                is_the_pickle = record.filename.endswith("/data.pkl")
+                if is_the_pickle and data and FORMAT.encode() not in data:
+                    raise _not_a_batch(path)  # it comes first, so a large checkpoint is not read to its end
+                target.writestr(record.filename, data)
+    except BatchMoveError:
+        raise
+    except Exception as error:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _END_LENGTH))
+        has_end = file.read().startswith(_END_MARK)
+        cause = f"{error!r:.200}" if has_end else "its end is missing, as after an unfinished copy"
+        raise _damaged(path, cause) from error
+    checked.seek(0)
+    return checked
+
+
+def _allow_for_no_checksums(records: list[zipfile.ZipInfo]) -> None:
+    """Release 0.1 wrote zeros for all the checksums if the program had turned them off. Such files still load."""
+    if len(records) > 1 and not any(record.CRC for record in records):
+        for record in records:
+            del record.CRC  # `zipfile` checks a record only if it has this attribute
+
+
+def _damaged(path: FilePath, cause: str) -> BatchMoveError:
+    return BatchMoveError(f"{os.fspath(path)!r} is damaged: {cause}. Copy it from failed_batch_dir again.")
+
+
+def _not_a_batch(path: FilePath, doubt: str = "") -> BatchMoveError:
+    return BatchMoveError(f"{os.fspath(path)!r} is not a saved batch{doubt}. Give a file from failed_batch_dir.")

@@ -1,4 +1,8 @@
-"""How a saved batch names a class, and how the class is found again without importing anything."""
+"""Which classes a saved batch may name, and how they are found again.
+
+Importing a module runs its code, and so can making or dropping an instance. A file from a stranger must cause neither.
+So a class is looked for only among the modules that are already imported, and is used only if it is transparent.
+"""
 
 import contextlib
 import importlib
@@ -52,7 +56,8 @@ def find(names: list[str], may_import: bool) -> Any:
     if len(classes) == 1:
         return classes[0]
     batch, graph = classes
-    return type(batch(_base_cls=graph)) if names[0] == _PYG_BATCH and hasattr(graph, "__cat_dim__") else None
+    is_batch_of_graphs = names[0] == _PYG_BATCH and hasattr(graph, "__cat_dim__")
+    return type(batch(_base_cls=graph)) if is_batch_of_graphs else None
 
 
 def _find_one(name: str, may_import: bool) -> Any:

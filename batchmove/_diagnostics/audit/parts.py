@@ -1,13 +1,19 @@
-"""Judge one part of one sample: its length, its kind, and what is wrong with its values."""
+"""Take one sample apart, and judge each part by itself: its length, its kind, and what is wrong with its values.
+
+The difficulty is that a list or tuple can be either of two things. `[4, 8, 15]` is one value, whose length varies from
+sample to sample. `("a fine film", 1)` is a record, each of whose items has a kind of its own.
+"""
 
 import cmath
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchmove._core.inspect import Place, places_in
-from batchmove._core.paths import escape, type_name
+from batchmove._core.paths import Path, escape, type_name
+from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind
 from batchmove._mover import PLAIN, engine_of
 
@@ -15,14 +21,27 @@ EMPTY = "empty"
 """The kind of an empty list, which agrees with any other: it could have held anything."""
 
 
-def is_one_value(place: Place) -> bool:
-    """Whether a part is judged as a whole, as a list of tokens is, and not item by item, as `(text, label)` is."""
+def parts_of(sample: Any, rule: Rule | None) -> Iterator[tuple[Place, Path]]:
+    """Each part with its general path: `boxes.3.area` is `boxes.*.area`, since lists vary in length."""
+    general: dict[Path, Path] = {(): ()}
+    lists: set[Path] = set()
+    for place in places_in(sample, engine_of(PLAIN).routes, rule, enter=lambda place: not _is_one_value(place)):
+        if path := place.path:
+            parent = path[:-1]
+            general[path] = (*general[parent], "*" if parent in lists else path[-1])
+            if isinstance(place.obj, list):
+                lists.add(path)
+        yield place, general[path]
+
+
+def _is_one_value(place: Place) -> bool:
+    """Whether a part is judged as a whole, and not item by item."""
     obj, is_the_sample = place.obj, not place.path
     if _is_flat(obj):
         is_of_one_type = len(_type_names(obj)) <= 1
-        if type(obj) is list:
-            return is_of_one_type or not is_the_sample
-        return is_of_one_type and not is_the_sample
+        if is_the_sample:  # a tuple is then `(input, target)`, even if both are texts
+            return is_of_one_type and type(obj) is list
+        return is_of_one_type or type(obj) is list
     if is_the_sample or not place.route.handler.traits.is_guess:
         return False
     # An unknown object with no tensor in it, such as a PIL image, has only its own bookkeeping inside.
@@ -30,6 +49,7 @@ def is_one_value(place: Place) -> bool:
 
 
 def _is_flat(obj: Any) -> bool:
+    """Whether it is a list or tuple of plain values, such as numbers and texts."""
     return type(obj) in (list, tuple) and engine_of(PLAIN).routes.holds_only_values(obj)
 
 
@@ -39,7 +59,8 @@ def _type_names(values: Any) -> list[str]:
 
 def length_of(place: Place) -> int | None:
     obj = place.obj
-    if not place.path and place.route.kind is Kind.OPEN and not is_one_value(place):
+    is_the_sample = not place.path
+    if is_the_sample and place.route.kind is Kind.OPEN and not _is_one_value(place):
         return None  # the two of `(text, label)` is no length
     if isinstance(obj, torch.Tensor):
         return obj.size(0) if obj.ndim else None
@@ -57,7 +78,7 @@ def kind_of(place: Place) -> str:
         return f"a {obj.ndim}-d {obj.dtype.type.__name__} array"
     if type(obj) in (list, tuple) and not obj:
         return EMPTY
-    if _is_flat(obj) and is_one_value(place):
+    if _is_flat(obj) and _is_one_value(place):
         return f"a {type_name(obj)} of {' and '.join(_type_names(obj))}"
     return "None" if obj is None else f"a {type_name(obj)}"
 
@@ -67,8 +88,10 @@ def fault_of(obj: Any) -> str | None:
     if isinstance(obj, str | bytes):
         return None if obj.strip() else "is empty"
     if isinstance(obj, list | tuple):
+        if not obj:
+            return "is empty"
         floats = [item for item in obj if isinstance(item, float)] if _is_flat(obj) else []
-        return _array_fault(np.array(floats)) if floats or not obj else None
+        return _array_fault(np.array(floats)) if floats else None
     if isinstance(obj, torch.Tensor):
         return _tensor_fault(obj)
     if isinstance(obj, np.ndarray | np.inexact):
