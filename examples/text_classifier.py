@@ -6,7 +6,6 @@ the data is the standard library's docstrings, labelled by module.
 
 import argparse
 import ast
-import codecs
 import csv
 import io
 import logging
@@ -14,11 +13,11 @@ import random
 import re
 import sys
 import sysconfig
-import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pytorch_lightning as pl
 import torch
 from torch import nn
@@ -112,94 +111,71 @@ def docstrings() -> Rows:
 
 
 class BadFileError(Exception):
-    pass
+    """A file that cannot be trained on. The message names the cause and the cure."""
 
 
-def read_text(path: Path) -> str:
+LAYOUT = "The first row must not be a title, but name the columns, with commas, semicolons or tabs between them."
+
+
+def read_table(path: Path) -> list[list[str]]:
+    """The rows that are not blank. Every cell stays text, even "NA" or "007"."""
+    csv.field_size_limit(2**31 - 1)  # a text may be a whole book
     try:
-        raw = path.read_bytes()
+        file = io.StringIO(path.read_text("utf-8-sig").lstrip("\n"))  # pandas finds the delimiter in the first line
+        table = pd.read_csv(
+            file, sep=None, engine="python", header=None, dtype=str, keep_default_na=False, skipinitialspace=True
+        )
     except OSError as error:
         raise BadFileError(f"cannot read it: {error.strerror}.") from None
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BadFileError(f"line {line} is not UTF-8 text. Save the file as CSV in UTF-8.") from None
-    if "\0" in text:
-        raise BadFileError("it is not a text file. Save it as CSV in UTF-8.")
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip("\x1a")
+    except pd.errors.ParserError as error:
+        cure = "Put quotes around a text that holds the delimiter or a quote, and double the quotes inside it."
+        raise BadFileError(f"it is not a regular table ({error}). {LAYOUT} {cure}") from None
+    except (csv.Error, pd.errors.EmptyDataError):
+        raise BadFileError(f"its first line is empty or has no delimiter. {LAYOUT}") from None
+    rows = ([cell.strip() for cell in row] for row in table.fillna("").to_numpy())
+    return [row for row in rows if any(row)]
 
 
-def parse(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line number."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, line = [], 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadFileError(
-            f"line {line} has a stray or unclosed quote ({error}). Double the quotes in a text."
-        ) from None
-    return rows
+def choose_columns(header: list[str], text_name: str | None, label_name: str | None) -> tuple[int, int]:
+    """Each is the column that a flag names, or else the one called "text" or "label", or else the first one left."""
 
+    def find(given: str | None, usual: str) -> int | None:
+        found = [index for index, cell in enumerate(header) if cell.casefold() == (given or usual).strip().casefold()]
+        if len(found) > 1 or (given and not found):
+            raise BadFileError(f"it has {len(found) or 'no'} columns named {given or usual!r}. Its header is {header}.")
+        return found[0] if found else None
 
-def find_column(header: list[str], name: str | None, default: int) -> int:
-    named = [index for index, cell in enumerate(header) if cell]
-    if name is None:
-        return named[default]
-    matches = [index for index in named if header[index].casefold() == name.strip().casefold()]
-    if len(matches) != 1:
-        raise BadFileError(f"it has {len(matches) or 'no'} columns named {name!r}. Its header is {header}.")
-    return matches[0]
+    text, label = find(text_name, "text"), find(label_name, "label")
+    if text is not None and text == label:
+        raise BadFileError(f"the text and the label are both {header[text]!r}. Name both columns by their flags.")
+    left = (index for index, cell in enumerate(header) if cell and index not in (text, label))
+    return next(left) if text is None else text, next(left) if label is None else label
 
 
 def read_csv(path: Path, text_column: str | None = None, label_column: str | None = None) -> Rows:
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", read_text(path))  # Excel's hint
-    csv.field_size_limit(2**31 - 1)
-    first = re.sub(r'"[^"]*"', "", next((line for line in text.splitlines() if line.strip(' \t,;|"')), ""))
-    delimiter = max("\t;,|", key=first.count)
-    delimiter = delimiter if delimiter in first else ","
-    rows = parse(text, delimiter) if first else []
-    if not rows:
-        raise BadFileError("it is empty. It needs a header row, and then a text and a label on each row.")
-    (line, header), *rows = rows
+    header, *table = read_table(path) or [[]]
     if sum(map(bool, header)) < 2:
+        raise BadFileError(f"its header names fewer than two columns. {LAYOUT}")
+    text, label = choose_columns(header, text_column, label_column)
+    table = [row for row in table if row != header]  # files that were joined repeat it
+    for row in table:
+        if not row[text] or not row[label]:
+            column = header[label if row[text] else text]
+            raise BadFileError(f"the row {row!r:.80} has nothing under {column!r}. Fill it in or remove it. {LAYOUT}")
+    labels = {row[label] for row in table}
+    if header[label] in labels:
+        raise BadFileError(f"its first row looks like data, since {header[label]!r} is a label. Add a header row.")
+    if len(table) < 4 or len(labels) < 2:
+        raise BadFileError(f"it has {len(table)} rows and {len(labels)} labels. Training needs at least 4 and 2.")
+    if len(labels) > max(10, 0.9 * len(table)):
         raise BadFileError(
-            f"its header, line {line}, has one column: {header[0][:60]!r}. The first row must name a text and a "
-            "label column, with commas, semicolons or tabs between them. Remove any title above it."
-        )
-    columns = find_column(header, text_column, 0), find_column(header, label_column, 1)
-    if columns[0] == columns[1]:
-        raise BadFileError(f"the text and the label are both {header[columns[0]]!r}. Name both columns by their flags.")
-    if not (text_column or label_column) and header[columns[1]].casefold() == "text":
-        raise BadFileError(f"the label would be its column 'text'. Name the columns by their flags: it has {header}.")
-    found = []
-    for line, cells in rows:
-        if any(cells[len(header) :]):
-            raise BadFileError(
-                f"line {line} has {len(cells)} columns, but the header has {len(header)}. "
-                f"Put quotes around a text that holds {delimiter!r}."
-            )
-        for column in columns:
-            if column >= len(cells) or not cells[column]:
-                raise BadFileError(f"line {line} has nothing under {header[column]!r}. Fill it in, or remove the row.")
-        if cells != header:  # files that were joined repeat it
-            found.append((cells[columns[0]], cells[columns[1]]))
-    labels = {label for _, label in found}
-    if header[columns[1]] in labels:
-        raise BadFileError(f"its first row looks like data, since {header[columns[1]]!r} is a label. Add a header row.")
-    if len(found) < 4 or len(labels) < 2:
-        raise BadFileError(f"it has {len(found)} rows and {len(labels)} labels. Training needs at least 4 and 2.")
-    if len(labels) > max(10, 0.9 * len(found)):
-        raise BadFileError(
-            f"nearly every row has its own {header[columns[1]]!r}, so that is not a label. "
+            f"nearly every row has its own {header[label]!r}, so that is not a label. "
             f"Choose among {header} with --text-column and --label-column."
         )
-    return found
+    return [(row[text], row[label]) for row in table]
 
 
 def quieten() -> None:
@@ -211,8 +187,8 @@ def quieten() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--csv", type=Path, metavar="PATH", help="a file with a header, and a text and label a row")
-    parser.add_argument("--text-column", metavar="NAME", help="by default, the first column")
-    parser.add_argument("--label-column", metavar="NAME", help="by default, the second column")
+    parser.add_argument("--text-column", metavar="NAME", help="by default 'text', or else the first column")
+    parser.add_argument("--label-column", metavar="NAME", help="by default 'label', or else the next column")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
