@@ -5,6 +5,8 @@ copy or kernel launch. The price is stated for a machine on which Lightning take
 scaled to this one, since the driver would run on the same CPU. It is not a measurement of a GPU.
 """
 
+import json
+import math
 import random
 import sys
 import time
@@ -102,20 +104,22 @@ def table(movers: dict[str, peers.Move], rounds: int) -> None:
     common.report("A model of the host's cost, µs", ["Batch", "Price of a call", *movers, "Against Lightning"], rows)
 
 
-def chart(movers: dict[str, peers.Move], rounds: int, counts: list[int]) -> str:
-    series: dict[str, dict[float, float]] = {}
+def sweep(movers: dict[str, peers.Move], rounds: int, counts: list[int], price: float = 5) -> dict[str, Any]:
+    """Each mover's speed against Lightning at each number of tensors, for the plot."""
+    ratios: dict[str, list[float]] = {}
     for count in counts:
         static = {"StaticBatch": through_static(small(count))}
-        found = costs(movers | static, lambda count=count: small(count), 5, rounds)
-        for name, cost in found.items():
-            series.setdefault(name, {})[count] = found["Lightning"] / cost
-    title = "Speed against Lightning, in a model: host time plus 5 µs a driver call"
-    return plot.lines(title, "Tensors of 1 KB in the batch, with the same shapes each step", series)
+        found = costs(movers | static, lambda count=count: small(count), price, rounds)
+        for name in movers | static:  # one that gave a wrong result leaves a gap in its line
+            ratios.setdefault(name, []).append(found["Lightning"] / found.get(name, math.nan))
+    return {"price": price, "counts": counts, "against_lightning": ratios}
 
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder for the plot")
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmark-results"), help="the folder for the plot and its JSON"
+    )
     args = parser.parse_args()
     if not drycuda.is_loaded():
         sys.exit("This needs the stand-in for the CUDA runtime: run `make bench-cost`.")
@@ -123,8 +127,8 @@ def main() -> None:
     rounds, counts = (3, [1, 64]) if args.quick else (30, [2**n for n in range(10)])
     table(movers, rounds)
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "cost.svg").write_text(chart(movers, rounds // 2, counts), encoding="utf-8")
-    print(f"The plot is {args.out / 'cost.svg'}.")
+    (args.out / "cost.json").write_text(json.dumps(sweep(movers, rounds // 2, counts), indent=2))
+    print(f"The plot is {plot.draw(args.out / 'cost.json')}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Run the accelerator tests, and time the copy path beside its peers. Needs no network and no install step.
 
-Writes results.md, results.json and results.svg. Whatever is not installed is left out, by name.
+Writes results.md, and results.json, which plot.py draws. Whatever is not installed is left out, by name.
 """
 
 import contextlib
@@ -17,7 +17,6 @@ from typing import Any
 
 import common
 import peers
-import plot
 import torch
 
 import batchmove as bm
@@ -36,7 +35,7 @@ TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
     "upload_laws": ["hypothesis"],
     "prefetch_resume": ["torchtext"],
     "data_parallel": [],
-    "profile": [],
+    "profile": ["tqdm"],
     "accelerate_loaders": ["accelerate", "torchdata"],
     "prefetch_depth": ["pytorch_lightning", "torchtext"],
     "lightning": ["pytorch_lightning", "torchtext", "torch_geometric"],
@@ -276,8 +275,6 @@ def save(results: dict[str, Any], folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=2))
     (folder / "results.md").write_text(text := "\n".join(tables(results)), encoding="utf-8")
-    times = {row["batch"]: row["microseconds"] for row in results.get("batches", [])}
-    (folder / "results.svg").write_text(plot.bars(f"µs a batch, {results['hardware']}", times), encoding="utf-8")
     return text
 
 
@@ -323,6 +320,7 @@ def main() -> int:
     parts = ["tests", "price", "batches", "static", "bandwidth", "overlap", "sweep", "capture"]
     run_parts({name: getattr(bench, name) for name in parts}, results, args.out)
     print(save(results, args.out))
+    print(f"To draw it, on any machine with matplotlib: python benchmarks/plot.py {args.out / 'results.json'}")
     return int(bool(results["failed"]) or results["tests"] in ("failed", "timed out"))
 
 

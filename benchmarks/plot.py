@@ -1,55 +1,65 @@
-"""Charts as SVG, since the GPU benchmark must run with nothing installed but torch."""
+"""Draw a benchmark's JSON as a picture beside it: `python benchmarks/plot.py benchmark-results/results.json`.
 
-import html
-import math
-from collections.abc import Mapping
+Drawing is a step of its own, since gpu.py has to run on a machine with nothing installed but torch. Its JSON can be
+drawn anywhere afterwards.
+"""
 
-_COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#999999", "#d55e00"]
-_LEFT, _WIDTH, _ROW = 330, 440, 17
+import argparse
+import json
+from pathlib import Path
+from typing import Any
 
+import matplotlib.style
+from matplotlib.figure import Figure
 
-def bars(title: str, groups: Mapping[str, Mapping[str, float]]) -> str:
-    """A group of bars for each key, scaled to the longest in its group."""
-    names = list(dict.fromkeys(name for group in groups.values() for name in group))
-    shapes, y = [f'<text x="10" y="22" font-weight="bold">{html.escape(title)}</text>'], 40
-    for label, group in groups.items():
-        shapes.append(f'<text x="10" y="{y + 12}" font-weight="bold">{html.escape(label)}</text>')
-        for name, value in group.items():
-            width, colour = _WIDTH * value / max(group.values()), _COLOURS[names.index(name) % len(_COLOURS)]
-            shapes += [
-                f'<text x="{_LEFT - 6}" y="{y + 12}" text-anchor="end">{html.escape(name)}</text>',
-                f'<rect x="{_LEFT}" y="{y}" width="{width:.1f}" height="{_ROW - 3}" fill="{colour}"/>',
-                f'<text x="{_LEFT + width + 6:.1f}" y="{y + 12}">{value:,.0f}</text>',
-            ]
-            y += _ROW
-        y += _ROW
-    return _picture(_LEFT + _WIDTH + 80, y, shapes)
+# Text stays text and the ids are fixed, so that the same figures give the same small file.
+_STYLE = ["tableau-colorblind10", {"svg.fonttype": "none", "svg.hashsalt": "batchmove", "font.size": 9}]
 
 
-def lines(title: str, x_label: str, series: Mapping[str, Mapping[float, float]]) -> str:
-    """A line of ratios for each name, over a logarithmic x axis."""
-    xs = sorted({x for points in series.values() for x in points})
-    top = math.ceil(max(y for points in series.values() for y in points.values()))
-
-    def at(x: float, y: float) -> tuple[int, int]:
-        return round(50 + 520 * math.log(x / xs[0]) / math.log(xs[-1] / xs[0])), round(320 - 280 * y / top)
-
-    shapes = [f'<text x="10" y="22" font-weight="bold">{html.escape(title)}</text>']
-    shapes.append(f'<text x="310" y="358" text-anchor="middle">{html.escape(x_label)}</text>')
-    shapes += [f'<text x="{at(x, 0)[0]}" y="338" text-anchor="middle">{x}</text>' for x in xs]
-    for ratio in range(top + 1):
-        y = at(xs[0], ratio)[1]
-        shapes.append(
-            f'<path d="M50 {y}H570" stroke="#ddd"/><text x="42" y="{y + 4}" text-anchor="end">{ratio}x</text>'
-        )
-    for number, (name, points) in enumerate(series.items()):
-        colour, path = _COLOURS[number % len(_COLOURS)], " ".join("{},{}".format(*at(*p)) for p in points.items())
-        shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2.5"/>')
-        shapes.append(f'<text x="585" y="{52 + 18 * number}" fill="{colour}">{html.escape(name)}</text>')
-    return _picture(680, 370, shapes)
+def times_by_batch(results: dict[str, Any]) -> Figure:
+    """From gpu.py. Each batch has a panel with its own scale, since their times differ a thousandfold."""
+    rows = results["batches"]
+    movers = list(dict.fromkeys(name for row in rows for name in row["microseconds"]))
+    figure = Figure(figsize=(8, 0.5 + 1.2 * len(rows)), layout="constrained")
+    figure.suptitle(f"µs a batch (less is better)\n{results['hardware']}")
+    for axes, row in zip(figure.subplots(len(rows), squeeze=False).flat, rows, strict=True):
+        times = row["microseconds"]
+        bars = axes.barh(list(times), list(times.values()), color=[f"C{movers.index(name)}" for name in times])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set_title(row["batch"], loc="left", fontweight="bold")
+        axes.set(xticks=[], xmargin=0.1, frame_on=False)
+        axes.invert_yaxis()
+    return figure
 
 
-def _picture(width: int, height: int, shapes: list[str]) -> str:
-    size = f'width="{width}" height="{height}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>", ""])
+def speed_by_count(results: dict[str, Any]) -> Figure:
+    """From cost.py: a line for each mover."""
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for (name, ratios), marker in zip(results["against_lightning"].items(), "osv^Dx", strict=False):
+        axes.plot(results["counts"], ratios, marker=marker, markersize=4, label=name)
+    axes.set_title(f"Speed against Lightning, in a model: host time plus {results['price']} µs a driver call")
+    axes.set(xscale="log", xlabel="Tensors of 1 KB in the batch, with the same shapes each step", ylim=(0, None))
+    axes.set_xticks(results["counts"], map(str, results["counts"]))
+    axes.minorticks_off()
+    axes.yaxis.set_major_formatter("{x:g}x")
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend()
+    return figure
+
+
+def draw(source: Path) -> Path:
+    """Write the picture of a JSON file from gpu.py or cost.py, and return its path."""
+    results = json.loads(source.read_text())
+    if not results.get("batches") and not results.get("counts"):
+        raise SystemExit(f"{source} has no times to draw. If gpu.py wrote it, results.md says which part failed.")
+    with matplotlib.style.context(_STYLE):
+        figure = speed_by_count(results) if "counts" in results else times_by_batch(results)
+        figure.savefig(picture := source.with_suffix(".svg"), metadata={"Date": None})
+    return picture
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path, help="results.json from gpu.py, or cost.json from cost.py")
+    print(f"The plot is {draw(parser.parse_args().json)}.")

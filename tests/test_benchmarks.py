@@ -16,12 +16,21 @@ def test_it_prints_a_table(name):
     assert "| --- |" in run(f"benchmarks/{name}.py", "--quick")
 
 
-def test_the_gpu_benchmark_runs_on_the_simulator(tmp_path):
+def test_the_gpu_benchmark_runs_on_the_simulator_and_is_drawn_afterwards(tmp_path):
     output = run("benchmarks/gpu.py", "--simulate", "--quick", "--out", tmp_path, PYTHONPATH="")
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tests"] == "passed" and (tmp_path / "results.md").read_text() in output
     assert {"batchmove", "Lightning", "accelerate", "raw pinned copy"} <= set(results["batches"][0]["microseconds"])
+    run("benchmarks/plot.py", tmp_path / "results.json")
     assert results["hardware"] in "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
+
+
+def test_the_gpu_benchmark_needs_neither_tqdm_nor_matplotlib(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(tqdm=None, matplotlib=None)")
+    run("benchmarks/gpu.py", "--simulate", "--quick", "--out", tmp_path, PYTHONPATH=str(tmp_path))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["tests"] == "passed" and results["failed"] == {} and results["batches"]
+    assert "test_profile.py: tqdm not installed" in results["left_out"]
 
 
 def test_the_gpu_benchmark_knows_every_accelerator_test(monkeypatch):
