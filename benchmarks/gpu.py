@@ -38,6 +38,7 @@ TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
     "profile": ["tqdm"],
     "accelerate_loaders": ["accelerate", "torchdata"],
     "prefetch_depth": ["pytorch_lightning", "torchtext"],
+    "evaluation": ["pytorch_lightning", "torchdata", "torchtext"],
     "lightning": ["pytorch_lightning", "torchtext", "torch_geometric"],
     "parallel": ["lightning", "pytorch_lightning", "torchtext", "torch_geometric"],
     "zoo": ["attrs", "msgspec", "pydantic", "tensordict", "torchtext", "torch_geometric", "transformers"],
