@@ -34,6 +34,28 @@ _MOST_NAMES = 8
 _LONGEST_ATTRIBUTE, _DEEPEST_ATTRIBUTE = 1000, 16
 """A model's containers are searched up to this many items and levels. A larger one is a vocabulary or the like."""
 
+# A note for each place where the odd tensor can be.
+_UNMOVED_MODEL = (
+    "the model is still on {found}, while its input is on {wanted}. Call model.to('{wanted}') first. "
+    "Lightning moves the model only after setup(), so run it in on_fit_start or later."
+)
+_LATE_LAYER = "in the model, {found}, and the rest on {wanted}. Create layers before model.to(), or call it again."
+_PLAIN_ATTRIBUTE = (
+    "in the model, {found}, not {wanted}: model.to() does not move a plain tensor attribute. "
+    "Make it a buffer, with self.register_buffer(name, tensor)."
+)
+_HIDDEN_LAYER = (
+    "in the model, {found}, not {wanted}: model.to() does not see layers in a Python list or dict. "
+    "Hold them in an nn.ModuleList or nn.ModuleDict."
+)
+_UNMOVED_INPUT = (
+    "in the batch, {found}, not {wanted}. "
+    "Move the whole batch with batchmove.move(batch, '{wanted}'); under Lightning, add BatchMoveMixin."
+)
+_KEPT_INPUT = (
+    "in the batch, {found}, because a keep rule leaves it there. If the model computes with it, remove the rule."
+)
+
 
 @public
 @contextlib.contextmanager
@@ -115,15 +137,15 @@ def _main_device(tensors: list[torch.Tensor]) -> torch.device | None:
     return max(counts, key=lambda device: (device.type != "cpu", counts[device]), default=None)
 
 
-def _by_device(named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> Iterator[str]:
-    """A phrase for each other device than `wanted`, such as "'a', 'b' are on cpu"."""
+def _strays(note: str, named: list[tuple[str, torch.Tensor]], wanted: torch.device) -> list[str]:
+    """The `note` for each other device than `wanted`, with a phrase such as "'a', 'b' are on cpu" as its `{found}`."""
     groups = collections.defaultdict(list)
     for name, tensor in named:
         is_host_scalar = tensor.is_cpu and tensor.ndim == 0  # which mixes with any device
         if tensor.device != wanted and not is_host_scalar:
             groups[tensor.device].append(name)
-    for device, names in groups.items():
-        yield f"{_some(names)} {'is' if len(names) == 1 else 'are'} on {device}"
+    phrases = (f"{_some(names)} {'is' if len(names) == 1 else 'are'} on {device}" for device, names in groups.items())
+    return [note.format(found=phrase, wanted=wanted) for phrase in phrases]
 
 
 def _notes_on_devices(batch: Any, module: nn.Module | None, mover: Mover) -> list[str]:
@@ -136,33 +158,15 @@ def _notes_on_devices(batch: Any, module: nn.Module | None, mover: Mover) -> lis
     wanted = model_device if is_model_placed or input_device is None else input_device
     if wanted is None:
         return []
+    notes = []
     if model_device not in (None, wanted):
-        notes = [
-            f"the model is still on {model_device}, while its input is on {wanted}. Call model.to('{wanted}') first. "
-            "Lightning moves the model only after setup(), so run it in on_fit_start or later."
-        ]
-    else:
-        notes = [] if module is None else _stray_weights(weights, wanted) + _unregistered(module, wanted)
-    notes += _stray_inputs(inputs, wanted)
+        notes.append(_UNMOVED_MODEL.format(found=model_device, wanted=wanted))
+    elif module is not None:
+        notes += _strays(_LATE_LAYER, [(show(tuple(name.split("."))), tensor) for name, tensor in weights], wanted)
+        notes += _unregistered(module, wanted)
+    notes += _strays(_UNMOVED_INPUT, [(show(place.path), place.obj) for place in inputs if not place.kept], wanted)
+    notes += _strays(_KEPT_INPUT, [(show(place.path), place.obj) for place in inputs if place.kept], wanted)
     return notes or [_made_in_the_call(wanted, bool(weights), module is not None)]
-
-
-def _stray_weights(weights: list[tuple[str, torch.Tensor]], wanted: torch.device) -> list[str]:
-    return [
-        f"in the model, {phrase}, and the rest on {wanted}. Create layers before model.to(), or call it again."
-        for phrase in _by_device([(show(tuple(name.split("."))), tensor) for name, tensor in weights], wanted)
-    ]
-
-
-def _stray_inputs(inputs: list[Place], wanted: torch.device) -> list[str]:
-    unmoved = _by_device([(show(place.path), place.obj) for place in inputs if not place.kept], wanted)
-    kept = _by_device([(show(place.path), place.obj) for place in inputs if place.kept], wanted)
-    move = f"Move the whole batch with batchmove.move(batch, '{wanted}'); under Lightning, add BatchMoveMixin."
-    drop_rule = "If the model computes with it, remove the rule."
-    return [
-        *(f"in the batch, {phrase}, not {wanted}. {move}" for phrase in unmoved),
-        *(f"in the batch, {phrase}, because a keep rule leaves it there. {drop_rule}" for phrase in kept),
-    ]
 
 
 def _made_in_the_call(wanted: torch.device, has_weights: bool, has_module: bool) -> str:
@@ -194,13 +198,4 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
             elif isinstance(place.obj, nn.Module) and id(place.obj) not in registered:
                 first = [*place.obj.parameters(), *place.obj.buffers()][:1]
                 layers += [(show(without_data(place.path)), tensor) for tensor in first]
-    notes = [
-        f"in the model, {phrase}, not {wanted}: model.to() does not move a plain tensor attribute. "
-        "Make it a buffer, with self.register_buffer(name, tensor)."
-        for phrase in _by_device(tensors, wanted)
-    ]
-    return notes + [
-        f"in the model, {phrase}, not {wanted}: model.to() does not see layers in a Python list or dict. "
-        "Hold them in an nn.ModuleList or nn.ModuleDict."
-        for phrase in _by_device(layers, wanted)
-    ]
+    return _strays(_PLAIN_ATTRIBUTE, tensors, wanted) + _strays(_HIDDEN_LAYER, layers, wanted)

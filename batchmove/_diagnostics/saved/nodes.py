@@ -18,7 +18,7 @@ import pathlib
 import pickle
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -159,24 +159,6 @@ def _encode_tensor(original: torch.Tensor) -> Node:
     return {"kind": "value", "value": tensor.requires_grad_(original.requires_grad)}
 
 
-def _decode_array(node: Node) -> Any:
-    array = np.load(io.BytesIO(_data_of(node)), allow_pickle=False)
-    return array[()] if node["scalar"] else array
-
-
-def _decode_nested(node: Node) -> torch.Tensor:
-    return torch.nested.nested_tensor(node["rows"], layout=torch.jagged if node["jagged"] else torch.strided)
-
-
-_DECODERS: dict[str, Callable[[Node], Any]] = {
-    "value": lambda node: node["value"],
-    "bytes": _data_of,
-    "array": _decode_array,
-    "nested": _decode_nested,
-    "path": lambda node: pathlib.Path(node["value"]),
-}
-
-
 class Decoder:
     """Builds the nodes of one table, each once, and notes what could not come back as it was."""
 
@@ -201,16 +183,26 @@ class Decoder:
         self.losses.setdefault(name, f"each {name}, such as {show(path)}, is {instead}")
 
     def _closed(self, node: Node, path: Path) -> Any:
-        kind = node["kind"]
-        if kind in _DECODERS:
-            return _DECODERS[kind](node)
-        if kind == "weak":
-            target = self.build(node["to"], path)
-            return weakref.ref(target) if type(target).__weakrefoffset__ else None  # a substitute may allow none
-        if kind == "dataset":
-            return DatasetView(None, self.build(node["fields"], path))
-        if kind == "pickle" and self._trust:
-            return pickle.loads(_data_of(node))
+        match node["kind"]:
+            case "value":
+                return node["value"]
+            case "bytes":
+                return _data_of(node)
+            case "array":
+                array = np.load(io.BytesIO(_data_of(node)), allow_pickle=False)
+                return array[()] if node["scalar"] else array
+            case "nested":
+                layout = torch.jagged if node["jagged"] else torch.strided
+                return torch.nested.nested_tensor(node["rows"], layout=layout)
+            case "path":
+                return pathlib.Path(node["value"])
+            case "weak":
+                target = self.build(node["to"], path)
+                return weakref.ref(target) if type(target).__weakrefoffset__ else None  # a substitute may allow none
+            case "dataset":
+                return DatasetView(None, self.build(node["fields"], path))
+            case "pickle" if self._trust:
+                return pickle.loads(_data_of(node))
         if (named := self._class_or_member(node)) is None:
             self._lose(node, path, "None")
         return named
