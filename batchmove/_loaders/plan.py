@@ -16,6 +16,12 @@ def generator(seed: int, *stream: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, *stream])
 
 
+def generator_digest() -> list[int]:
+    """NumPy does not promise the same random numbers across its releases. These show whether they have changed."""
+    rng = generator(0, 0)
+    return [*rng.permutation(64)[:4].tolist(), *rng.permuted(np.arange(64))[:4].tolist()]
+
+
 def _chunks(rows: Rows, size: int) -> list[Rows]:
     whole = len(rows) - len(rows) % size
     full = list(rows[:whole].reshape(-1, size)) if whole else []  # faster than slicing

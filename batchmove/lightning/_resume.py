@@ -158,11 +158,11 @@ class _Fit:
         """Ask for the loaders in the name of the epoch in which the unbroken fit did, since they may depend on it."""
         epochs = self._loop.epoch_progress.current
         if self._trainer.reload_dataloaders_every_n_epochs > 1 and not self._reloads_at(place):
-            epochs.processed = self._loaded_in
+            epochs.processed = epochs.completed = self._loaded_in
         try:
             self._loop.setup_data()
         finally:
-            epochs.processed = (self._resuming or place).epoch
+            epochs.processed = epochs.completed = place.epoch
 
     def _start_loaders(self) -> None:
         self._release()
@@ -208,7 +208,7 @@ class _Fit:
             self._pass_seeds_on(earlier)
             original()
         else:
-            place = self._resuming = self._load_or_move_on(original, place)
+            self._load_or_move_on(original, place)
             if place.stop is Stop.BETWEEN_EPOCHS:
                 _compat.forget_restart(self._trainer)
         self._loaded_in = self._loop.epoch_progress.current.processed
@@ -232,7 +232,7 @@ class _Fit:
         for index, engine in self._engines().items() if states else ():
             engine.inherit(states.get(index) or {"seed": states[min(states)]["seed"] // 2 + index})
 
-    def _load_or_move_on(self, load: Callable[[], None], place: Place) -> Place:
+    def _load_or_move_on(self, load: Callable[[], None], place: Place) -> None:
         """Between epochs a fit may go on with other data: reloaded, or for fine-tuning. Within one, it may not."""
         states = _compat.loader_states_to_load(self._trainer)
         stateful = [index for index, loader in enumerate(self._loaders()) if is_resumable(loader)]
@@ -240,7 +240,7 @@ class _Fit:
         if self._reloads_at(place):
             self._pass_seeds_on(ours)
             states.clear()
-            return place
+            return
         _compat.insist_on_restart(self._trainer)  # between epochs too, since the states hold the seeds
         try:
             load()
@@ -249,7 +249,6 @@ class _Fit:
                 raise
             self._pass_seeds_on(ours)
             states.clear()
-        return place
 
     def _fit_count_to_world_size(self) -> None:
         """On another world size the epoch has another length, and Lightning stops when its own count gets there."""

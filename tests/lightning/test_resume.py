@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import batchmove as bm
 from tests.lightning.recorder import recorder, trainer
@@ -203,3 +206,102 @@ def test_epoch_hooks_and_logged_steps_go_on_after_an_epochs_last_step(pl, tmp_pa
     }
     whole = fit_on(pl, LOADERS["dataset"](), hooks=hooks, callbacks=[saver(pl, tmp_path, "on_train_batch_end")])[1]
     assert fit_on(pl, LOADERS["dataset"](), tmp_path / "6.ckpt", hooks=hooks)[1] == whole[7:]
+
+
+def reloading(make):
+    return {"train_dataloader": lambda module: make(module.current_epoch)}
+
+
+RELOADED = {
+    "no seed": lambda epoch: bm.DatasetLoader(range(6), 2, shuffle=True),
+    "a seed for each epoch": lambda epoch: bm.DatasetLoader(range(6), 2, shuffle=True, seed=epoch),
+    "a dataset that grows": lambda epoch: bm.DatasetLoader(range(4 + epoch), 2, shuffle=True),
+    "a stream that grows": lambda epoch: bm.IterableLoader(lambda: iter(torch.randperm(4 + epoch).split(2))),
+}
+
+
+@pytest.mark.parametrize("kind", RELOADED)
+@pytest.mark.parametrize("every", [1, 2])
+def test_reloaded_loaders_resume_in_the_unbroken_order(pl, kind, every, tmp_path):
+    options = {"hooks": reloading(RELOADED[kind]), "max_epochs": 5, "reload_dataloaders_every_n_epochs": every}
+    whole = fit_on(pl, None, callbacks=[saver(pl, tmp_path, "on_train_batch_end")], **options)[1]
+    for path in tmp_path.glob("*.ckpt"):
+        assert fit_on(pl, None, path, **options)[1] == whole[int(path.stem) :], path.name
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream", "shuffled DataLoader"])
+def test_batches_that_were_only_accumulated_are_trained_again(pl, kind, tmp_path):
+    class Saver(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *arguments):
+            trainer.save_checkpoint(tmp_path / f"{len(module.seen)}.ckpt")
+
+    whole = fit_on(pl, LOADERS[kind](), callbacks=[Saver()], accumulate_grad_batches=4)[1]
+    for done, learnt in {1: 0, 3: 0, 4: 4, 5: 4, 6: 6, 7: 6, 11: 10}.items():
+        assert fit_on(pl, LOADERS[kind](), tmp_path / f"{done}.ckpt", accumulate_grad_batches=4)[1] == whole[learnt:]
+
+
+@pytest.mark.parametrize("finder", ["scale_batch_size", "lr_find", "BatchSizeFinder", "LearningRateFinder"])
+@pytest.mark.parametrize("make", [bm.DatasetLoader, lambda *args: bm.IterableLoader(DataLoader(*args))])
+def test_a_fit_after_a_finder_trains_whole_epochs(pl, finder, make, tmp_path):
+    def look(module, batch):
+        if len(batch) > 8:
+            raise RuntimeError("CUDA out of memory.")
+        return identify(batch)
+
+    hooks = {"train_dataloader": lambda self: make(range(32), self.batch_size), "configure_optimizers": schedule}
+    hooks["val_dataloader"] = lambda self: []
+    module = recorder(pl, look, batch_size=4, lr=0.1, on_train_start=lambda self: self.seen.clear(), **hooks)
+    settings = {"init_val": 8, "steps_per_trial": 1} if "size" in finder.lower() else {}
+    settings |= {"lr_find": {"num_training": 13}, "LearningRateFinder": {"num_training_steps": 13}}.get(finder, {})
+    callbacks = [getattr(pl.callbacks, finder)(**settings)] if finder.endswith("Finder") else []
+    used = trainer(pl, max_epochs=2, default_root_dir=tmp_path, callbacks=callbacks)
+    if not callbacks:
+        getattr(pl.tuner.Tuner(used), finder)(module, **settings)
+    used.fit(module)
+    assert [row for batch in module.seen for row in batch] == [*range(32)] * 2
+
+
+class Killed(Exception):
+    pass
+
+
+def stopped_without_the_mixin(pl, kind, stop, steps, path, **options):
+    def look(module, batch):
+        if stop == "exception" and len(module.seen) == steps:
+            raise Killed
+        return identify(batch)
+
+    class Saver(pl.Callback):
+        def on_exception(self, trainer, *arguments):
+            trainer.save_checkpoint(path)
+
+        def on_train_batch_end(self, trainer, *arguments):
+            if stop == "batch end" and trainer.global_step == steps:
+                trainer.save_checkpoint(path)
+
+    module = recorder(pl, look, mixin=False)
+    used = trainer(pl, callbacks=[Saver()], **options | ({"max_steps": steps} if stop == "max_steps" else {}))
+    with contextlib.suppress(Killed):
+        used.fit(module, LOADERS[kind]())
+    if stop == "max_steps":
+        used.save_checkpoint(path)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+@pytest.mark.parametrize(
+    ("stop", "steps", "options", "is_refused"),
+    [
+        ("exception", 2, {}, True),
+        ("exception", 5, {}, True),
+        ("max_steps", 8, {"max_steps": 99}, True),
+        ("batch end", 4, {"limit_train_batches": 4}, True),
+        ("batch end", 8, {"limit_train_batches": 4}, False),  # by then the loader has seen where an epoch ends
+    ],
+    ids=str,
+)
+def test_without_the_mixin_a_resume_is_exact_or_names_it(pl, kind, stop, steps, options, is_refused, tmp_path):
+    stopped_without_the_mixin(pl, kind, stop, steps, path := tmp_path / "stop.ckpt", max_epochs=3, **options)
+    if is_refused:
+        with pytest.raises(bm.BatchMoveError, match="BatchMoveMixin"):
+            fit(pl, kind, path, mixin=False, **options)
+    assert fit(pl, kind, path, mixin=is_refused, **options)[1] == fit(pl, kind, **options)[1][steps:]

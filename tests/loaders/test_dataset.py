@@ -3,6 +3,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -304,3 +305,27 @@ def test_a_state_from_other_data_or_settings_is_refused(change, cause):
     next(iter(loader := bm.DatasetLoader(**options)))
     with pytest.raises(bm.BatchMoveError, match=cause):
         bm.DatasetLoader(**options | change).load_state_dict(loader.state_dict())
+
+
+TOKENS = [[1] * (9 + row % 60) for row in range(200)]
+
+
+def pad(texts):
+    return torch.nn.utils.rnn.pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
+
+
+@pytest.mark.parametrize("field", ["input_ids", 0])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_lengths_that_count_a_rows_fields_are_refused_with_the_cure(field, is_listed):
+    dataset = [(text, 0) if field == 0 else {"label": 0, field: text} for text in TOKENS]
+    with pytest.raises(bm.BatchMoveError, match=re.escape(f"len(row[{field!r}])")):
+        len(bm.DatasetLoader(dataset, max_tokens=256, lengths=list(map(len, dataset)) if is_listed else len))
+
+
+def test_a_budget_that_a_batch_of_tokens_far_exceeds_is_refused_but_features_may_have_any_unit():
+    options = {"max_tokens": 64, "lengths": lambda text: len(text) // 8}
+    with pytest.raises(bm.BatchMoveError, match=r"max_tokens is 64, but a batch of 8 rows has 544 tokens"):
+        list(bm.DatasetLoader(TOKENS, collate_fn=pad, **options))
+    assert sum(map(len, bm.DatasetLoader(TOKENS, collate_fn=lambda texts: pad(texts).float(), **options))) == 200
+    for rows_of_one_length in ([[1, 2]] * 4, [["a", "b"]] * 4):
+        assert len(bm.DatasetLoader(rows_of_one_length, max_tokens=4, lengths=len)) == 2

@@ -1,6 +1,11 @@
+import itertools
 import json
+import random
 
+import numpy as np
 import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset, random_split
 
 import batchmove as bm
 from tests.helpers import ROOT, bucket, text_dataset
@@ -121,3 +126,97 @@ def test_a_position_past_the_end_of_the_epoch_is_refused(kind, change):
     state["position"] |= change
     with pytest.raises(bm.BatchMoveError, match="damaged"):
         LOADERS[kind]().load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_state_from_an_absurd_number_of_ranks_is_refused(kind):
+    state = LOADERS[kind]().state_dict()
+    state["position"] |= {"step": 1, "world_size": 2**31 + 1}
+    with pytest.raises(bm.BatchMoveError, match="damaged"):
+        LOADERS[kind]().load_state_dict(state)
+
+
+def hugging_face_split(seed):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"text": [f"row {row}" for row in range(50)]})
+    return table.train_test_split(10, seed=seed)["train"].map(dict)
+
+
+SPLITS = {
+    "random_split": lambda seed: random_split(Opaque(), [40, 10], torch.Generator().manual_seed(seed))[0],
+    "one of two": lambda seed: ConcatDataset([range(3), Subset(Opaque(), np.random.default_rng(seed).permutation(50))]),
+    "a list": lambda seed: [{"file": f"{row}.jpg"} for row in random.Random(seed).sample(range(50), 40)],
+    "tensors": lambda seed: TensorDataset(torch.randn(40), torch.randperm(40, generator=torch.manual_seed(seed))),
+    "hugging face": hugging_face_split,
+}
+
+
+class Opaque:
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, row):
+        return row
+
+
+@pytest.mark.parametrize("make", SPLITS.values(), ids=SPLITS)
+@pytest.mark.parametrize("steps", [3, 99])
+def test_a_state_from_another_random_split_is_refused(make, steps):
+    list(itertools.islice(stopped := bm.DatasetLoader(make(0), 4), steps))
+    bm.DatasetLoader(make(0), 4).load_state_dict(stopped.state_dict())
+    with pytest.raises(bm.BatchMoveError, match="random split"):
+        bm.DatasetLoader(make(1), 4).load_state_dict(stopped.state_dict())
+
+
+def test_the_same_files_in_another_folder_are_the_same_data():
+    stopped, resumed = (bm.DatasetLoader([f"/{job}/{row}.jpg" for row in range(4)], 2) for job in ("one", "two"))
+    next(iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    assert list(resumed) == [["/two/2.jpg", "/two/3.jpg"]]
+
+
+def test_a_dataset_may_grow_between_epochs_but_a_resume_within_one_needs_it_as_it_was():
+    batches = iter(stopped := bm.DatasetLoader(rows := list(range(6)), 2, shuffle=True))
+    next(batches)
+    rows += [6, 7]
+    assert len(stopped) == 4
+    with pytest.raises(bm.BatchMoveError, match=r"6 there, 8 here"):
+        bm.DatasetLoader(rows, 2, shuffle=True).load_state_dict(stopped.state_dict())
+    (resumed := bm.DatasetLoader(rows[:6], 2, shuffle=True)).load_state_dict(stopped.state_dict())
+    assert list(map(identify, resumed)) == list(map(identify, batches))
+    (grown := bm.DatasetLoader(rows, 2, shuffle=True)).load_state_dict(resumed.state_dict())
+    assert list(map(identify, grown)) == list(map(identify, stopped))
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 3), (2, 3, 1), (3, 2, 2)], ids=str)
+def test_a_distributed_samplers_epoch_goes_on_with_another_world_size(sizes):
+    state, seen = None, []
+    for stretch, size in enumerate(sizes, 1):
+        for rank in range(size):
+            source = DataLoader(range(29), 2, sampler=DistributedSampler(range(29), size, rank))
+            loader = bm.IterableLoader(source, rank=rank, world_size=size)
+            if state:
+                loader.load_state_dict(state)
+            seen += map(identify, loader if stretch == len(sizes) else itertools.islice(loader, 2))
+        state = loader.state_dict()
+    assert sorted(itertools.chain(*seen)) == list(range(29))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (2, 3)])
+def test_any_other_source_that_shards_itself_is_refused_there_until_the_epoch_is_left(before, after):
+    def make(size):
+        return bm.IterableLoader(lambda: iter(range(0, 12, size)), shard=False, rank=0, world_size=size)
+
+    next(iter(stopped := make(before)))
+    (resumed := make(after)).load_state_dict(stopped.state_dict())
+    with pytest.raises(bm.BatchMoveError, match="call set_epoch with the next epoch"):
+        list(resumed)
+    resumed.set_epoch(1)
+    assert list(resumed) == list(range(0, 12, after))
+
+
+def test_a_state_from_a_numpy_with_other_random_numbers_is_refused_in_mid_epoch():
+    next(iter(stopped := LOADERS["dataset"]()))
+    with pytest.raises(bm.BatchMoveError, match="NumPy draws other random numbers"):
+        LOADERS["dataset"]().load_state_dict(stopped.state_dict() | {"generator": [0] * 8})

@@ -112,10 +112,9 @@ def _number(row: int, value: Any) -> float:
 
 
 def _bad_row(row: int, value: Any) -> UsageError:
-    shown = (
-        f"{value!r:.80}" if isinstance(value, int | float | None) else f"a {type_name(value)}"
-    )  # it may be the sample
+    is_no_sample = isinstance(value, int | float | None)
+    shown = f"{value!r:.80}" if is_no_sample else f"a {type_name(value)}"
     return UsageError(
-        f"lengths gives {shown} for the dataset's row {row}, but a length is a whole number of at "
-        "least 0. Correct that entry, or remove the row."
+        f"lengths gives {shown} for the dataset's row {row}, but a length is a whole number of at least 0. Correct "
+        "that entry, or remove the row."
     )

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchmove._core import object_state
-from batchmove._core.errors import UsageError, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
+from batchmove._loaders import plan
 from batchmove._loaders.base import Loader
 from batchmove._loaders.dataset import identity
 from batchmove._loaders.dataset import lengths as lengths_argument
@@ -97,14 +98,18 @@ class _DatasetEngine(PlannedEngine):
 
     def identity(self, cursor: Cursor) -> dict[str, Any]:
         """In mid-epoch, the data is that for which the epoch was planned, although the dataset may have grown since."""
-        return super().identity(cursor) | (
-            {} if cursor.finished or cursor.notes is None else {"data": dict(cursor.notes)}
-        )
+        state = super().identity(cursor) | {"generator": plan.generator_digest()}
+        return state if cursor.finished or cursor.notes is None else state | {"data": dict(cursor.notes)}
 
     def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
         self.plan(refresh=True)
         is_between_epochs = cursor.finished or not (cursor.step or cursor.earlier)
         has_grown = state["data"][_SIZE] < self._data[_SIZE]
+        if not is_between_epochs and state.get("generator", plan.generator_digest()) != plan.generator_digest():
+            raise BatchMoveError(
+                "cannot load this state: this NumPy draws other random numbers than the one that saved it, so the rest "
+                "of the epoch would be in another order. Finish the epoch with that NumPy."
+            )
         super().adopt({**state, "data": {}} if is_between_epochs and has_grown else state, cursor)
 
     def row_loader(self) -> RowLoader:
