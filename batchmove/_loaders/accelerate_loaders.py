@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._loaders.positions import Cursor
+from batchmove._move.snapshot import Snapshot
+from batchmove._mover import PLAIN, engine_of
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.
 _ABOUT_THE_LAST_BATCH = ("end_of_dataloader", "remainder", "dl_state_dict")
@@ -41,6 +43,7 @@ class EpochEnd:
 
     def __init__(self, state: Any) -> None:
         self.end_of_dataloader = False
+        self.is_drawing = True  # until its first batch
         self._state = state
         self._ahead: list[Any] = []
         self._error: Exception | None = None
@@ -48,12 +51,25 @@ class EpochEnd:
 
     @classmethod
     def if_needed(cls) -> "EpochEnd | None":
-        """It is if gradients are accumulated, and no other loader's epochs already decide when to step."""
+        """It is if gradients are accumulated. As with accelerate's own loaders, the latest to begin decides.
+
+        But one of ours does not take over from a prepared loader, nor from the one of ours that it is the source of.
+        """
         module = sys.modules.get("accelerate.state")
         state = None if module is None else module.GradientState()
-        return cls(state) if state is not None and state.num_steps > 1 and not state.in_dataloader else None
+        if state is None or state.num_steps == 1:
+            return None
+        active = state.active_dataloader
+        return cls(state) if active is None or (isinstance(active, EpochEnd) and not active.is_drawing) else None
 
     def draw(self, batches: Iterator[Any], cursor: Cursor, end: Any) -> Any:
+        self.is_drawing = True
+        try:
+            return self._draw(batches, cursor, end)
+        finally:
+            self.is_drawing = False
+
+    def _draw(self, batches: Iterator[Any], cursor: Cursor, end: Any) -> Any:
         """The next batch, or `end`. Without a length, only drawing one more shows whether it is the last."""
         error, self._error = self._error, None
         if error is not None:
@@ -62,6 +78,7 @@ class EpochEnd:
         if cursor.steps is not None or batch is end:
             self.end_of_dataloader = cursor.step + 1 == cursor.steps
             return batch
+        batch = Snapshot(engine_of(PLAIN).routes).of(batch)  # the source may refill its tensors
         cursor.step += 1  # as it will be when that batch is asked for
         try:
             self._ahead.append(next(batches, end))

@@ -7,7 +7,7 @@ but not its label or its name, so `compare` says which parts differ and what tha
 import enum
 import hashlib
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ _INTEGERS = "t"  # integers that vary, such as labels or tokens
 _PIXELS = "a"  # floats or pixels that vary
 _CONSTANT = "c"  # one value, which other samples may well have too
 _UNREAD = "?"
+_PLAIN = (str, bytes, int, float)
 
 
 def sketch(batch: Any, index: int) -> Sketch:
@@ -35,15 +36,31 @@ def sketch(batch: Any, index: int) -> Sketch:
     """
     most, reads_devices = _VALUES_OF_OTHERS if index else _VALUES_OF_THE_FIRST, index.bit_count() <= 1
     try:
-        places = places_in(batch, engine_of(PLAIN).routes, enter=lambda place: not isinstance(place.obj, Set))
-        parts = (_sketch_part(place.obj, most, reads_devices) for place in itertools.islice(places, _MOST_PLACES))
-        return list(itertools.islice(filter(None, parts), _MOST_PARTS))
+        return _sketch_parts(batch, most, reads_devices) or _sketch_as_array(batch, most)
     except Exception:
         return []
 
 
+def _sketch_parts(batch: Any, most: int, reads_devices: bool) -> Sketch:
+    parts: Iterable[Any] = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
+    if not all(type(part) is torch.Tensor for part in parts):  # the usual batch is spared the walk
+        places = places_in(batch, engine_of(PLAIN).routes, enter=lambda place: not isinstance(place.obj, Set))
+        parts = (place.obj for place in itertools.islice(places, _MOST_PLACES))
+    digests = (_sketch_part(part, most, reads_devices) for part in parts)
+    return list(itertools.islice(filter(None, digests), _MOST_PARTS))
+
+
+def _sketch_as_array(batch: Any, most: int) -> Sketch:
+    """For a batch with no part that we read, such as a table or an array of strings."""
+    if not hasattr(type(batch), "__array__"):
+        return []
+    array = np.asarray(batch)
+    values = [value for value in array.flat[:: 1 + array.size // most].tolist() if isinstance(value, _PLAIN)]
+    return [_INTEGERS + _digest(repr(values).encode())] if values else []
+
+
 def _sketch_part(part: Any, most: int, reads_devices: bool) -> str | None:
-    if isinstance(part, str | bytes | int | float):
+    if isinstance(part, _PLAIN):
         return (_PIXELS if isinstance(part, float) else _CONSTANT) + _digest(repr(part).encode())
     if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
         values, may_be_pixels = part.flat[:: 1 + part.size // most], part.dtype.kind == "f" or part.dtype == np.uint8
@@ -61,11 +78,9 @@ def _some_values(tensor: torch.Tensor, most: int) -> Any:
     if tensor.is_complex() or tensor.is_quantized:
         return np.zeros(0)
     stride = 1 + tensor.numel() // most
-    if stride == 1 or tensor.is_contiguous():
-        some = tensor.reshape(-1)[::stride]
-    else:  # flattening would copy all of it
-        some = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
-    return some.cpu().double().numpy()
+    if tensor.is_cpu and tensor.dtype in (torch.float32, torch.int64, torch.uint8):
+        return tensor.numpy().flat[::stride].astype(np.float64)
+    return tensor.reshape(-1)[::stride].cpu().double().numpy()
 
 
 def _digest(data: bytes) -> str:
@@ -73,10 +88,25 @@ def _digest(data: bytes) -> str:
 
 
 def extend_trail(trail: str | None, batch: Sketch) -> str | None:
-    """A *trail* is one digest of the labels and names in all batches so far. It is `None` once one was not read."""
+    """A *trail* stands for all batches so far: a digest of their labels and names, a space, and one of all their parts.
+
+    It is `None` once a part was not read.
+    """
     if trail is None or _UNREAD in batch:
         return None
-    return _digest("".join([trail, *(part for part in batch if part[0] != _PIXELS)]).encode())
+    labels = [trail.partition(" ")[0], *(part for part in batch if part[0] != _PIXELS)]
+    return f"{_digest(''.join(labels).encode())} {_digest(''.join([trail, *batch]).encode())}"
+
+
+def same_trail(one: str | None, other: str | None, only_labels: bool) -> bool:
+    if one is None or other is None:
+        return True
+    return one.split()[:1] == other.split()[:1] if only_labels else one == other
+
+
+def share_a_part(one: Sketch, other: Sketch) -> bool:
+    """Whether both have the same values in some part, and not just one value throughout."""
+    return any(ours == theirs and ours[0] in (_INTEGERS, _PIXELS) for ours, theirs in zip(one, other, strict=False))
 
 
 class Likeness(enum.Enum):

@@ -5,20 +5,22 @@ shows that the sources do. Equal first batches, such as a header, prove little, 
 """
 
 import itertools
-from collections.abc import Callable
 from typing import Any
+
+from torch.utils.data import Subset
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
+from batchmove._loaders import dataset_identity as identity
 from batchmove._loaders import sources
-from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare
+from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare, share_a_part
 from batchmove._loaders.ranks import Ranks
 from batchmove._loaders.source_pass import SourcePass
 from batchmove._loaders.source_reader import SourceReader
 from batchmove._loaders.source_seeds import SourceSeeds
 from batchmove._loaders.source_state import PassNotes
 
-BATCHES_COMPARED = 16
+BATCHES_COMPARED, _ROWS_COMPARED = 16, 1 << 16
 CHOOSE = "Pass shard=True if every rank has the same source, or shard=False if each has its own."
 SHARDS_ITSELF = "If the source shards itself, pass shard=False."
 
@@ -40,26 +42,45 @@ class Dealing:
             self.is_one_source[place] = False
             return None
         begun: list[SourcePass] = []
+        # A function is seeded as the program is. Its ranks may be meant to draw samples of their own.
+        notes.is_seeded_alike = sources.is_iterable(source)
 
-        def begin() -> tuple[Sketch, bool]:
-            begun.append(self._reader.begin(notes))
-            return begun[0].first_batch, sources.ignores_ranks(begun[0].source)
+        def begin() -> tuple[Sketch | None, bool]:
+            begun.append(reading := self._reader.begin(notes))
+            return None if reading.is_empty else reading.first_batch, sources.ignores_ranks(reading.source)
 
         first_batches, ignore_ranks = zip(*ranks.together(begin), strict=True)
-        if not (all(ignore_ranks) or _any_begin_alike(list(first_batches))):
+        if all(sketch == [] for sketch in first_batches):
+            raise BatchMoveError(
+                f"cannot compare the ranks' batches, since they hold no tensor, array or text. {CHOOSE}"
+            )
+        if not (all(ignore_ranks) or _any_begin_alike(list(filter(None, first_batches)))):
             self.is_one_source[place] = False
             return begun.pop()
-        begun.clear()
-        self._compare_further(source, ranks, notes.epoch)
+        reading = begun.pop()
+        is_made_anew = not sources.is_iterable(source) and not reading.began_at_random
+        has_workers, dataset = bool(getattr(reading.source, "num_workers", 0)), sources.dataset_of(reading.source)
+        del reading
+        first_again = self._compare_further(source, ranks, notes.epoch, has_workers)
+        if not self.is_one_source[place]:
+            _refuse_if_rows_overlap(dataset if all(ignore_ranks) else None, ranks)
+        elif any(ranks.exchange(is_made_anew and compare([notes.first_batch], [first_again]) is Likeness.DIFFERENT)):
+            raise BatchMoveError(
+                f"the source goes on where it was left, so comparing it between the ranks has used up batches. {CHOOSE}"
+            )
         return None
 
-    def _compare_further(self, source: Any, ranks: Ranks, epoch: int) -> None:
-        """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back."""
+    def _compare_further(self, source: Any, ranks: Ranks, epoch: int, has_workers: bool) -> Sketch:
+        """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back.
+
+        Returns:
+            The first batch of that reading.
+        """
         own_seeds = self._seeds.first_seeds(source)
         self.is_one_source[ranks[:2]], self._seeds.of_generators = True, ranks.exchange(own_seeds)[0]
         self._reader.forget_seeding()
         try:
-            likeness = self._likeness(ranks, epoch)
+            likeness, first_batch = self._likeness(ranks, epoch, has_workers)
         finally:
             del self.is_one_source[ranks[:2]]
         if likeness is Likeness.UNKNOWN:
@@ -71,16 +92,33 @@ class Dealing:
         if likeness is Likeness.DIFFERENT:
             self._seeds.of_generators = own_seeds
             self._reader.forget_seeding()
+        return first_batch
 
-    def _likeness(self, ranks: Ranks, epoch: int) -> Likeness:
-        return _likeness_of_sources(lambda: self._reader.begin(PassNotes(epoch)), ranks)
+    def _likeness(self, ranks: Ranks, epoch: int, has_workers: bool) -> tuple[Likeness, Sketch]:
+        """With the first batch that this rank read for it. Workers may be seeded by rank, unseen by us."""
+
+        def read() -> list[Sketch]:
+            return self._reader.begin(PassNotes(epoch)).sketches(BATCHES_COMPARED)
+
+        first, *others = everyones = ranks.together(read)
+        mine = next(iter(everyones[ranks.rank]), [])
+        found = {compare(first, other) for other in others}
+        if found == {Likeness.SAME}:
+            return Likeness.SAME, mine
+        _refuse_if_some_are_the_same(everyones)
+        again = ranks.together(read)[0]
+        given_again = {compare(first, other, again) for other in others}
+        if given_again <= set(ALIKE):
+            return Likeness.AUGMENTED, mine
+        is_doubtful = Likeness.UNKNOWN in given_again or (has_workers and Likeness.AUGMENTED in found)
+        return Likeness.UNKNOWN if is_doubtful else Likeness.DIFFERENT, mine
 
     def check_beginning(self, reading: SourcePass, notes: PassNotes, ranks: Ranks) -> bool:
         """Refuse to deal a source that differs between the ranks. Returns whether it had to be read again for that."""
         first, *others = ranks.exchange(notes.first_batch)
         if self._is_augmented or all(compare([first], [other]) in ALIKE for other in others):
             return False
-        likeness = self._likeness(ranks, notes.epoch)
+        likeness = self._likeness(ranks, notes.epoch, has_workers=False)[0]
         is_trusted = likeness is Likeness.UNKNOWN and sources.has_seeded_order(reading.source)
         if not (likeness in ALIKE or is_trusted):
             raise BatchMoveError(
@@ -94,8 +132,10 @@ class Dealing:
         """Sources that began alike may yet differ. The ranks that have read to the end can tell."""
         places = ranks.exchange((reading.has_ended, reading.place.read, reading.place.trail))
         totals = {read for has_ended, read, _ in places if has_ended}
-        trails = {trail for has_ended, _, trail in places if has_ended and not self._is_augmented} - {None}
-        if len(trails) > 1 or any(read > total for _, read, _ in places for total in totals):
+        trails = {trail.partition(" ")[0] for has_ended, _, trail in places if has_ended and trail}
+        if (len(trails) > 1 and not self._is_augmented) or any(
+            read > total for _, read, _ in places for total in totals
+        ):
             raise BatchMoveError(
                 "the ranks' sources began with the same batches and were dealt out, but later ones differ, so this "
                 "epoch has lost batches. If each rank has a source of its own, pass shard=False."
@@ -117,35 +157,23 @@ def check_can_be_dealt(source: Any, may_be_a_share: bool) -> None:
 
 
 def _any_begin_alike(first_batches: list[Sketch]) -> bool:
-    distinct = [list(sketch) for sketch in {tuple(sketch) for sketch in first_batches if sketch}]
-    if len(distinct) < len(list(filter(None, first_batches))):
+    if len(set(map(tuple, first_batches))) < len(first_batches):
         return True
-    return any(compare([distinct[0]], [other]) in ALIKE for other in distinct[1:])
+    return any(share_a_part(first_batches[0], other) for other in first_batches[1:])
 
 
-def _likeness_of_sources(begin: Callable[[], SourcePass], ranks: Ranks) -> Likeness:
-    """Every rank must call it. `begin` gives a new pass, seeded as on every other rank.
-
-    Raises:
-        BatchMoveError: If some ranks have the same source, but not all.
-    """
-
-    def read() -> list[Sketch]:
-        return begin().sketches(BATCHES_COMPARED)
-
-    first, *others = everyones = ranks.together(read)
-    if not any(first):  # nothing in these batches can be read
-        return Likeness.UNKNOWN if first and all(other == first for other in others) else Likeness.DIFFERENT
-    found = {compare(first, other) for other in others}
-    if found == {Likeness.SAME}:
-        return Likeness.SAME
-    _refuse_if_some_are_the_same(everyones)
-    again = ranks.together(read)[0]
-    given_again = {compare(first, other, again) for other in others}
-    if given_again <= set(ALIKE):
-        return Likeness.AUGMENTED
-    is_doubtful = Likeness.UNKNOWN in given_again or Likeness.AUGMENTED in found
-    return Likeness.UNKNOWN if is_doubtful else Likeness.DIFFERENT
+def _refuse_if_rows_overlap(dataset: Any, ranks: Ranks) -> None:
+    """Subsets that differ between the ranks are either shares of one dataset, or an unseeded split made on each."""
+    is_subset = isinstance(dataset, Subset)
+    rows = {int(row) for row in itertools.islice(dataset.indices, _ROWS_COMPARED)} if is_subset else set()
+    whole = [len(dataset.dataset), identity.some_samples(dataset.dataset)] if is_subset else None
+    (first_whole, first), *others = ranks.exchange((whole, rows))
+    if any(whole == first_whole and rows != first and rows & first for whole, rows in others):
+        raise BatchMoveError(
+            "the ranks have different Subsets of one dataset, with some rows in common, as an unseeded random_split "
+            "gives. Each would train on rows that another holds out. Seed the split; or, if the datasets are each "
+            "rank's own, pass shard=False."
+        )
 
 
 def _refuse_if_some_are_the_same(everyones: list[list[Sketch]]) -> None:

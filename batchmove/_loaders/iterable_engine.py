@@ -115,7 +115,7 @@ class IterableEngine(LoaderEngine):
         if self._has_own_source(ranks):
             if notes.seeds_dataloaders_only or sources.has_seeded_order(self.source):
                 stream = ranks.rank
-            elif not self.seed_is_given:
+            elif not (self.seed_is_given or notes.is_seeded_alike):
                 return self._seeds.for_own_source(notes.epoch)
         return [in_epoch(self.chosen_seed, notes.epoch, stream)] * 3
 
@@ -207,8 +207,8 @@ class IterableEngine(LoaderEngine):
             if self._is_undecided(ranks):
                 reading = self._dealing.decide(self.source, ranks, notes)
                 self._deal_what_all_read_whole(cursor, ranks)
-        if cursor.step or cursor.earlier:
-            reading = None
+        if reading is None or cursor.step or cursor.earlier:
+            notes, reading = PassNotes(cursor.epoch), None
         if not self._talks(ranks):
             return self._steps(self._share(cursor, ranks, notes, None), cursor, ranks)
         shares: list[SourceShare] = []

@@ -4,15 +4,18 @@ Datasets and generator functions shuffle and augment with the global generators 
 `with OwnRandomness(...)` those follow a seed of ours, and the program's own go on afterwards as if nothing had drawn.
 """
 
+import copy
 import os
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from batchmove._core.errors import require_int
+
+_numpy: Any = np.random  # its stubs lack two public functions
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -39,6 +42,22 @@ def draw_from_each() -> list[int]:
     return [random.getrandbits(63), int(np.random.randint(2**31)), draw_seed()]
 
 
+class _States(NamedTuple):
+    python: tuple[Any, ...]
+    numpy: Any
+    """The generator itself, since NumPy takes over 100 µs to copy its state in or out."""
+    torchs: torch.Tensor
+
+    @classmethod
+    def of_the_program(cls) -> "_States":
+        return cls(random.getstate(), _numpy.get_bit_generator(), torch.default_generator.get_state())
+
+    def install(self) -> None:
+        random.setstate(self.python)
+        _numpy.set_bit_generator(self.numpy)
+        torch.default_generator.set_state(self.torchs)
+
+
 class OwnRandomness:
     """A context with global generators of its own (on the host). Each time it is entered, they go on where they were.
 
@@ -47,41 +66,27 @@ class OwnRandomness:
     """
 
     def __init__(self, seeds: Sequence[int]) -> None:
-        self._seeds = seeds
-        self._own: tuple[Any, ...] | None = None
-        self._programs: tuple[Any, ...] = ()
+        self._programs = _States.of_the_program()
+        numpys: Any = np.random.MT19937(0)
+        numpys.state = np.random.RandomState(seeds[1] % 2**32).get_state(legacy=False)
+        self._own = _States(
+            random.Random(seeds[0]).getstate(), numpys, torch.Generator().manual_seed(seeds[2]).get_state()
+        )
+        self._unused = self._own._replace(numpy=copy.copy(numpys))
 
     def __enter__(self) -> None:
-        self._programs = _get_states()
-        if self._own is not None:
-            _set_states(self._own)
-            return
-        random.seed(self._seeds[0])
-        np.random.seed(self._seeds[1] % 2**32)
-        torch.default_generator.manual_seed(self._seeds[2])
-        self._first = _get_states()
+        self._programs = _States.of_the_program()
+        self._own.install()
 
     def __exit__(self, *exception: object) -> None:
-        self._own = _get_states()
-        _set_states(self._programs)
+        self._own = _States.of_the_program()
+        self._programs.install()
 
     def was_drawn_from(self) -> bool:
-        if self._own is None:
-            return False
-        (python, numpy, torchs), (first_python, first_numpy, first_torchs) = self._own, self._first
-        is_numpy_unused = numpy[2:] == first_numpy[2:] and np.array_equal(numpy[1], first_numpy[1])
-        return not (python == first_python and is_numpy_unused and torch.equal(torchs, first_torchs))
+        own, unused = self._own, self._unused
+        is_numpy_unused = copy.copy(own.numpy).random_raw() == copy.copy(unused.numpy).random_raw()
+        return not (own.python == unused.python and is_numpy_unused and torch.equal(own.torchs, unused.torchs))
 
 
 def seeded(seed: int) -> OwnRandomness:
     return OwnRandomness([seed] * 3)
-
-
-def _get_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])

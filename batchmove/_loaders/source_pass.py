@@ -17,6 +17,7 @@ from batchmove._core.paths import type_name
 from batchmove._loaders import batch_sketch, sources
 from batchmove._loaders.batch_sketch import Sketch
 from batchmove._loaders.engine import END
+from batchmove._loaders.seeding import OwnRandomness
 from batchmove._loaders.source_state import Place, StateTaker
 from batchmove._torch_compat import batches_received
 
@@ -55,6 +56,9 @@ class SourcePass:
         self.first_state = self.state()
         self._held = [self._read()]
         self.first_batch = self._sketch(self._held[0])
+        self.began_at_random = isinstance(randomness, OwnRandomness) and randomness.was_drawn_from()
+        if sources.draws_only_at_the_start(source):
+            self._randomness = contextlib.nullcontext()
 
     def state(self) -> Any:
         return None if self._states is None else self._states.take(self.source)

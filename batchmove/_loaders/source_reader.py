@@ -6,14 +6,14 @@ To get back to a saved place, `SourceReader` tries the ways below, from the chea
 gives the batches that were noted, and refuses if none does.
 
 1. Load the source's own state from one batch earlier, and read that batch.
-2. Begin the epoch, and skip what was used.
+2. Begin the epoch, and skip what was used. A source with no state first begins as many passes as it had made.
 3. The same, after loading the source's state from the beginning of the epoch.
-4. The same, after beginning as many passes as had been made.
 """
 
 import contextlib
 import copy
 import math
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
 from batchmove._loaders import sources
-from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare
+from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare, same_trail
 from batchmove._loaders.seeding import OwnRandomness
 from batchmove._loaders.source_pass import SourcePass
 from batchmove._loaders.source_state import PassNotes, Place
@@ -65,6 +65,8 @@ class SourceReader:
         """Begin the epoch, and fill in `notes`. A `stand_in` is read in place of the source."""
         self._leave_earlier_epoch(notes.epoch)
         known = self._begun.get(notes.epoch) if stand_in is None else None
+        if known is not None:
+            notes.is_seeded_alike, notes.seeds_dataloaders_only = known.is_seeded_alike, known.seeds_dataloaders_only
         reading = self._begin_as_noted(known or notes, stand_in)
         if reading.is_empty and sources.has_state(reading.source):  # it had yet to see the end of its last epoch
             reading = self._open(notes, stand_in)
@@ -117,17 +119,18 @@ class SourceReader:
         load, check = notes.before(used)
         if load is None:
             return None
+        source = self._owner.source
+        attributes = dict(getattr(source, "__dict__", {}))
         try:
             reading = self._open(notes, stand_in, load.state, load)
-            if check is not None:
-                reading.read_to(check.read)
-        except Exception:  # it does not take its own state; if it cannot be read at all, the next way says so
-            return None
-        if check is None:
-            return reading
-        known = [notes.first_batch]
-        is_alike = compare([*known, reading.place.last_batch], [*known, check.last_batch]) in ALIKE
-        return reading if is_alike and reading.place.read == check.read else None
+            if check is None or _arrives_at(reading, check, notes):
+                return reading
+        except Exception as error:  # it does not take its own state; if it cannot be read at all, the next way says so
+            traceback.clear_frames(error.__traceback__)  # they hold its workers
+        if attributes and sources.has_state(source):  # or it would begin its next pass with that state again
+            vars(source).clear()
+            vars(source).update(attributes)
+        return None
 
     def _by_skipping(self, notes: PassNotes, used: int, stand_in: Any) -> SourcePass:
         check = notes.before(used)[1]
@@ -138,23 +141,20 @@ class SourceReader:
             raise _refusal(f"the source now ends after {reading.place.read} batches, and more than that had been used")
         if check is not None and check.read > 1:
             ours, theirs = [*ours, reading.place.last_batch], [*theirs, check.last_batch]
-        if compare(ours, theirs) in ALIKE:
-            if check is None or None in (check.trail, reading.place.trail) or check.trail == reading.place.trail:
-                return reading
-            if not sources.has_seeded_order(reading.source) or ours == theirs:
-                raise _refusal("the source gives other batches than when the state was saved")
-        return self._if_only_augmented(notes, stand_in, reading.place.read, ours, theirs)
+        likeness, trail = compare(ours, theirs), None if check is None else check.trail
+        if likeness in ALIKE and same_trail(trail, reading.place.trail, only_labels=likeness is not Likeness.SAME):
+            return reading
+        return self._if_only_augmented(notes, stand_in, reading.place, ours, theirs)
 
     def _if_only_augmented(
-        self, notes: PassNotes, stand_in: Any, read: int, ours: list[Sketch], theirs: list[Sketch]
+        self, notes: PassNotes, stand_in: Any, place: Place, ours: list[Sketch], theirs: list[Sketch]
     ) -> SourcePass:
         """Augmentation that we cannot seed changes parts of a batch at every reading. A second one shows which."""
         reading = self._open(notes, stand_in, notes.first_state)
-        reading.read_to(read)
+        reading.read_to(place.read)
         again = [reading.first_batch, reading.place.last_batch][: len(ours)]
-        if sources.has_seeded_order(reading.source) and compare(ours, again) is not Likeness.SAME:
-            return reading
-        if compare(ours, theirs, again) in ALIKE:
+        is_random = again != ours or not same_trail(place.trail, reading.place.trail, only_labels=False)
+        if is_random and (sources.has_seeded_order(reading.source) or _agree_in_what_is_fixed(ours, theirs, again)):
             return reading
         raise _refusal("the source gives other batches than when the state was saved")
 
@@ -173,15 +173,10 @@ class SourceReader:
                 # A generator's state is that of the pass before, until its first batch. So finish that one.
                 reading.read_to(math.inf)
                 yield self._open(notes, stand_in)
-        elif self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
-            # One first batch may fit by chance. If two in a row do, the source does not count.
-            if _begins_with(self._open(notes, stand_in), notes.first_batch) and self._passes < notes.passes_before:
-                yield self._open(notes, stand_in)
-            while self._passes < notes.passes_before:
-                self._open(notes, stand_in)
-            yield self._open(notes, stand_in)
-        else:
-            yield self._open(notes, stand_in)
+            return
+        while self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
+            self._open(notes, stand_in)
+        yield self._open(notes, stand_in)
 
     def _leave_earlier_epoch(self, epoch: int) -> None:
         """Put the source as an unbroken run would have it before this epoch, in case it counts the epochs itself."""
@@ -254,6 +249,17 @@ class SourceReader:
             with OwnRandomness(seeds):
                 iter(source)
             self._owner.prepare(source, epoch)
+
+
+def _arrives_at(reading: SourcePass, place: Place, notes: PassNotes) -> bool:
+    reading.read_to(place.read)
+    # The first batch shows which parts vary from one batch to the next.
+    likeness = compare([notes.first_batch, reading.place.last_batch], [notes.first_batch, place.last_batch])
+    return likeness in ALIKE and reading.place.read == place.read
+
+
+def _agree_in_what_is_fixed(ours: list[Sketch], theirs: list[Sketch], again: list[Sketch]) -> bool:
+    return compare(ours, theirs, again) in ALIKE and compare(ours, again, again) in ALIKE
 
 
 def _begins_with(reading: SourcePass, first_batch: Sketch) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 from batchmove._core import object_state
 from batchmove._loaders import plan
@@ -61,6 +61,8 @@ def _generators_of(source: Any) -> list[Any]:
     owners = [source, *samplers_of(source)]
     if isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset):
         owners.append(source.dataset)
+    if isinstance(owners[-1], ChainDataset):
+        owners.extend(owners[-1].datasets)
     owners = [owner for owner in owners if object_state.has_attributes(type(owner))]
     values = (value for owner in owners for value in object_state.attributes(owner).values())
     found = {id(value): value for value in values if isinstance(value, _KINDS)}

@@ -69,7 +69,7 @@ class SourceShare:
         """Every `stride`th batch from the one numbered `first`, over and over. There may be none."""
         has_any = self.notes.total != 0
         while has_any:
-            has_any, reading = False, self.reader.begin(PassNotes(self.notes.epoch), self.stand_in)
+            has_any, reading = False, self.reader.begin(self.notes.another_pass(), self.stand_in)
             if sources.has_state(reading.source) and not self.is_peek:
                 self.reader.disturbed = self.notes, self.used + self.stride
             for number in range(first, self.notes.total or self.used, self.stride):

@@ -48,7 +48,15 @@ class PassNotes:
     """How many batches there were, if the source was read to its end."""
     seeds_dataloaders_only: bool = False
     """As in a pass that began under version 1 of the state."""
+    is_seeded_alike: bool = False
+    """On all ranks, though each has its own source: this pass began in order to find that out."""
     places: collections.deque[Place] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
+
+    def another_pass(self) -> "PassNotes":
+        """Blank notes for a pass that is seeded as this one is."""
+        notes = PassNotes(self.epoch, self.stretch, seeds_dataloaders_only=self.seeds_dataloaders_only)
+        notes.is_seeded_alike = self.is_seeded_alike
+        return notes
 
     def before(self, used: int) -> tuple[Place | None, Place | None]:
         """For a resume after `used` batches: a place with a state to load, and a later one to check that state by."""
@@ -72,7 +80,8 @@ class PassNotes:
         counts = {name: require_int(name, saved[name], 0) for name in ("epoch", "stretch", "passes_before")}
         sizes = {name: require_int(name, saved[name], 0) for name in ("length", "total") if saved[name] is not None}
         notes = cls(first_batch=_sketch(saved["first_batch"]), first_state=copy.deepcopy(saved["first_state"]), epoch=0)
-        vars(notes).update(counts, **sizes, seeds_dataloaders_only=bool(saved["seeds_dataloaders_only"]))
+        flags = {name: bool(saved[name]) for name in ("seeds_dataloaders_only", "is_seeded_alike")}
+        vars(notes).update(counts, **sizes, **flags)
         for read, last_batch, trail, state in saved["places"]:
             notes.places.append(Place(require_int("read", read, 1), _sketch(last_batch), trail, copy.deepcopy(state)))
         return notes

@@ -85,12 +85,23 @@ def _iterates_as_stock(cls: type) -> bool:
     return library_of(object_state.definer(cls, "__iter__") or cls) in ("torch", "torchdata")
 
 
+def draws_only_at_the_start(source: Any) -> bool:
+    """Whether it is certain to take no random number in this process after its first batch."""
+    return type(source) in (list, tuple, range) or (has_seeded_order(source) and source.num_workers > 0)
+
+
 def may_count_passes(source: Any) -> bool:
     """Whether one pass over it may change the next. It cannot if the source is made anew, or is told the epoch."""
     if not is_iterable(source) or isinstance(source, Sequence | torch.Tensor) or is_torchtext_iterator(source):
         return False
+    if isinstance(dataset_of(source), IterableDataset) and _is_copied_into_new_workers(source):
+        return False
     is_told = _has_set_epoch(source) or (bool(listeners_of(source)) and not has_state(source))
     return not (is_told or has_seeded_order(source))
+
+
+def _is_copied_into_new_workers(source: Any) -> bool:
+    return type(source) is DataLoader and source.num_workers > 0 and not source.persistent_workers
 
 
 def is_iterable(source: object) -> bool:

@@ -3,6 +3,7 @@
 The data rank is not always the world rank: ranks that hold parts of one model must get the same batches.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,12 +11,16 @@ from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock
 from batchmove._loaders.base import LoaderEngine, loader_engine
+from batchmove._loaders.engine import saved_position
 from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import data_ranks_from, gives_all_to_all, innermost
+from batchmove._loaders.sources import length_of
 from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run
+
+_STEP = "iterations_this_epoch"  # in torchtext's own state
 
 
 class DataRanks(NamedTuple):
@@ -27,8 +32,8 @@ class DataRanks(NamedTuple):
 def attach(run: Run) -> None:
     def place(original: Callable[[Any], Any], loader: Any) -> Any:
         trainer, ranks = run.trainer, _data_ranks(run.trainer)
-        if ranks.size > 1 and is_torchtext_iterator(loader):
-            loader = _shared_out(loader)
+        if is_torchtext_iterator(loader):
+            loader = _shared_out(run, loader, ranks.size)
         for ours, engine in _ours_in(loader):
             run.stay_in(engine.placed(*ranks, trainer.strategy.root_device), ours)
             if trainer.world_size > 1 and engine.placement.is_default and not engine.ranks_can_agree():
@@ -41,10 +46,23 @@ def attach(run: Run) -> None:
     run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).size), run)
 
 
-def _shared_out(iterator: Any) -> Any:
-    """A raw torchtext iterator would give each rank all the data."""
+def _shared_out(run: Run, iterator: Any, ranks: int) -> Any:
+    """A raw torchtext iterator would give each rank all the data. On one it stays raw, unless it was saved wrapped."""
+    trainer, can_resume = run.trainer, not _compat.missing_names(run.trainer, _compat.RESUMING)
+    states = _compat.loader_states_to_load(trainer) if trainer.training and can_resume else []
     is_plannable = is_stock(iterator, "__iter__") and isinstance(getattr(iterator.dataset, "fields", None), Mapping)
-    return TorchtextLoader(iterator) if is_plannable else IterableLoader(iterator)
+    raw = [index for index, state in enumerate(states) if isinstance(state, Mapping) and _STEP in state]
+    if ranks == 1 and (raw or not any(map(saved_position, states))):
+        return iterator
+    loader = TorchtextLoader(iterator) if is_plannable else IterableLoader(iterator)
+    if raw and trainer.fit_loop.restarting:
+        if 0 < states[raw[0]][_STEP] < (length_of(iterator) or math.inf):
+            raise BatchMoveError(
+                "cannot resume this epoch: the checkpoint is from within an epoch of a raw torchtext iterator, whose "
+                f"order cannot be shared out among {ranks} ranks. Finish it on one, or resume from an epoch's end."
+            )
+        states[raw[0]] = loader.state_dict()
+    return loader
 
 
 def _data_ranks(trainer: Any) -> DataRanks:

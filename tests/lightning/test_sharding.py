@@ -74,3 +74,20 @@ def test_a_loader_that_lightning_has_replaced_is_freed(pl):
 
     made, module = [], recorder(pl, look, train_dataloader=train_dataloader)
     assert run_stage(trainer(pl, max_epochs=3, reload_dataloaders_every_n_epochs=1), "fit", module)[-1][0] is False
+
+
+def test_a_raw_iterator_that_was_shared_out_resumes_on_one_rank_and_the_reverse_is_refused(pl, tmp_path):
+    def fit(strategy, resume=None, **options):
+        module = recorder(pl, lambda _, batch: batch.row.tolist())
+        (used := trainer(pl, strategy=strategy, **options)).fit(module, bucket(text_dataset(12), 2), ckpt_path=resume)
+        used.save_checkpoint(tmp_path / "last.ckpt")
+        return [row for step in module.seen for row in step]
+
+    before = []
+    for rank in (1, 0):
+        torch.manual_seed(0)
+        before += fit(one_of_two_ranks(pl, rank), max_steps=1)
+    assert sorted(before + fit("auto", tmp_path / "last.ckpt")) == list(range(12))
+    fit("auto", max_steps=1)
+    with pytest.raises(bm.BatchMoveError, match="Finish it on one"):
+        fit(one_of_two_ranks(pl), tmp_path / "last.ckpt", max_steps=9)

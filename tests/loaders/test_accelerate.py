@@ -48,3 +48,15 @@ def test_looking_for_the_end_neither_shows_in_the_state_nor_outlasts_the_loop(ac
     assert not accelerator.gradient_state.in_dataloader
     (resumed := make()).load_state_dict(stopped.state_dict())
     assert len(list(resumed)) == 4
+
+
+def test_an_iterator_that_is_kept_open_and_a_loader_inside_do_not_hide_the_end(accelerator):
+    next(kept := iter(LOADERS["DatasetLoader"]()))
+    nested = bm.IterableLoader(lambda: itertools.islice(bm.DatasetLoader(range(8), 1), 7))
+    assert steps_at(accelerator, LOADERS["stream"]()) == steps_at(accelerator, nested) == [3, 6]
+    assert len(list(kept)) == 6
+
+
+def test_reading_ahead_does_not_show_in_a_batch_that_the_source_refills(accelerator):
+    buffer = torch.zeros(1)
+    assert [batch.item() for batch in bm.IterableLoader(lambda: map(buffer.fill_, range(3)))] == [0, 1, 2]

@@ -307,7 +307,7 @@ def test_a_state_from_other_data_or_settings_is_refused(change, cause):
         bm.DatasetLoader(**options | change).load_state_dict(loader.state_dict())
 
 
-TOKENS = [[1] * (9 + row % 60) for row in range(200)]
+TOKENS = [[7] * (9 + row % 60) for row in range(200)]
 
 
 def pad(texts):
@@ -329,3 +329,8 @@ def test_a_budget_that_a_batch_of_tokens_far_exceeds_is_refused_but_features_may
     assert sum(map(len, bm.DatasetLoader(TOKENS, collate_fn=lambda texts: pad(texts).float(), **options))) == 200
     for rows_of_one_length in ([[1, 2]] * 4, [["a", "b"]] * 4):
         assert len(bm.DatasetLoader(rows_of_one_length, max_tokens=4, lengths=len)) == 2
+
+
+def test_lengths_that_count_channels_are_refused():
+    with pytest.raises(bm.BatchMoveError, match=r"row.shape\[-1\]"):
+        len(bm.DatasetLoader([torch.ones(1, 9 + row) for row in range(9)], max_tokens=64, lengths=len))

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,8 +149,22 @@ SPLITS = {
     "one of two": lambda seed: ConcatDataset([range(3), Subset(Opaque(), np.random.default_rng(seed).permutation(50))]),
     "a list": lambda seed: [{"file": f"{row}.jpg"} for row in random.Random(seed).sample(range(50), 40)],
     "tensors": lambda seed: TensorDataset(torch.randn(40), torch.randperm(40, generator=torch.manual_seed(seed))),
+    "inside a wrapper": lambda seed: Holding(SPLITS["random_split"](seed)),
+    "files as they were listed": lambda seed: Holding([Path(row["file"]) for row in SPLITS["a list"](seed)]),
     "hugging face": hugging_face_split,
 }
+
+
+class Holding:
+    def __init__(self, rows):
+        self.rows, self.cache = rows, [None] * len(rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        self.cache[row] = str(self.rows[row])
+        return self.cache[row]
 
 
 class Opaque:

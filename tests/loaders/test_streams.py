@@ -222,6 +222,8 @@ def with_positions(order):
         (range(9), [8, 7, 6, 5, 4, 3, 2, 1, 0], "other batches"),
         (range(9), [0, 1, 2, 3, 5, 4, 6, 7, 8], "other batches"),
         (range(9), [0, 1, 7, 3, 4, 5, 6, 2, 8], "other batches"),
+        ([0.0, 1.0, 2.0, 3.0, 4.0, 5.0], [0.0, 1.0, 5.0, 3.0, 4.0, 2.0], "other batches"),
+        (np.array([*"abcdef"])[:, None], np.array([*"fedcba"])[:, None], "other batches"),
         (with_positions(range(1, 10)), with_positions(range(9, 0, -1)), "other batches"),
         (DataLoader(range(18), 2), DataLoader(range(17, -1, -1), 2), "other batches"),
     ],
@@ -263,3 +265,11 @@ def test_the_programs_generators_are_left_as_they_were():
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     list(loader)
     assert before == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+
+
+def test_a_source_that_fails_on_its_own_state_is_read_and_skipped():
+    class Fails(CountsAtTheEnd):
+        def load_state_dict(self, state):
+            self.given = None
+
+    assert len(resumed_rows(Fails(), Fails())) == 2

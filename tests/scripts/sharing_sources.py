@@ -50,6 +50,15 @@ def shuffled(rows=range(10)):
     return torch.tensor(random.sample(rows, len(rows))).split(2)
 
 
+class Shuffling:
+    def __iter__(self):
+        return (rows.tolist() for rows in shuffled())
+
+
+def masked():
+    return ((torch.arange(2) + row, torch.randint(99, (9,))) for row in range(0, 10, 2))
+
+
 def one_source_is_dealt_out():
     seed_all(rank)
     generator = torch.Generator().manual_seed(rank)
@@ -60,6 +69,7 @@ def one_source_is_dealt_out():
         torch.arange(10).split(2),
         file(*range(10)),
         bucket(text_dataset(10), 2),
+        DataLoader(range(10), batch_sampler=Shuffling()),
     ):
         loader = bm.IterableLoader(source)
         assert own_rows(loader) == own_rows(loader) == list(range(10)), source
@@ -70,6 +80,8 @@ def one_source_is_dealt_out():
         for shard in (None, True):
             loader = bm.IterableLoader(DataLoader(Augmented(sample), 2, shuffle=True), shard=shard)
             assert own_rows(loader, lambda batch: batch[1].tolist()) == list(range(18))
+    assert own_rows(bm.IterableLoader(masked), lambda batch: batch[0].tolist()) == list(range(10))
+    assert own_rows(bm.IterableLoader(np.array([["a", "b"], ["c", "d"]])), list) == list("abcd")
     seed_all(0)
     assert own_rows(bm.IterableLoader(shuffled)) == list(range(10))
     assert own_rows(bm.IterableLoader(file(1, 2), shard=False)) == [1, 1, 2, 2]
@@ -87,7 +99,7 @@ def own_sources_are_read_whole():
         for source in (file(*files[rank]), list(file(*files[rank])())):
             assert own_rows(bm.IterableLoader(source)) == sorted([*files[0], *files[1]]), files
     assert own_rows(bm.IterableLoader(DataLoader(range(rank, 8, 2), 2, shuffle=True))) == list(range(8))
-    floats = TensorDataset(torch.arange(4.0) + 4 * rank, torch.zeros(4).long())
+    floats = TensorDataset(torch.arange(4.0) + 4 * rank, torch.arange(4))
     assert own_rows(bm.IterableLoader(DataLoader(floats, 2)), lambda batch: batch[0].tolist()) == list(range(8))
     once = queue.SimpleQueue()
     for item in (rank, rank + 2, None):
@@ -102,6 +114,11 @@ def doubts_are_refused():
         list(bm.IterableLoader(file(*range(20), 20 + rank)))
     with pytest.raises(bm.BatchMoveError, match="knows nothing of the 2 ranks"):
         list(bm.IterableLoader(DataLoader(range(4)), uneven="allow"))
+    with pytest.raises(bm.BatchMoveError, match="Seed the split"):
+        list(bm.IterableLoader(DataLoader(random_split(range(20), [12, 8], torch.manual_seed(rank))[0], 2)))
+    endless = itertools.count()
+    with pytest.raises(bm.BatchMoveError, match="has used up batches"):
+        list(bm.IterableLoader(lambda: itertools.islice(endless, 6)))
     for dataset in (random_split(range(50), [40, 10], torch.manual_seed(rank))[0], [rank, 1 - rank]):
         with pytest.raises(bm.BatchMoveError, match="seed any random split"):
             list(bm.DatasetLoader(dataset, 4))

@@ -56,7 +56,9 @@ def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> N
     """Refuse lengths that count each row's fields, as `lengths=len` does on dicts. The budget would mean nothing."""
     if max_tokens is None or len(lengths) < 2 or lengths.min() != lengths.max() or lengths[0] > _MOST_FIELDS:
         return
-    if not isinstance(sample := dataset[0], Mapping | tuple | list) or len(sample) != lengths[0]:
+    if isinstance(sample := dataset[0], torch.Tensor | np.ndarray):
+        _check_first_axis_is_the_length(dataset, lengths[0])
+    if not isinstance(sample, Mapping | tuple | list) or len(sample) != lengths[0]:
         return
     fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
     if type(sample) is list and all(isinstance(field, str) for field in sample):  # tokens
@@ -70,13 +72,25 @@ def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> N
         )
 
 
+def _check_first_axis_is_the_length(dataset: Any, length: int) -> None:
+    """It is not in audio of shape (channels, time), where the rows differ in another axis."""
+    shapes = {tuple(getattr(dataset[row], "shape", ())) for row in (0, len(dataset) // 2, len(dataset) - 1)}
+    if len(shapes) > 1 and {shape[:1] for shape in shapes} == {(length,)}:
+        raise UsageError(
+            f"every length is {length}, but the rows have the shapes {sorted(shapes)}, so the batches would be far "
+            "over max_tokens. Measure the axis that varies, as with lengths=lambda row: row.shape[-1]."
+        )
+
+
 def check_budget(batch: Any, rows: int, max_tokens: int | None) -> None:
     """Refuse lengths that are not those of the batch's tokens. A batch with features may be measured in any unit."""
     if max_tokens is None or rows == 1:
         return
-    places = [place for place in tensors_in(batch, engine_of(PLAIN).routes) if place.obj.ndim > 1]
-    if places and all(_is_far_over(place.obj, rows, max_tokens) for place in places):
-        path, tokens = places[0].path, places[0].obj
+    places = [place for place in tensors_in(batch, engine_of(PLAIN).routes) if place.obj.numel() > rows + 1]
+    if not all(_is_far_over(place.obj, rows, max_tokens) for place in places):
+        return
+    for place in (place for place in places if place.obj.max() > 1):  # not a mask, nor a matrix of labels
+        path, tokens = place.path, place.obj
         raise UsageError(
             f"max_tokens is {max_tokens}, but a batch of {rows} rows has {tokens.numel():,} tokens in "
             f"{show(path)}, of shape {tuple(tokens.shape)}. Give as lengths the number of tokens in each row, "
@@ -85,8 +99,8 @@ def check_budget(batch: Any, rows: int, max_tokens: int | None) -> None:
 
 
 def _is_far_over(tensor: torch.Tensor, rows: int, max_tokens: int) -> bool:
-    is_tokens = tensor.dtype in (torch.int64, torch.int32, torch.bool) and tensor.ndim == 2 and not tensor.is_nested
-    return is_tokens and rows in tensor.shape and tensor.numel() > _FAR_OVER * max_tokens
+    is_ids = tensor.dtype in (torch.int64, torch.bool) and tensor.ndim == 2 and not tensor.is_nested
+    return is_ids and rows in tensor.shape and tensor.numel() > _FAR_OVER * max_tokens
 
 
 def _as_numbers(values: Any) -> Any:

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
+from batchmove._loaders import dataset_identity as identity
 from batchmove._loaders import plan
 from batchmove._loaders.base import Loader
-from batchmove._loaders.dataset import identity
 from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.epochs import DatasetEpochs
 from batchmove._loaders.dataset.loading import Batches, Loading, RowLoader
@@ -66,6 +66,7 @@ class _DatasetEngine(PlannedEngine):
         if self.measure is not None and (self.lengths is None or len(self.lengths) != size):
             self.lengths = lengths_argument.measured(self.source, self.measure)
         self._data = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.source)])} | rows
+        self._data |= {f"the samples in .{name}": digest([rows]) for name, rows in identity.tables_in(self.source)}
         if self.lengths is not None:
             lengths_argument.check_count(len(self.lengths), size)
             lengths_argument.check_they_measure(self.lengths, self.source, self.max_tokens)

@@ -24,6 +24,9 @@ from batchmove._loaders.seeding import OwnRandomness, draw_seed, seeded
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 
+_TRIAL = 64
+"""A dataset that has drawn no random number in so many batches is spared the cost of generators of its own."""
+
 
 class _RowsInEpoch(list[int]):
     """Rows that tell a persistent worker the epoch as they arrive. Its copy of the dataset hears nothing else."""
@@ -126,8 +129,9 @@ class Loading:
     def _stages(self) -> Iterator[Iterator[Any]]:
         """Where it can, the loop draws straight from torch's iterator, with no function of ours between."""
         yield map(self._first, self._share[self._cursor.step : self._cursor.step + 1])
-        if self._randomness is not None and not self._randomness.was_drawn_from():
-            self._randomness = None
+        if self._randomness is not None:
+            yield map(self._load, self._share[self._cursor.step : self._cursor.step + _TRIAL])
+            self._randomness = self._randomness if self._randomness.was_drawn_from() else None
         is_direct = self._randomness is None and not self._loader.dataloader.persistent_workers
         yield self._iterator if is_direct else map(self._load, self._share[self._cursor.step :])
         if self._cursor.step < len(self._share):

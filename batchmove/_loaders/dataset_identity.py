@@ -5,14 +5,17 @@ resuming would then repeat samples, and train on held-out ones. So the ranks and
 rows that were selected, and of a few samples where those lie in memory. No code of the user's runs for either.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
+from batchmove._core import object_state
 from batchmove._core.integration import library_of
+from batchmove._loaders.sources import length_of
 
 _INDICES, _SAMPLES, _MEMBERS, _DEPTH = 4096, 32, 16, 3
 
@@ -39,9 +42,41 @@ def some_samples(dataset: Any) -> Any:
         return list(map(some_samples, dataset.datasets if isinstance(dataset, ConcatDataset) else dataset.tensors))
     if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor):
         return [_labels(dataset[row]) for row in _spread(len(dataset), _SAMPLES)]
+    if library_of(type(dataset)) == "pandas" and hasattr(dataset, "iloc"):
+        return list(map(_labels, dataset.iloc[_spread(len(dataset), _SAMPLES)].to_numpy(object).tolist()))
     if library_of(type(dataset)) == "datasets" and hasattr(dataset, "with_format") and len(dataset):
         return list(map(_labels, dataset.with_format("arrow")[_spread(len(dataset), _SAMPLES)].to_pylist()))
     return None
+
+
+def tables_in(dataset: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    """For a dataset of the user's own class: each attribute with one entry for each row, and plain data about it.
+
+    That finds the `Subset` inside a wrapper, a list of files, and a DataFrame. It leaves out what looks like a cache,
+    and all of a dataset with `set_epoch`, which may draw its rows anew.
+    """
+    if isinstance(dataset, Subset):
+        yield from tables_in(dataset.dataset, depth)
+    if library_of(type(dataset)) in ("torch", "datasets", "builtins") or isinstance(dataset, Subset):
+        return
+    if not depth or not object_state.has_attributes(type(dataset)) or hasattr(type(dataset), "set_epoch"):
+        return
+    for name, value in object_state.attributes(dataset).items():
+        is_table = isinstance(value, Dataset | list | tuple | np.ndarray | torch.Tensor) or _is_foreign_table(value)
+        if not is_table or length_of(value) != len(dataset):
+            continue
+        if isinstance(value, Subset) or _is_filled(samples := some_samples(value)):
+            yield name, [selection(value), some_samples(value)] if isinstance(value, Subset) else samples
+        if isinstance(value, Dataset):
+            yield from ((f"{name}.{inner}", rows) for inner, rows in tables_in(value, depth - 1))
+
+
+def _is_foreign_table(value: Any) -> bool:
+    return library_of(type(value)) in ("pandas", "datasets")
+
+
+def _is_filled(samples: Any) -> bool:
+    return bool(samples) and None not in samples and any(sample != samples[0] for sample in samples)
 
 
 def _spread(size: int, most: int) -> list[int]:
@@ -51,8 +86,8 @@ def _spread(size: int, most: int) -> list[int]:
 def _labels(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, int | np.integer):
         return int(value)
-    if isinstance(value, str):
-        return value.rpartition("/")[2][:256]  # the same files may lie in another folder
+    if isinstance(value, str | PurePath):
+        return str(value).rpartition("/")[2][:256]  # the same files may lie in another folder
     if type(value) is torch.Tensor and not (value.is_floating_point() or value.is_complex() or value.is_meta):
         is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
         return value.reshape(-1)[:_MEMBERS].tolist() if is_dense else None
