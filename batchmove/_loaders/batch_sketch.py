@@ -136,8 +136,15 @@ def compare(ours: Sequence[Sketch], theirs: Sequence[Sketch], again: Sequence[Sk
         return Likeness.UNKNOWN
     if differing - random:
         return Likeness.DIFFERENT
-    equal = set(range(min(map(len, ours)))) - differing
-    return Likeness.AUGMENTED if any(_tells_samples_apart(ours, part) for part in equal) else Likeness.UNKNOWN
+    return Likeness.AUGMENTED if agree_on_samples(ours, theirs) else Likeness.UNKNOWN
+
+
+def agree_on_samples(ours: Sequence[Sketch], theirs: Sequence[Sketch]) -> bool:
+    """Whether some part that tells samples apart is the same throughout both readings."""
+    if len(ours) != len(theirs) or not ours:
+        return False
+    equal = set(range(min(map(len, [*ours, *theirs])))) - _differing_parts(ours, theirs)
+    return any(_tells_samples_apart(ours, part) for part in equal)
 
 
 _HOW_MANY = -1

@@ -13,7 +13,7 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
 from batchmove._loaders import dataset_identity as identity
 from batchmove._loaders import sources
-from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare, share_a_part
+from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, agree_on_samples, compare, share_a_part
 from batchmove._loaders.ranks import Ranks
 from batchmove._loaders.source_pass import SourcePass
 from batchmove._loaders.source_reader import SourceReader
@@ -32,10 +32,12 @@ class Dealing:
         self._reader, self._seeds = reader, seeds
         self.is_one_source: dict[tuple[int, int], bool] = {}
         """By the rank and the world size."""
+        self.is_presumed = False
+        """Whether that is only what a loaded state said."""
         self._is_augmented = False  # then batches differ between the ranks, although the source does not
 
     def decide(self, source: Any, ranks: Ranks, notes: PassNotes) -> SourcePass | None:
-        """If the first batch settles it, the pass that was begun is returned, since a queue cannot be read twice."""
+        """Returns the pass that was begun, if the epoch can go on with it. Not every source can be read twice."""
         place = ranks[:2]
         facts = ranks.exchange((sources.exact_length(source), sources.own_share(source) == place))
         if len({length for length, _ in facts}) > 1 or all(is_share for _, is_share in facts):
@@ -43,7 +45,7 @@ class Dealing:
             return None
         begun: list[SourcePass] = []
         # A function is seeded as the program is. Its ranks may be meant to draw samples of their own.
-        notes.is_seeded_alike = sources.is_iterable(source)
+        notes.is_seeded_alike = sources.is_iterable(source) and not sources.has_seeded_order(source)
 
         def begin() -> tuple[Sketch | None, bool]:
             begun.append(reading := self._reader.begin(notes))
@@ -51,36 +53,37 @@ class Dealing:
 
         first_batches, ignore_ranks = zip(*ranks.together(begin), strict=True)
         if all(sketch == [] for sketch in first_batches):
-            raise BatchMoveError(
-                f"cannot compare the ranks' batches, since they hold no tensor, array or text. {CHOOSE}"
-            )
-        if not (all(ignore_ranks) or _any_begin_alike(list(filter(None, first_batches)))):
-            self.is_one_source[place] = False
-            return begun.pop()
-        reading = begun.pop()
-        is_made_anew = not sources.is_iterable(source) and not reading.began_at_random
-        has_workers, dataset = bool(getattr(reading.source, "num_workers", 0)), sources.dataset_of(reading.source)
-        del reading
-        first_again = self._compare_further(source, ranks, notes.epoch, has_workers)
-        if not self.is_one_source[place]:
-            _refuse_if_rows_overlap(dataset if all(ignore_ranks) else None, ranks)
-        elif any(ranks.exchange(is_made_anew and compare([notes.first_batch], [first_again]) is Likeness.DIFFERENT)):
-            raise BatchMoveError(
-                f"the source goes on where it was left, so comparing it between the ranks has used up batches. {CHOOSE}"
-            )
+            raise BatchMoveError(f"cannot compare the ranks' batches: they hold no tensor, array or text. {CHOOSE}")
+        if not all(ignore_ranks):
+            is_one = self._judge_by_reading_on(begun[0], list(filter(None, first_batches)), ranks)
+            is_seeded_as_dealt = notes.is_seeded_alike or not any(ranks.exchange(begun[0].has_drawn_random_numbers()))
+            if is_one is False or (is_one and is_seeded_as_dealt):
+                self.is_one_source[place] = is_one
+                return begun.pop()
+        has_workers, dataset = bool(getattr(begun[0].source, "num_workers", 0)), sources.dataset_of(begun[0].source)
+        begun.pop().abandon()
+        self._compare_further(source, ranks, notes.epoch, has_workers)
+        if all(ignore_ranks) and not self.is_one_source[place]:
+            _refuse_if_rows_overlap(dataset, ranks)
         return None
 
-    def _compare_further(self, source: Any, ranks: Ranks, epoch: int, has_workers: bool) -> Sketch:
-        """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back.
+    def _judge_by_reading_on(self, reading: SourcePass, first_batches: list[Sketch], ranks: Ranks) -> bool | None:
+        """Whether the source is the same on all ranks. `None` if it has the same samples, but parts of them differ."""
+        if not _any_begin_alike(first_batches):
+            return False
+        first, *others = everyones = ranks.together(lambda: reading.look_ahead(BATCHES_COMPARED))
+        if all(other == first for other in others):
+            return True
+        _refuse_if_some_are_the_same(everyones)
+        return None if all(agree_on_samples(first, other) for other in others) else False
 
-        Returns:
-            The first batch of that reading.
-        """
+    def _compare_further(self, source: Any, ranks: Ranks, epoch: int, has_workers: bool) -> None:
+        """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back."""
         own_seeds = self._seeds.first_seeds(source)
         self.is_one_source[ranks[:2]], self._seeds.of_generators = True, ranks.exchange(own_seeds)[0]
         self._reader.forget_seeding()
         try:
-            likeness, first_batch = self._likeness(ranks, epoch, has_workers)
+            likeness = self._likeness(ranks, epoch, has_workers)
         finally:
             del self.is_one_source[ranks[:2]]
         if likeness is Likeness.UNKNOWN:
@@ -92,33 +95,44 @@ class Dealing:
         if likeness is Likeness.DIFFERENT:
             self._seeds.of_generators = own_seeds
             self._reader.forget_seeding()
-        return first_batch
 
-    def _likeness(self, ranks: Ranks, epoch: int, has_workers: bool) -> tuple[Likeness, Sketch]:
-        """With the first batch that this rank read for it. Workers may be seeded by rank, unseen by us."""
+    def _likeness(self, ranks: Ranks, epoch: int, has_workers: bool) -> Likeness:
+        """`has_workers` matters, since those may be seeded by rank in ways that we cannot see."""
 
         def read() -> list[Sketch]:
-            return self._reader.begin(PassNotes(epoch)).sketches(BATCHES_COMPARED)
+            reading = self._reader.begin(PassNotes(epoch))
+            sketches = reading.look_ahead(BATCHES_COMPARED)
+            reading.abandon()
+            return sketches
 
         first, *others = everyones = ranks.together(read)
-        mine = next(iter(everyones[ranks.rank]), [])
         found = {compare(first, other) for other in others}
         if found == {Likeness.SAME}:
-            return Likeness.SAME, mine
+            return Likeness.SAME
         _refuse_if_some_are_the_same(everyones)
         again = ranks.together(read)[0]
         given_again = {compare(first, other, again) for other in others}
         if given_again <= set(ALIKE):
-            return Likeness.AUGMENTED, mine
+            return Likeness.AUGMENTED
         is_doubtful = Likeness.UNKNOWN in given_again or (has_workers and Likeness.AUGMENTED in found)
-        return Likeness.UNKNOWN if is_doubtful else Likeness.DIFFERENT, mine
+        return Likeness.UNKNOWN if is_doubtful else Likeness.DIFFERENT
+
+    def is_refuted(self, notes: PassNotes, ranks: Ranks) -> bool:
+        """Whether the first batches contradict what a state said. After an epoch, a fit may go on with other data."""
+        if not self.is_presumed:
+            return False
+        self.is_presumed = False
+        first, *others = ranks.exchange(notes.first_batch)
+        if self.is_one_source[ranks[:2]]:
+            return not all(first == other or share_a_part(first, other) for other in others)
+        return first in others
 
     def check_beginning(self, reading: SourcePass, notes: PassNotes, ranks: Ranks) -> bool:
         """Refuse to deal a source that differs between the ranks. Returns whether it had to be read again for that."""
         first, *others = ranks.exchange(notes.first_batch)
         if self._is_augmented or all(compare([first], [other]) in ALIKE for other in others):
             return False
-        likeness = self._likeness(ranks, notes.epoch, has_workers=False)[0]
+        likeness = self._likeness(ranks, notes.epoch, has_workers=False)
         is_trusted = likeness is Likeness.UNKNOWN and sources.has_seeded_order(reading.source)
         if not (likeness in ALIKE or is_trusted):
             raise BatchMoveError(

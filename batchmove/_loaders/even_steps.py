@@ -16,6 +16,9 @@ from batchmove._loaders.ranks import Ranks
 from batchmove._loaders.source_pass import Failure
 from batchmove._spawn import Pickler, unpicklable
 
+_TALK_EVERY = 16
+"""And at each of the first so many steps. It costs several times what asking does."""
+
 
 class Share(Protocol):
     """The source as one rank sees it."""
@@ -101,12 +104,12 @@ class AskedSteps(Steps):
     """The ranks ask each other before each step whether they have a batch.
 
     Args:
-        on_end: All ranks call it, whenever one of them has come to the end of its source.
+        talk: All ranks call it with the number of steps so far: when a source has ended, and every few steps.
     """
 
-    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool, on_end: Callable[[], None]) -> None:
+    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool, talk: Callable[[int], None]) -> None:
         super().__init__(share, cursor, ranks, pads)
-        self._on_end, self._having = on_end, ranks.world_size
+        self._talk, self._having = talk, ranks.world_size
         self._held: list[Any] = []  # a batch whose step another rank's error may put off
         self._borrowed: bytes | None = None
         self._fills_in = False  # for a batch of its own that raised
@@ -120,9 +123,11 @@ class AskedSteps(Steps):
             self._held = [_or_failure(self._next_filler if self._fills_in else self._share.draw)]
         having = self._count_batches(self._held[0])
         batch, self._fills_in = self._held.pop(), False
-        if having != self._having or self._cursor.step + 1 == self._cursor.steps:
+        steps = self._cursor.step + bool(having)
+        is_due = steps < _TALK_EVERY or steps % _TALK_EVERY == 0 or steps == self._cursor.steps
+        if is_due or having != self._having:
             self._having = having
-            self._on_end()
+            self._talk(steps)
         if having in (0, self._ranks.world_size):
             return batch
         if not self._pads:

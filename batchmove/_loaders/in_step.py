@@ -4,8 +4,8 @@ It happens when only rank 0 finds the checkpoint, or takes a look at the loader 
 would then repeat and lose samples. A collective cannot check this: a look on one rank would wait for the others.
 So each rank writes what it is reading into the group's store, where the first to write wins and nobody waits.
 
-Passes are matched by counting those that get to their second batch, and those that get to their last. A look at one
-batch is neither. The counts start again at `set_epoch`, which also puts right any longer look before it.
+Passes are matched by counting, from the last `set_epoch` on, those that get to their second batch, and those that get
+to their last. A look at one batch is neither. A longer look on one rank is put right by the next `set_epoch`.
 """
 
 import collections
@@ -23,24 +23,28 @@ class InStep:
 
     def __init__(self, ranks: Ranks, name: str) -> None:
         self._ranks, self._name = ranks, name
-        self._choice, self._chosen_epochs = -1, 0
-        self._passes: collections.Counter[str] = collections.Counter()
+        self._choice: int | None = None
+        self._since = "the start"
+        self._counts: collections.Counter[str] = collections.Counter()
 
-    def check(self, cursor: Cursor, choice: int, contents: str) -> None:
+    def check(self, cursor: Cursor, choice: int, place: str, contents: str) -> None:
         """Call it before the second and before the last batch of a pass.
 
         Args:
             choice: A number that changes whenever an epoch is chosen.
+            place: Where the pass began, in words.
             contents: A digest of whatever else decides the batches.
         """
-        if choice != self._choice:
-            self._choice, self._chosen_epochs = choice, self._chosen_epochs + 1
-            self._passes.clear()
+        if self._choice is not None and choice != self._choice:
+            self._since = self._numbered(f"epoch {cursor.epoch}")
+        self._choice = choice
         milestones = ["second"] * (cursor.drawn == 1) + ["last"] * (cursor.step + 1 == cursor.steps)
         for milestone in milestones:
-            self._passes[milestone] += 1
-            key = f"batchmove/{self._name}/{self._chosen_epochs}/{milestone}/{self._passes[milestone]}"
-            self._compare(key, cursor.describe_start(), contents)
+            self._compare(self._numbered(f"batchmove/{self._name}/{self._since}/{milestone}"), place, contents)
+
+    def _numbered(self, event: str) -> str:
+        self._counts[event] += 1
+        return f"{event}/{self._counts[event]}"
 
     def _compare(self, key: str, place: str, contents: str) -> None:
         first = f"{self._ranks.rank}|{place}|{contents}"

@@ -52,6 +52,7 @@ class IterableEngine(LoaderEngine):
     def replace_source(self, source: Any) -> None:
         self.source, self._reader, self._log = source, SourceReader(self), SourceLog(self._seeds)
         self._dealing = dealing.Dealing(self._reader, self._seeds)
+        self._begun: tuple[PassNotes, SourcePass] | None = None  # in order to compare the ranks' sources
 
     @property
     def equal_steps(self) -> bool:
@@ -115,8 +116,8 @@ class IterableEngine(LoaderEngine):
         if self._has_own_source(ranks):
             if notes.seeds_dataloaders_only or sources.has_seeded_order(self.source):
                 stream = ranks.rank
-            elif not (self.seed_is_given or notes.is_seeded_alike):
-                return self._seeds.for_own_source(notes.epoch)
+            elif not notes.is_seeded_alike:
+                return self._seeds.for_own_source(self.chosen_seed, notes.epoch)
         return [in_epoch(self.chosen_seed, notes.epoch, stream)] * 3
 
     def prepare(self, source: Any, epoch: int) -> None:
@@ -165,7 +166,7 @@ class IterableEngine(LoaderEngine):
         lengths = ranks.exchange(sources.exact_length(self.source))
         if self._is_undecided(ranks) and (None not in lengths or not self.equal_steps):
             self._compare_settings(ranks)
-            self._dealing.decide(self.source, ranks, PassNotes(self.epochs.position.cursor.epoch))
+            self._decide(ranks, self.epochs.position.cursor.epoch)
         if not self.equal_steps:
             # Lightning refuses a rank with a length of 0, or lets it skip the collectives at the epoch's end.
             return 1 if any(ranks.exchange(length := self.length())) and length == 0 else None
@@ -201,23 +202,40 @@ class IterableEngine(LoaderEngine):
     # Batches.
 
     def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        notes, reading = PassNotes(cursor.epoch), None
-        if self._talks(ranks):
-            self._compare_places(cursor, ranks)
-            if self._is_undecided(ranks):
-                reading = self._dealing.decide(self.source, ranks, notes)
-                self._deal_what_all_read_whole(cursor, ranks)
-        if reading is None or cursor.step or cursor.earlier:
-            notes, reading = PassNotes(cursor.epoch), None
         if not self._talks(ranks):
-            return self._steps(self._share(cursor, ranks, notes, None), cursor, ranks)
+            return self._steps(self._share(cursor, ranks), cursor, ranks)
+        self._compare_places(cursor, ranks)
+        if self._is_undecided(ranks):
+            self._decide(ranks, cursor.epoch)
+            self._deal_what_all_read_whole(cursor, ranks)
         shares: list[SourceShare] = []
-        ranks.together(lambda: shares.append(self._share(cursor, ranks, notes, reading)))
+        ranks.together(lambda: shares.append(self._share(cursor, ranks)))
+        if self._dealing.is_refuted(shares[0].notes, ranks) and not (cursor.step or cursor.earlier):
+            del self._dealing.is_one_source[ranks[:2]]
+            shares.pop().reading.abandon()
+            self._reader.forget_seeding()
+            return self.batches(cursor, ranks)
         if not self._deals(ranks):
-            self._tell_each_other(shares[0], ranks)
+            self._tell_each_other(shares[0], ranks, cursor.step)
         elif self._dealing.check_beginning(shares[0].reading, shares[0].notes, ranks):
-            shares[0] = self._share(cursor, ranks, PassNotes(cursor.epoch), None)
+            shares[0] = self._share(cursor, ranks)
         return self._steps(shares[0], cursor, ranks)
+
+    def _decide(self, ranks: Ranks, epoch: int) -> None:
+        reading = self._dealing.decide(self.source, ranks, notes := PassNotes(epoch))
+        self._begun = None if reading is None else (notes, reading)
+        if reading is not None and self._deals(ranks):
+            dealing.check_can_be_dealt(reading.source, may_be_a_share=self._has_own_group(ranks))
+            reading.go_on_dealt(self.seeds(notes), self.batch_to_keep())
+
+    def _take_begun(self, notes: PassNotes, is_at_start: bool) -> tuple[PassNotes, SourcePass | None]:
+        """The pass that was begun to compare the ranks' sources, if this one can go on with it."""
+        begun, self._begun = self._begun, None
+        if begun is not None and begun[0].epoch == notes.epoch and is_at_start:
+            return begun
+        if begun is not None:
+            begun[1].abandon()
+        return notes, None
 
     def _compare_places(self, cursor: Cursor, ranks: Ranks) -> None:
         places = ranks.exchange(cursor.describe_start())
@@ -225,9 +243,11 @@ class IterableEngine(LoaderEngine):
             if place != places[0]:
                 raise out_of_step({0: places[0], rank: place})
 
-    def _share(self, cursor: Cursor, ranks: Ranks, notes: PassNotes, reading: SourcePass | None) -> SourceShare:
+    def _share(self, cursor: Cursor, ranks: Ranks) -> SourceShare:
         """Bring the source to the cursor."""
         stand_in, used, is_peek = self._stand_in(cursor, ranks), self._used(cursor), self._is_peek(cursor)
+        rank, stride = ranks[:2] if self._deals(ranks) else (0, 1)
+        notes, reading = self._take_begun(PassNotes(cursor.epoch), is_at_start=not used and stand_in is None)
         notes.stretch = 0 if stand_in is None else len(cursor.earlier)
         latest = self._log.latest
         if used:
@@ -235,7 +255,7 @@ class IterableEngine(LoaderEngine):
             if known and (known.epoch, known.stretch) == (notes.epoch, notes.stretch):
                 notes = copy.copy(known)
                 notes.places = known.places_up_to(used)
-            reading = self._reader.resume(notes, used, stand_in)
+            reading = self._reader.resume(notes, used, stand_in, max([stride, *(size for size, _ in cursor.earlier)]))
         elif reading is None:
             reading = self._reader.begin(notes, stand_in)
         if not is_peek:
@@ -243,7 +263,6 @@ class IterableEngine(LoaderEngine):
         elif latest and latest[0].epoch == cursor.epoch and sources.has_state(reading.source):
             self._reader.disturbed = latest[0], self._used(latest[1])
         cursor.notes = notes
-        rank, stride = ranks[:2] if self._deals(ranks) else (0, 1)
         return SourceShare(self._reader, reading, notes, used, rank, stride, stand_in, is_peek)
 
     def _is_peek(self, cursor: Cursor) -> bool:
@@ -280,12 +299,12 @@ class IterableEngine(LoaderEngine):
         if not ranks.connected:
             return even_steps.ReadSteps(*arguments)
         if self._deals(ranks):
-            return even_steps.AskedSteps(*arguments, on_end=lambda: self._dealing.check_end(share.reading, ranks))
+            return even_steps.AskedSteps(*arguments, talk=lambda _: self._dealing.check_end(share.reading, ranks))
         cursor.steps = self.length()
-        return even_steps.AskedSteps(*arguments, on_end=lambda: self._tell_each_other(share, ranks))
+        return even_steps.AskedSteps(*arguments, talk=lambda steps: self._tell_each_other(share, ranks, steps))
 
-    def _tell_each_other(self, share: SourceShare, ranks: Ranks) -> None:
-        self._log.exchange(share.notes, share.used, ranks, share.is_peek)
+    def _tell_each_other(self, share: SourceShare, ranks: Ranks, steps: int) -> None:
+        self._log.exchange(share.notes, steps, ranks, share.is_peek)
 
     def go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         assert isinstance(batches, even_steps.Steps)
@@ -331,6 +350,8 @@ class IterableEngine(LoaderEngine):
         if not cursor.finished and (cursor.step or cursor.earlier):
             self._check_fits(state, cursor, ranks)
         self._log.load(state["source"])
+        if self._begun is not None:  # it was begun under another seed
+            self._take_begun(PassNotes(0), is_at_start=False)
         if seed != self.seed:
             self._reader.forget_seeding()
         self.seed = seed
@@ -354,8 +375,10 @@ class IterableEngine(LoaderEngine):
             raise ValueError(f"it is past the end of a source of {state['length']} batches")
 
     def _take_up_loaded(self, saved: Mapping[str, Any], ranks: Ranks) -> None:
-        if saved["world size"] == ranks.world_size and saved["dealt"] is not None:
-            self._dealing.is_one_source[ranks[:2]] = bool(saved["dealt"])
+        # Comparing again would make other passes than an unbroken run does, which matters not to a plain DataLoader.
+        is_known = saved["world size"] == ranks.world_size and saved["dealt"] is not None
+        if is_known and self._is_undecided(ranks) and not (self._talks(ranks) and sources.ignores_ranks(self.source)):
+            self._dealing.is_one_source[ranks[:2]], self._dealing.is_presumed = bool(saved["dealt"]), True
         self._log.take_up(ranks)
         self._reader.disturbed = None
         if self._log.latest is not None:

@@ -60,7 +60,9 @@ class PlannedEngine(LoaderEngine):
         position = self.epochs.position
         if self._in_step is not None and self._last_ranks == self._compared_with and cursor is position.cursor:
             contents = digest([self.chosen_seed, self.data(), self.epoch_digest(cursor)])
-            self._in_step.check(cursor, position.choices, contents)
+            # Without shuffling, every epoch has the same batches.
+            place = cursor if self.settings()["shuffle"] else dataclasses.replace(cursor, epoch=0)
+            self._in_step.check(cursor, position.choices, place.describe_start(), contents)
 
     def find_ranks(self, quiet: bool = True) -> Ranks:
         return super().find_ranks(quiet) if self.shard else ALONE

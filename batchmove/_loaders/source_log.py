@@ -1,10 +1,12 @@
 """The part of an `IterableLoader`'s state that is about its source: `{"dealt", "world size", "used", "ranks"}`.
 
 `ranks` has one entry if all ranks read one source. If each has its own, it has one for each: trainers save only rank
-0's state, so the ranks tell each other their entries when an epoch begins, and when one of them comes to its end.
+0's state, so the ranks tell each other their entries every few steps.
 """
 
+import collections
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,8 @@ from batchmove._loaders.positions import Cursor
 from batchmove._loaders.ranks import Ranks
 from batchmove._loaders.source_seeds import SourceSeeds
 from batchmove._loaders.source_state import PassNotes
+
+_KEPT = 32
 
 
 class SourceLog:
@@ -24,12 +28,13 @@ class SourceLog:
         """From a state, until the next iteration. A spawned process learns its rank only then."""
         self.were_own_sources = False
         """Whether each of several ranks had a source of its own, in the state that was loaded."""
-        self._others: list[Any] = []
+        self._told: collections.deque[tuple[tuple[int, int], list[Any]]] = collections.deque(maxlen=_KEPT)
+        """All ranks' entries, each with its epoch and step."""
 
     def exchange(self, notes: PassNotes, used: int, ranks: Ranks, is_peek: bool) -> None:
         entries = ranks.exchange(self._entry(notes, used))
         if not is_peek:
-            self._others = entries
+            self._told.append(((notes.epoch, used), entries))
 
     def _entry(self, notes: PassNotes | None, used: int) -> dict[str, Any]:
         seeds = {"generator seeds": list(self.seeds.of_generators), "global seeds": list(self.seeds.of_globals)}
@@ -41,7 +46,9 @@ class SourceLog:
             return copy.deepcopy(self.loaded)
         entries: list[Any] = [self._entry(notes, used)]
         if ranks.world_size > 1 and not is_dealt:
-            others = copy.deepcopy(self._others) if len(self._others) == ranks.world_size else [None] * ranks.world_size
+            place = (math.inf, 0) if notes is None else (notes.epoch, used)
+            so_far = [told for when, told in self._told if when <= place and len(told) == ranks.world_size]
+            others = copy.deepcopy(so_far[-1]) if so_far else [None] * ranks.world_size
             entries = [*others[: ranks.rank], *entries, *others[ranks.rank + 1 :]]
         return {"dealt": is_dealt, "world size": ranks.world_size, "used": used, "ranks": entries}
 
@@ -60,7 +67,8 @@ class SourceLog:
         saved, self.loaded, self.latest = self.loaded, None, None
         assert saved is not None
         is_same_world = saved["world size"] == ranks.world_size
-        self._others = saved["ranks"] if is_same_world else []
+        self._told.clear()
+        self._told.append(((-1, 0), saved["ranks"]))
         if self.were_own_sources and not is_same_world:
             return
         if (entry := saved["ranks"][ranks.rank if self.were_own_sources else 0]) is None:

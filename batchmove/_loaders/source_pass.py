@@ -4,6 +4,7 @@ An error in the source is not raised here but returned, as a `Failure`. Whether 
 was: every rank reads a source that is dealt out, and a resume reads again the batches that a loop has skipped.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -19,6 +20,8 @@ from batchmove._loaders.batch_sketch import Sketch
 from batchmove._loaders.engine import END
 from batchmove._loaders.seeding import OwnRandomness
 from batchmove._loaders.source_state import Place, StateTaker
+from batchmove._move.snapshot import Snapshot
+from batchmove._mover import PLAIN, engine_of
 from batchmove._torch_compat import batches_received
 
 _FAILED = ["cfailed"]
@@ -31,6 +34,10 @@ class Failure:
     used_a_batch: bool = True
     """After a DataLoader's time-out, for example, the batch is still to come."""
     was_raised: bool = False
+
+
+def _is_batch(drawn: Any) -> bool:
+    return drawn is not END and not isinstance(drawn, Failure)
 
 
 class SourcePass:
@@ -53,28 +60,30 @@ class SourcePass:
         self.has_ended = False
         with randomness:
             self._stream = iter(source)
-        self.first_state = self.state()
-        self._held = [self._read()]
-        self.first_batch = self._sketch(self._held[0])
-        self.began_at_random = isinstance(randomness, OwnRandomness) and randomness.was_drawn_from()
+        self._held: collections.deque[tuple[Any, Sketch]] = collections.deque()  # read, and yet to be drawn
+        self.first_state = self.state() if start is None else None  # to ask just after loading upsets some
+        self._read_one()
+        self.first_batch = self._held[0][1]
         if sources.draws_only_at_the_start(source):
             self._randomness = contextlib.nullcontext()
 
     def state(self) -> Any:
-        return None if self._states is None else self._states.take(self.source)
+        """The source's own, if it is at `place`."""
+        return None if self._states is None or self._held else self._states.take(self.source)
 
     @property
     def is_empty(self) -> bool:
-        return bool(self._held) and self._held[0] is END
+        return bool(self._held) and self._held[0][0] is END
 
     def draw(self) -> Any:
         """The next batch, or a `Failure`, or `END`."""
-        is_first = bool(self._held)
-        drawn = self._held.pop() if is_first else self._read()
+        if not self._held:
+            self._read_one()
+        drawn, sketch = self._held.popleft()
         if drawn is END:
             self.has_ended = True
         elif not isinstance(drawn, Failure) or drawn.used_a_batch:
-            self._count(drawn, self.first_batch if is_first else self._sketch(drawn))
+            self._count(drawn, sketch)
         return drawn
 
     def read_to(self, read: float) -> None:
@@ -83,17 +92,32 @@ class SourcePass:
             if isinstance(drawn := self.draw(), Failure) and not drawn.used_a_batch:
                 raise drawn.error
 
-    def sketches(self, count: int) -> list[Sketch]:
-        """Those of the next `count` batches, or of as many as come before the end or an error."""
-        found: list[Sketch] = []
-        while len(found) < count and (drawn := self.draw()) is not END and not isinstance(drawn, Failure):
-            found.append(self.place.last_batch)
-        return found
+    def look_ahead(self, count: int) -> list[Sketch]:
+        """Sketches of the next `count` batches, or of those before the end or an error. They can still be drawn."""
+        while len(self._held) < count and _is_batch(self._held[-1][0]):
+            batch, sketch = self._held.pop()
+            self._held.append((Snapshot(engine_of(PLAIN).routes).of(batch), sketch))  # the source may refill it
+            self._read_one()
+        return [sketch for drawn, sketch in self._held if _is_batch(drawn)]
 
-    def _sketch(self, drawn: Any) -> Sketch:
-        if drawn is END:
-            return []
-        return _FAILED if isinstance(drawn, Failure) else batch_sketch.sketch(drawn, self.place.read)
+    def has_drawn_random_numbers(self) -> bool:
+        return isinstance(self._randomness, OwnRandomness) and self._randomness.was_drawn_from()
+
+    def go_on_dealt(self, seeds: list[int], kept: int | None) -> None:
+        """The pass began before it was known that all ranks have this source."""
+        self._kept = kept
+        if isinstance(self._randomness, OwnRandomness) and not self._randomness.was_drawn_from():
+            self._randomness = OwnRandomness(seeds)
+
+    def abandon(self) -> None:
+        """A source that is its own iterator begins anew only after its end."""
+        if self._stream is self.source and (length := sources.exact_length(self.source)) is not None:
+            self.read_to(length + 1)
+
+    def _read_one(self) -> None:
+        drawn, number = self._read(), self.place.read + len(self._held)
+        sketch = batch_sketch.sketch(drawn, number) if _is_batch(drawn) else [] if drawn is END else _FAILED
+        self._held.append((drawn, sketch))
 
     def _count(self, drawn: Any, sketch: Sketch) -> None:
         if self.place.read == self._kept and not isinstance(drawn, Failure):
@@ -120,7 +144,7 @@ class SourcePass:
         """Whether an end that follows an error is the error's doing. A generator is finished once it has raised."""
         length = sources.exact_length(self.source)
         if length is not None:
-            return self.place.read < length
+            return self.place.read + len(self._held) < length
         return inspect.isgenerator(self._stream) or isinstance(sources.dataset_of(self.source), IterableDataset)
 
     def _cannot_go_on(self, failure: Failure) -> Failure:

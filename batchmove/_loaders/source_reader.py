@@ -12,10 +12,11 @@ gives the batches that were noted, and refuses if none does.
 
 import contextlib
 import copy
+import functools
 import math
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
@@ -97,13 +98,16 @@ class SourceReader:
         if not sources.may_count_passes(self._owner.source):
             self._begun.clear()
 
-    def resume(self, notes: PassNotes, used: int, stand_in: Any = None) -> SourcePass:
+    def resume(self, notes: PassNotes, used: int, stand_in: Any, ranks_dealt_to: int = 1) -> SourcePass:
         """A pass that has given `used` batches, or all that there are, and the same ones as the pass of the notes."""
         self.disturbed = None
         reading = self._by_own_state(notes, used, stand_in) or self._by_skipping(notes, used, stand_in)
         if notes.length not in (None, length := sources.exact_length(reading.source)):
             raise _refusal(f"the source had {notes.length} batches when the state was saved, and has {length} now")
         reading.read_to(used)
+        is_cut_short = notes.total != reading.place.read and used - reading.place.read >= ranks_dealt_to
+        if is_cut_short and notes.first_batch:
+            raise _cut_short(reading)
         return reading
 
     def has_taken_over(self, reading: SourcePass) -> bool:
@@ -119,26 +123,35 @@ class SourceReader:
         load, check = notes.before(used)
         if load is None:
             return None
-        source = self._owner.source
+
+        def arrive() -> SourcePass | None:
+            reading = self._open(notes, stand_in, load.state, load)
+            return reading if check is None or _arrives_at(reading, check, notes) else None
+
+        return self._try(arrive)
+
+    def _try(self, way: Callable[[], SourcePass | None]) -> SourcePass | None:
+        """If a way that loads a state fails, the source gets its attributes back, or it would begin with that again."""
+        source, passes = self._owner.source, self._passes
         attributes = dict(getattr(source, "__dict__", {}))
         try:
-            reading = self._open(notes, stand_in, load.state, load)
-            if check is None or _arrives_at(reading, check, notes):
+            if (reading := way()) is not None:
                 return reading
-        except Exception as error:  # it does not take its own state; if it cannot be read at all, the next way says so
+        except Exception as error:  # it does not take its own state; if it cannot be read at all, the last way says so
             traceback.clear_frames(error.__traceback__)  # they hold its workers
-        if attributes and sources.has_state(source):  # or it would begin its next pass with that state again
+        if hasattr(source, "__dict__") and sources.has_state(source):
             vars(source).clear()
             vars(source).update(attributes)
+            self._passes = passes
         return None
 
     def _by_skipping(self, notes: PassNotes, used: int, stand_in: Any) -> SourcePass:
         check = notes.before(used)[1]
         reading = self._begin_as_noted(notes, stand_in)
         ours, theirs = ([reading.first_batch], [notes.first_batch]) if notes.first_batch else ([], [])
-        reading.read_to(check.read if check else min(used, notes.total or used))
-        if reading.has_ended and (check or notes.first_batch):
-            raise _refusal(f"the source now ends after {reading.place.read} batches, and more than that had been used")
+        reading.read_to(0 if check is None else check.read)
+        if reading.has_ended or (reading.is_empty and notes.first_batch):
+            raise _cut_short(reading)
         if check is not None and check.read > 1:
             ours, theirs = [*ours, reading.place.last_batch], [*theirs, check.last_batch]
         likeness, trail = compare(ours, theirs), None if check is None else check.trail
@@ -150,7 +163,7 @@ class SourceReader:
         self, notes: PassNotes, stand_in: Any, place: Place, ours: list[Sketch], theirs: list[Sketch]
     ) -> SourcePass:
         """Augmentation that we cannot seed changes parts of a batch at every reading. A second one shows which."""
-        reading = self._open(notes, stand_in, notes.first_state)
+        reading = self._rewound(notes, stand_in)
         reading.read_to(place.read)
         again = [reading.first_batch, reading.place.last_batch][: len(ours)]
         is_random = again != ours or not same_trail(place.trail, reading.place.trail, only_labels=False)
@@ -159,24 +172,33 @@ class SourceReader:
         raise _refusal("the source gives other batches than when the state was saved")
 
     def _begin_as_noted(self, notes: PassNotes, stand_in: Any) -> SourcePass:
-        """A pass that begins with the noted batch. If no way gives that, the one from the last way."""
-        for reading in self._ways_to_begin(notes, stand_in):
-            if not notes.first_batch or _begins_with(reading, notes.first_batch):
-                break
-        return reading
+        """A pass that begins with the noted batch, if there is a way to that."""
 
-    def _ways_to_begin(self, notes: PassNotes, stand_in: Any) -> Iterator[SourcePass]:
-        if notes.first_state is not None:
-            yield self._open(notes, stand_in)
-            yield (reading := self._open(notes, stand_in, notes.first_state))
-            if not sources.has_seeded_order(reading.source) and (reading.is_empty or notes.length is not None):
-                # A generator's state is that of the pass before, until its first batch. So finish that one.
-                reading.read_to(math.inf)
-                yield self._open(notes, stand_in)
-            return
-        while self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
-            self._open(notes, stand_in)
-        yield self._open(notes, stand_in)
+        def by_counting() -> SourcePass:
+            while self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
+                self._open(notes, stand_in)
+            return self._open(notes, stand_in)
+
+        def by_loading() -> SourcePass:
+            reading = self._open(notes, stand_in, notes.first_state)
+            if _begins_with(reading, notes.first_batch) or not (reading.is_empty or notes.length):
+                return reading
+            # A generator's state is that of the pass before, until its first batch. So finish that one.
+            reading.read_to(math.inf)
+            return self._open(notes, stand_in)
+
+        def checked(way: Callable[[], SourcePass]) -> SourcePass | None:
+            return self._try(lambda: reading if _begins_with(reading := way(), notes.first_batch) else None)
+
+        if notes.first_state is None:
+            return by_counting()
+        is_behind = self._passes < notes.passes_before
+        ways = [functools.partial(self._open, notes, stand_in), by_loading, *[by_counting] * is_behind]
+        return next(filter(None, map(checked, ways)), None) or self._rewound(notes, stand_in)
+
+    def _rewound(self, notes: PassNotes, stand_in: Any) -> SourcePass:
+        """A pass from the noted beginning, unchecked: its first batch may differ only by augmentation."""
+        return self._try(lambda: self._open(notes, stand_in, notes.first_state)) or self._open(notes, stand_in)
 
     def _leave_earlier_epoch(self, epoch: int) -> None:
         """Put the source as an unbroken run would have it before this epoch, in case it counts the epochs itself."""
@@ -264,6 +286,10 @@ def _agree_in_what_is_fixed(ours: list[Sketch], theirs: list[Sketch], again: lis
 
 def _begins_with(reading: SourcePass, first_batch: Sketch) -> bool:
     return compare([reading.first_batch], [first_batch]) in ALIKE
+
+
+def _cut_short(reading: SourcePass) -> BatchMoveError:
+    return _refusal(f"the source now ends after {reading.place.read} batches, and more than that had been used")
 
 
 def _refusal(cause: str) -> BatchMoveError:

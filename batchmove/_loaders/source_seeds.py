@@ -29,14 +29,14 @@ class SourceSeeds:
     """For each generator that the source holds, the seed that it had when we first saw it."""
     of_globals: list[int] = dataclasses.field(default_factory=list)
 
-    def for_own_source(self, epoch: int) -> list[int]:
+    def for_own_source(self, seed: int, epoch: int) -> list[int]:
         """Seeds for the global generators, where each rank has a source of its own.
 
         Such a source may shuffle a common list of files and take its part, or it may draw samples of its own. So its
         seeds are alike on the ranks just where the program's generators are.
         """
         self.of_globals = self.of_globals or draw_from_each()
-        return [in_epoch(seed, epoch) for seed in self.of_globals]
+        return [in_epoch(seed, epoch, own) for own in self.of_globals]
 
     def first_seeds(self, source: Any) -> list[int]:
         return self.of_generators or list(map(_seed_of, _generators_of(source)))

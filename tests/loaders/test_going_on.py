@@ -81,7 +81,7 @@ class Late(BadRows):
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_a_batch_that_was_only_late_still_comes(make):
     batches = iter(make(dataset := Late(), num_workers=1, timeout=0.5))
-    first = skipping_errors(batches, RuntimeError, count=2)
+    first = skipping_errors(batches, RuntimeError, count=2)  # on a busy machine, these may time out too
     with pytest.raises(RuntimeError, match="timed out"):
         next(batches)
     dataset.may_go_on.set()

@@ -271,5 +271,6 @@ def test_a_source_that_fails_on_its_own_state_is_read_and_skipped():
     class Fails(CountsAtTheEnd):
         def load_state_dict(self, state):
             self.given = None
+            raise ValueError("it has loaded only half of it")
 
     assert len(resumed_rows(Fails(), Fails())) == 2

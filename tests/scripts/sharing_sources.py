@@ -55,6 +55,22 @@ class Shuffling:
         return (rows.tolist() for rows in shuffled())
 
 
+class ItsOwnIterator:
+    """And it refills one buffer."""
+
+    def __init__(self):
+        self.row = torch.tensor([-1])
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.row == 23:
+            self.row.fill_(-1)
+            raise StopIteration
+        return self.row.add_(1)
+
+
 def masked():
     return ((torch.arange(2) + row, torch.randint(99, (9,))) for row in range(0, 10, 2))
 
@@ -82,6 +98,9 @@ def one_source_is_dealt_out():
             assert own_rows(loader, lambda batch: batch[1].tolist()) == list(range(18))
     assert own_rows(bm.IterableLoader(masked), lambda batch: batch[0].tolist()) == list(range(10))
     assert own_rows(bm.IterableLoader(np.array([["a", "b"], ["c", "d"]])), list) == list("abcd")
+    endless = (torch.tensor([row]) for row in itertools.count())
+    for source in (lambda: itertools.islice(endless, 24), ItsOwnIterator()):  # neither can be begun again
+        assert own_rows(bm.IterableLoader(source)) == list(range(24))
     seed_all(0)
     assert own_rows(bm.IterableLoader(shuffled)) == list(range(10))
     assert own_rows(bm.IterableLoader(file(1, 2), shard=False)) == [1, 1, 2, 2]
@@ -116,9 +135,6 @@ def doubts_are_refused():
         list(bm.IterableLoader(DataLoader(range(4)), uneven="allow"))
     with pytest.raises(bm.BatchMoveError, match="Seed the split"):
         list(bm.IterableLoader(DataLoader(random_split(range(20), [12, 8], torch.manual_seed(rank))[0], 2)))
-    endless = itertools.count()
-    with pytest.raises(bm.BatchMoveError, match="has used up batches"):
-        list(bm.IterableLoader(lambda: itertools.islice(endless, 6)))
     for dataset in (random_split(range(50), [40, 10], torch.manual_seed(rank))[0], [rank, 1 - rank]):
         with pytest.raises(bm.BatchMoveError, match="seed any random split"):
             list(bm.DatasetLoader(dataset, 4))
@@ -155,11 +171,19 @@ def rank_0s_state_resumes_every_rank():
 
 def another_ranks_source_is_checked_too():
     list(itertools.islice(stopped := bm.IterableLoader(file(*range(10 * rank, 10 * rank + 6))), 4))
-    for rows in ((10, 11), (15, 14, 13, 12, 11, 10)):
+    for rows in ((10, 11), (15, 14, 13, 12, 11, 10), (10, 15, 12, 13, 14, 11)):
         resumed = bm.IterableLoader(file(*(rows if rank else range(6))))
         resumed.load_state_dict(everyones(stopped.state_dict())[0])
         with pytest.raises(bm.BatchMoveError, match="cannot resume this epoch"):
             list(resumed)
+
+
+def other_data_after_an_epoch_is_compared_anew():
+    own, common = file(*range(rank, 4, 2)), file(*range(4))
+    for before, after in ((own, common), (own, DataLoader(range(4))), (common, own)):
+        list(stopped := bm.IterableLoader(before))
+        (resumed := bm.IterableLoader(after)).load_state_dict(stopped.state_dict())
+        assert own_rows(resumed) == list(range(4))
 
 
 def ranks_at_different_places_are_noticed():
@@ -183,6 +207,13 @@ def ranks_at_different_places_are_noticed():
         refusals = read_two_epochs(loader, sets_epoch)
         if sets_epoch or looks < 99:  # nothing tells a whole extra epoch from a rank that is only faster
             assert ("reads epoch" in refusals) != sets_epoch, (looks, sets_epoch)
+    for shuffle in (False, True):  # neither of these looks does any harm
+        list(loader := bm.DatasetLoader(range(16), 1, shuffle=shuffle))
+        if rank == 0:
+            if shuffle:
+                loader.set_epoch(0)
+            list(itertools.islice(loader, 3))
+        assert not read_two_epochs(loader, sets_epoch=shuffle)
     for make in (lambda: bm.DatasetLoader(range(16), 1), lambda: bm.IterableLoader(range(16))):
         list(itertools.islice(stopped := make(), 3))
         loader = make()
@@ -234,6 +265,7 @@ for check in (
     doubts_are_refused,
     rank_0s_state_resumes_every_rank,
     another_ranks_source_is_checked_too,
+    other_data_after_an_epoch_is_compared_anew,
     ranks_at_different_places_are_noticed,
     a_loop_can_go_on_after_one_ranks_error,
     a_distributed_samplers_epoch_goes_on_from_one_rank,
