@@ -11,7 +11,7 @@ from tests.helpers import ROOT, run
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 OPTIONAL = ["lightning", "pytorch_lightning", "torchtext", "torch_geometric", "transformers", "tensordict"]
-OPTIONAL += ["attrs", "pydantic", "msgspec", "accelerate"]
+OPTIONAL += ["attrs", "pydantic", "msgspec", "accelerate", "pandas", "matplotlib"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_from_a_git_url_with_no_optional_library(source, tmp_path):
     run(*PIP, "install", *OFFLINE, "--target", tmp_path, f"git+{source.as_uri()}")
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys({[*OPTIONAL, "optree", "tqdm"]}))
+sys.modules.update(dict.fromkeys({[*OPTIONAL, "optree"]}))
 import torch, batchmove as bm, batchmove.lightning, batchmove.testing
 [getattr(bm, name) for name in bm.__all__]
 print(bm.__file__, bm.move([torch.ones(1)], "meta"), bm.audit([1]))

@@ -56,7 +56,7 @@ class Dealing:
             raise BatchMoveError(f"cannot compare the ranks' batches: they hold no tensor, array or text. {CHOOSE}")
         if not all(ignore_ranks):
             is_one = self._judge_by_reading_on(begun[0], list(filter(None, first_batches)), ranks)
-            is_seeded_as_dealt = notes.is_seeded_alike or not any(ranks.exchange(begun[0].has_drawn_random_numbers()))
+            is_seeded_as_dealt = all(ranks.exchange(notes.is_seeded_alike or not begun[0].has_drawn_random_numbers()))
             if is_one is False or (is_one and is_seeded_as_dealt):
                 self.is_one_source[place] = is_one
                 return begun.pop()
