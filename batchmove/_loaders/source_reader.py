@@ -193,7 +193,9 @@ class SourceReader:
         if notes.first_state is None:
             return by_counting()
         is_behind = self._passes < notes.passes_before
-        ways = [functools.partial(self._open, notes, stand_in), by_loading, *[by_counting] * is_behind]
+        ways: list[Callable[[], SourcePass]] = [functools.partial(self._open, notes, stand_in), by_loading]
+        if is_behind:
+            ways.append(by_counting)
         return next(filter(None, map(checked, ways)), None) or self._rewound(notes, stand_in)
 
     def _rewound(self, notes: PassNotes, stand_in: Any) -> SourcePass:
