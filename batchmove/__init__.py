@@ -26,19 +26,19 @@ if TYPE_CHECKING:
     from batchmove._functions import scatter as scatter
     from batchmove._functions import split as split
     from batchmove._handlers.fields import Fields as Fields
-    from batchmove._loaders.collate import PackedCollate as PackedCollate
     from batchmove._loaders.collect import collect as collect
     from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
     from batchmove._loaders.infer import infer_dims as infer_dims
-    from batchmove._loaders.iterable import IterableLoader as IterableLoader
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
-    from batchmove._loaders.static_batch import StaticBatch as StaticBatch
+    from batchmove._loaders.stream.loader import IterableLoader as IterableLoader
     from batchmove._loaders.torchtext import TorchtextLoader as TorchtextLoader
     from batchmove._mover import Mover as Mover
     from batchmove._parallel import DataParallel as DataParallel
     from batchmove._parallel import DistributedDataParallel as DistributedDataParallel
     from batchmove._registry import Registry as Registry
     from batchmove._registry import register as register
+    from batchmove._static_batch import StaticBatch as StaticBatch
+    from batchmove._workers.collate import PackedCollate as PackedCollate
 else:
     # Names load on first use, so that `python -m batchmove doctor` runs even where torch cannot be imported.
     _HOMES = {
@@ -49,13 +49,13 @@ else:
         "DistributedDataParallel": "_parallel",
         "Fields": "_handlers.fields",
         "Handler": "_core.handler",
-        "IterableLoader": "_loaders.iterable",
+        "IterableLoader": "_loaders.stream.loader",
         "Mover": "_mover",
-        "PackedCollate": "_loaders.collate",
+        "PackedCollate": "_workers.collate",
         "Prefetcher": "_loaders.prefetch",
         "Ragged": "_core.ragged",
         "Registry": "_registry",
-        "StaticBatch": "_loaders.static_batch",
+        "StaticBatch": "_static_batch",
         "TorchtextLoader": "_loaders.torchtext",
         "audit": "_diagnostics.audit",
         "batch_size": "_functions",

@@ -17,7 +17,8 @@ LAYERS = [
     ["_registry", "_move", "_split"],
     ["_engine"],
     ["_mover", "_functions"],
-    ["_loaders", "_parallel"],
+    ["_epochs", "_workers", "_static_batch", "_parallel"],
+    ["_loaders"],
     ["_diagnostics", "lightning", "testing"],
     ["__main__", "__init__"],
 ]
@@ -80,7 +81,7 @@ def test_each_file_begins_by_saying_what_it_is_for():
 
 
 def test_planning_needs_only_numpy():
-    assert {name.split(".")[0] for name in imports(ROOT / "batchmove/_loaders/plan.py")} <= {
+    assert {name.split(".")[0] for name in imports(ROOT / "batchmove/_epochs/plan.py")} <= {
         *("numpy", "heapq", "collections", "typing")
     }
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from batchmove._loaders.positions import Cursor
+from batchmove._epochs.positions import Cursor
 from batchmove._move.snapshot import Snapshot
 from batchmove._mover import PLAIN, engine_of
 

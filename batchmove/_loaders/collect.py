@@ -18,11 +18,11 @@ from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import type_name
 from batchmove._core.routes import Kind
 from batchmove._engine import Engine
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.base import loader_engine
-from batchmove._loaders.plan import Rows
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
-from batchmove._loaders.ranks import Ranks
 from batchmove._mover import Options, engine_of, mover_for
 from batchmove._pickles import public
 from batchmove._spawn import Pickler, unpicklable

@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from batchmove._core import object_state
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.row_epochs import RowEpochs
 from batchmove._loaders.planned import PlannedEngine
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.row_epochs import RowEpochs
 from batchmove._torch_compat import BATCHES_GIVEN, LOAD_NEXT_BATCH, MAKE_ITERATOR
 
 _BATCHES_KEPT = 4096

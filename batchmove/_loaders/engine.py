@@ -11,11 +11,11 @@ import torch
 
 from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.operations import operation
+from batchmove._epochs.positions import Cursor, Next, Position
+from batchmove._epochs.ranks import ALONE, Placement, Ranks, connected, world
+from batchmove._epochs.seeding import common_seed, draw_seed
+from batchmove._epochs.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Progress, Signs, Trainer
 from batchmove._loaders import accelerate_loaders
-from batchmove._loaders.positions import Cursor, Next, Position
-from batchmove._loaders.ranks import ALONE, Placement, Ranks, connected, world
-from batchmove._loaders.seeding import common_seed, draw_seed
-from batchmove._loaders.trainer_epochs import AnnouncedEpochs, FollowedEpochs, Progress, Signs, Trainer
 from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 END: Any = object()

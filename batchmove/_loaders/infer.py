@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
-from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._mover import PLAIN, Mover, engine_of
 from batchmove._pickles import public
 from batchmove._split.infer import Dims, Inference

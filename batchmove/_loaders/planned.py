@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
+from batchmove._epochs.fingerprint import differences, digest
+from batchmove._epochs.in_step import InStep
+from batchmove._epochs.positions import Cursor, Next
+from batchmove._epochs.ranks import ALONE, Ranks
+from batchmove._epochs.row_epochs import RowEpochs
 from batchmove._loaders.engine import LoaderEngine
-from batchmove._loaders.fingerprint import differences, digest
-from batchmove._loaders.in_step import InStep
-from batchmove._loaders.positions import Cursor, Next
-from batchmove._loaders.ranks import ALONE, Ranks
-from batchmove._loaders.row_epochs import RowEpochs
 from batchmove._pickles import lasting
 
 

@@ -20,7 +20,8 @@ from batchmove._core import object_state
 from batchmove._core.errors import UsageError, require_int, warn
 from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
-from batchmove._loaders import accelerate_loaders, ranks
+from batchmove._epochs import ranks
+from batchmove._loaders import accelerate_loaders
 from batchmove._loaders.base import END, Loader, loader_engine
 from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
@@ -258,7 +259,7 @@ class Prefetcher(Portable, SharedState):
         vars(self).update(state, _streams={}, _iterations=weakref.WeakSet())
 
     def _check_sharding(self) -> None:
-        if gives_all_to_all(self.loader, _DATA_RANKS[-1]()):
+        if is_unsharded(self.loader, _DATA_RANKS[-1]()):
             warn(
                 "this Prefetcher wraps a DataLoader with no DistributedSampler, so every rank gets all the data. "
                 "Give it one; or, under Lightning, return the plain DataLoader and set the mixin's prefetch_depth."
@@ -344,7 +345,8 @@ def is_resumable(loader: object) -> bool:
     return has_methods and not accelerate_loaders.only_seems_resumable(loader)
 
 
-def gives_all_to_all(loader: object, data_ranks: int) -> bool:
+def is_unsharded(loader: object, data_ranks: int) -> bool:
+    """Whether it is a DataLoader that gives each of several ranks all the data."""
     if accelerate_loaders.is_prepared(loader):  # it shares out the batches, though not always by a sampler
         return False
     return data_ranks > 1 and is_unsharded_dataloader(loader)

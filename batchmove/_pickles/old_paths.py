@@ -13,6 +13,9 @@ MOVED = {
     "_errors": {"UsageError": _LASTING + "UsageError", "Refusal": _LASTING + "Refusal"},
     "_handler": {"Fields": "batchmove.Fields", "Handler": "batchmove.Handler"},
     "_legacy": {"DatasetView": _LASTING + "DatasetView"},
+    "_loaders.collate": {"PackedCollate": "batchmove.PackedCollate"},
+    "_loaders.iterable": {"IterableLoader": "batchmove.IterableLoader"},
+    "_loaders.ranks": {"Placement": _LASTING + "Placement"},
     "_loaders.position": dict.fromkeys(("Cursor", "Position"), "batchmove._pickles.migrations.OldPosition"),
     "_ops": {},
     "_ops.functions": {

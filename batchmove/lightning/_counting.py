@@ -21,9 +21,9 @@ from batchmove._core.paths import Path, show
 from batchmove._core.routes import Kind, Routes
 from batchmove._loaders import counts
 from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.iterable_engine import IterableEngine
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.stream.engine import IterableEngine
 from batchmove._mover import engine_of
 from batchmove.lightning import _compat
 from batchmove.lightning._dropped_samples import RowEvidence, arrays_in

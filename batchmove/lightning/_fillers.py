@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders import ranks
+from batchmove._epochs import ranks
 from batchmove._loaders.base import loader_engine
-from batchmove._loaders.iterable_engine import IterableEngine
 from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.stream.engine import IterableEngine
 from batchmove.lightning import _compat, _metric_search, _metrics, _steps
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._origins import origins_of

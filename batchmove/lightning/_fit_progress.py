@@ -9,7 +9,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from batchmove._loaders.trainer_epochs import Progress
+from batchmove._epochs.trainer_epochs import Progress
 from batchmove.lightning import _compat
 
 

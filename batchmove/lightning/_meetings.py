@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders import ranks
+from batchmove._epochs import ranks
 from batchmove.lightning import _compat, _logs_compat, _metric_search, _metrics
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._run import Run

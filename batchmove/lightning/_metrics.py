@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from batchmove._loaders import ranks
+from batchmove._epochs import ranks
 from batchmove._mover import PLAIN
 from batchmove.lightning import _logs_compat
 from batchmove.lightning._metric_search import MODULES_OWN, find, is_metric, torchmetrics

@@ -10,12 +10,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from batchmove._epochs.trainer_epochs import FollowedEpochs, Progress
 from batchmove._loaders.base import LoaderEngine, loader_engine
 from batchmove._loaders.engine import saved_position
 from batchmove._loaders.planned import OtherSplit
 from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
-from batchmove._loaders.trainer_epochs import FollowedEpochs, Progress
 from batchmove.lightning import _compat, _fit_progress
 from batchmove.lightning._fit_progress import Place, Stop
 from batchmove.lightning._run import Run

@@ -12,9 +12,9 @@ from batchmove._core.paths import type_name
 from batchmove._integrations.torchtext.classes import is_stock
 from batchmove._loaders.base import LoaderEngine, loader_engine
 from batchmove._loaders.engine import saved_position
-from batchmove._loaders.iterable import IterableLoader
-from batchmove._loaders.prefetch import data_ranks_from, gives_all_to_all, innermost
+from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
 from batchmove._loaders.sources import length_of
+from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
 from batchmove.lightning import _compat
@@ -93,7 +93,7 @@ def _check(run: Run, loader: Any, ranks: int) -> None:
             f"a Prefetcher hides a raw torchtext {type_name(inner)}, which would give each of the {ranks} ranks all "
             "the data. Return the iterator itself and set prefetch_depth = 2."
         )
-    if inner is not loader and gives_all_to_all(inner, ranks):
+    if inner is not loader and is_unsharded(inner, ranks):
         if run.can(_compat.HIDDEN_SAMPLER) and _compat.adds_distributed_samplers(trainer):
             raise BatchMoveError(
                 f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from batchmove._loaders import ranks
+from batchmove._epochs import ranks
 from batchmove.lightning import _compat
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._meetings import Meetings, Phase, Place

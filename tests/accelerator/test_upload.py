@@ -7,8 +7,8 @@ from torch.autograd import forward_ad
 from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
-from batchmove._loaders.parcel import Parcel
 from batchmove._move import upload
+from batchmove._workers.parcel import Parcel
 from tests import simdev
 from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
 from tests.helpers import DTYPES, Frozen, Plain, assert_same, t, tensors

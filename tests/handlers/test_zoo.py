@@ -5,7 +5,7 @@ import torch
 
 import batchmove as bm
 from batchmove._diagnostics.saved import save_batch
-from batchmove._loaders.parcel import Parcel
+from batchmove._workers.parcel import Parcel
 from tests import zoo
 
 cases = pytest.mark.parametrize("case", zoo.CASES, ids=lambda case: case.name)

@@ -16,7 +16,7 @@ import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 from tests.lightning.recorder import trainer as cpu_trainer
 from tests.loaders.resumable import UNSEEDED, Seekable, identify
-from tests.loaders.test_streams import shuffle_buffer
+from tests.loaders.stream.test_streams import shuffle_buffer
 
 EPOCHS = 3
 SOURCES = UNSEEDED | {

@@ -16,7 +16,7 @@ import batchmove as bm
 from batchmove._loaders.base import loader_engine
 from tests.helpers import ROOT, bucket, text_dataset
 from tests.loaders.resumable import Seekable, identify
-from tests.loaders.test_streams import Augmented, CountsAtTheEnd, CountsAtTheStart
+from tests.loaders.stream.test_streams import Augmented, CountsAtTheEnd, CountsAtTheStart
 from tests.stored import on_two_ranks
 
 warnings.simplefilter("error", bm.BatchMoveWarning)

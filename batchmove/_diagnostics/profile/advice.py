@@ -14,10 +14,10 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.integration import library_of
 from batchmove._diagnostics.profile.measure import Run
-from batchmove._loaders import parcel
-from batchmove._loaders.collate import PackedCollate
 from batchmove._move.warnings import dense_on_host, waste_in
 from batchmove._mover import engine_of, with_options
+from batchmove._workers import parcel
+from batchmove._workers.collate import PackedCollate
 
 _LEAST_SHARE = 0.1
 """The share of the whole that a change must stand to save."""

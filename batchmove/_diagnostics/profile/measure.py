@@ -17,9 +17,9 @@ import torch
 from batchmove._core.errors import BatchMoveError
 from batchmove._diagnostics import with_progress
 from batchmove._loaders.base import END, loader_engine
-from batchmove._loaders.iterable import IterableLoader
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import on_host
+from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._move.devices import Target
 from batchmove._move.warnings import without_waste_warnings
 from batchmove._mover import Mover

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchmove._loaders import plan
-from batchmove._loaders.plan import Rows
+from batchmove._epochs import plan
+from batchmove._epochs.plan import Rows
 
 Cuts = list[int]
 """Where each batch starts among the sorted rows, and where the last one ends."""

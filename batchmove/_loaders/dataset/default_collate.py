@@ -9,8 +9,8 @@ from torch.utils.data import default_collate
 
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
-from batchmove._loaders.collate import PackedCollate
 from batchmove._pickles import lasting
+from batchmove._workers.collate import PackedCollate
 
 
 def chosen_collate(given: Any) -> Any:

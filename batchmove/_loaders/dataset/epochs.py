@@ -6,11 +6,11 @@ import itertools
 import numpy as np
 
 from batchmove._core.errors import warn
-from batchmove._loaders import plan
+from batchmove._epochs import plan
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.row_epochs import RowEpochs, list_rows
 from batchmove._loaders.dataset import bucketing
 from batchmove._loaders.dataset.bucketing import MOST_PADDING, Buckets, Cuts, Limits
-from batchmove._loaders.plan import Rows
-from batchmove._loaders.row_epochs import RowEpochs, list_rows
 
 # These are part of the stored state's format, since they decide the order.
 _MIXING, _LESS_MIXING = 1.03, (1.01, 1.001)

@@ -9,7 +9,7 @@ import torch
 from batchmove._core.errors import UsageError
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
-from batchmove._loaders.plan import Rows
+from batchmove._epochs.plan import Rows
 from batchmove._loaders.sources import length_of
 from batchmove._mover import PLAIN, engine_of
 

@@ -13,18 +13,18 @@ from torch.utils.data import DataLoader, IterableDataset
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
+from batchmove._epochs import plan
+from batchmove._epochs.fingerprint import digest
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Placement, Ranks
+from batchmove._epochs.seeding import seed_fields
 from batchmove._loaders import dataset_identity as identity
-from batchmove._loaders import plan
 from batchmove._loaders.base import Loader
 from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.epochs import DatasetEpochs
 from batchmove._loaders.dataset.loading import Batches, Loading, RowLoader
-from batchmove._loaders.fingerprint import digest
-from batchmove._loaders.plan import Rows
 from batchmove._loaders.planned import PlannedEngine
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Placement, Ranks
-from batchmove._loaders.seeding import seed_fields
 from batchmove._loaders.sources import datasets_with_epochs, length_of
 from batchmove._pickles import public
 from batchmove._torch_compat import WORKERS

@@ -15,12 +15,12 @@ import torch
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders import plan
+from batchmove._epochs import plan
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.seeding import OwnRandomness, draw_seed, seeded
 from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.engine import END
-from batchmove._loaders.plan import Rows
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.seeding import OwnRandomness, draw_seed, seeded
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 

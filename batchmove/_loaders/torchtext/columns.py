@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
+from batchmove._epochs.plan import Rows
 from batchmove._integrations.torchtext.classes import stock_class
-from batchmove._loaders.plan import Rows
 from batchmove._loaders.torchtext.snapshots import Snapshot, gives_unk_for_unknown_words, is_predictable
 
 

@@ -16,11 +16,11 @@ import numpy as np
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
+from batchmove._epochs.fingerprint import digest
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.row_epochs import list_rows
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._integrations.torchtext.dataset_view import DatasetView
-from batchmove._loaders.fingerprint import digest
-from batchmove._loaders.plan import Rows
-from batchmove._loaders.row_epochs import list_rows
 from batchmove._loaders.torchtext.columns import Column, lengths_of, process
 from batchmove._loaders.torchtext.snapshots import Watch, are_equal, in_pieces, take_snapshot
 

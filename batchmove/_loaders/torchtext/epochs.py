@@ -17,14 +17,14 @@ import numpy as np
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
+from batchmove._epochs import plan
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
+from batchmove._epochs.row_epochs import RowEpochs
+from batchmove._epochs.seeding import seeded
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._integrations.torchtext.dataset_view import DatasetView
-from batchmove._loaders import plan
-from batchmove._loaders.plan import Rows
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
-from batchmove._loaders.row_epochs import RowEpochs
-from batchmove._loaders.seeding import seeded
 from batchmove._loaders.torchtext.columns import borrowed
 from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.iterators import has_own_shuffler, reseeded

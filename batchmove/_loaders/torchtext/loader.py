@@ -14,14 +14,14 @@ import numpy as np
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError, quoted, require_choice, require_int, warn
 from batchmove._core.paths import type_name
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.positions import Cursor, Next
+from batchmove._epochs.ranks import Placement, Ranks
+from batchmove._epochs.row_epochs import list_rows
+from batchmove._epochs.seeding import seed_fields
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.base import Loader
-from batchmove._loaders.plan import Rows
 from batchmove._loaders.planned import PlannedEngine
-from batchmove._loaders.positions import Cursor, Next
-from batchmove._loaders.ranks import Placement, Ranks
-from batchmove._loaders.row_epochs import list_rows
-from batchmove._loaders.seeding import seed_fields
 from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
 from batchmove._loaders.torchtext.iterators import has_own_shuffler, is_torchtext_iterator

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from batchmove._core import object_state
-from batchmove._loaders.fingerprint import digest
+from batchmove._epochs.fingerprint import digest
 
 _METHODS = ("process", "pad", "numericalize")
 _read_options = operator.attrgetter(

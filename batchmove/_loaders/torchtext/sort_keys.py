@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders.plan import Rows
+from batchmove._epochs.plan import Rows
 from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.snapshots import are_equal
 

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchmove._core.errors import require_int
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
-from batchmove._loaders.source_seeds import SourceSeeds
-from batchmove._loaders.source_state import PassNotes
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
+from batchmove._loaders.stream.notes import PassNotes
+from batchmove._loaders.stream.seeds import SourceSeeds
 
 _KEPT = 32
 

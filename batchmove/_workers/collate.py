@@ -9,11 +9,11 @@ from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from batchmove import _torch_compat
 from batchmove._core.errors import UsageError, quoted
-from batchmove._loaders.parcel import SMALL, Parcel
 from batchmove._move import packing
 from batchmove._mover import PLAIN
 from batchmove._pickles import public
 from batchmove._spawn import Portable
+from batchmove._workers.parcel import SMALL, Parcel
 
 
 @public

@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
+from batchmove._epochs.seeding import OwnRandomness
 from batchmove._loaders import sources
-from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, compare, same_trail
-from batchmove._loaders.seeding import OwnRandomness
-from batchmove._loaders.source_pass import SourcePass
-from batchmove._loaders.source_state import PassNotes, Place
+from batchmove._loaders.stream.batch_sketch import ALIKE, Likeness, Sketch, compare, same_trail
+from batchmove._loaders.stream.notes import PassNotes, Place
+from batchmove._loaders.stream.one_pass import SourcePass
 
 PASS_THE_FUNCTION = "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
 _EPOCHS_KEPT = 4

@@ -1,6 +1,6 @@
 """What is noted about a pass over an `IterableLoader`'s source, so that a later run can get back to the same place.
 
-The notes say how the pass began, and hold a `Place` for each of its last batches. `source_reader.py` uses them to go
+The notes say how the pass began, and hold a `Place` for each of its last batches. `reader.py` uses them to go
 there, and to check that it has arrived.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchmove._core.errors import require_int
-from batchmove._loaders.batch_sketch import Sketch
+from batchmove._loaders.stream.batch_sketch import Sketch
 
 _KEPT = 64
 """More than anyone reads ahead or accumulates. If one does, the resume reads and skips, which is just as exact."""

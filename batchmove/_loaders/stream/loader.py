@@ -6,12 +6,12 @@ from typing import Any, Literal
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError, quoted, require_choice
 from batchmove._core.paths import type_name
+from batchmove._epochs.ranks import Placement
+from batchmove._epochs.seeding import seed_fields
 from batchmove._loaders.base import Loader
-from batchmove._loaders.iterable_engine import IterableEngine
-from batchmove._loaders.ranks import Placement
-from batchmove._loaders.seeding import seed_fields
-from batchmove._loaders.source_reader import PASS_THE_FUNCTION
 from batchmove._loaders.sources import is_iterable
+from batchmove._loaders.stream.engine import IterableEngine
+from batchmove._loaders.stream.reader import PASS_THE_FUNCTION
 from batchmove._pickles import public
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders.positions import Cursor, Next, Position
+from batchmove._epochs.positions import Cursor, Next, Position
 
 
 class Phase(enum.Enum):

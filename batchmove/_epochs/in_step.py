@@ -14,8 +14,8 @@ import contextlib
 import torch.distributed as dist
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
 
 
 class InStep:

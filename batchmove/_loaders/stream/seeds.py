@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 from batchmove._core import object_state
-from batchmove._loaders import plan
-from batchmove._loaders.seeding import draw_from_each
+from batchmove._epochs import plan
+from batchmove._epochs.seeding import draw_from_each
 from batchmove._loaders.sources import samplers_of
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -11,14 +11,14 @@ from torch.utils.data import Subset
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
+from batchmove._epochs.ranks import Ranks
 from batchmove._loaders import dataset_identity as identity
 from batchmove._loaders import sources
-from batchmove._loaders.batch_sketch import ALIKE, Likeness, Sketch, agree_on_samples, compare, share_a_part
-from batchmove._loaders.ranks import Ranks
-from batchmove._loaders.source_pass import SourcePass
-from batchmove._loaders.source_reader import SourceReader
-from batchmove._loaders.source_seeds import SourceSeeds
-from batchmove._loaders.source_state import PassNotes
+from batchmove._loaders.stream.batch_sketch import ALIKE, Likeness, Sketch, agree_on_samples, compare, share_a_part
+from batchmove._loaders.stream.notes import PassNotes
+from batchmove._loaders.stream.one_pass import SourcePass
+from batchmove._loaders.stream.reader import SourceReader
+from batchmove._loaders.stream.seeds import SourceSeeds
 
 BATCHES_COMPARED, _ROWS_COMPARED = 16, 1 << 16
 CHOOSE = "Pass shard=True if every rank has the same source, or shard=False if each has its own."

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol, Self
 
 from batchmove._core.errors import warn
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.engine import END
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
-from batchmove._loaders.source_pass import Failure
+from batchmove._loaders.stream.one_pass import Failure
 from batchmove._spawn import Pickler, unpicklable
 
 _TALK_EVERY = 16

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import batchmove as bm
-from batchmove._loaders.parcel import Parcel
+from batchmove._workers.parcel import Parcel
 from tests.helpers import Frozen, assert_same, graph, t, tensors
 from tests.strategies import batches
 

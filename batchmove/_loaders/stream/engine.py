@@ -1,14 +1,4 @@
-"""What is behind an `IterableLoader`: it puts each epoch together from these parts.
-
-| File | Job |
-| --- | --- |
-| `dealing.py` | Whether the ranks have one source, which is then dealt out |
-| `source_seeds.py` | How the source is seeded |
-| `source_reader.py` | Bringing it to a place in an epoch |
-| `source_share.py` | One rank's batches of it |
-| `even_steps.py` | Evening out the ranks' steps |
-| `source_log.py` | What the state holds about it |
-"""
+"""What is behind an `IterableLoader`: its length, each epoch's steps on this rank, and its state."""
 
 import contextlib
 import copy
@@ -19,18 +9,19 @@ from typing import Any
 
 from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.paths import type_name
-from batchmove._loaders import dealing, distributed_sampler, even_steps, sources
+from batchmove._epochs.in_step import out_of_step
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
+from batchmove._loaders import sources
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.engine import LoaderEngine
-from batchmove._loaders.in_step import out_of_step
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
-from batchmove._loaders.source_log import SourceLog
-from batchmove._loaders.source_pass import SourcePass
-from batchmove._loaders.source_reader import SourceReader
-from batchmove._loaders.source_seeds import SourceSeeds, in_epoch
-from batchmove._loaders.source_share import SourceShare
-from batchmove._loaders.source_state import PassNotes
+from batchmove._loaders.stream import dealing, distributed_sampler, even_steps
+from batchmove._loaders.stream.log import SourceLog
+from batchmove._loaders.stream.notes import PassNotes
+from batchmove._loaders.stream.one_pass import SourcePass
+from batchmove._loaders.stream.reader import SourceReader
+from batchmove._loaders.stream.seeds import SourceSeeds, in_epoch
+from batchmove._loaders.stream.share import SourceShare
 from batchmove._pickles import migrations
 
 

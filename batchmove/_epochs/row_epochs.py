@@ -4,10 +4,10 @@ import abc
 import math
 from typing import Any
 
-from batchmove._loaders import plan
-from batchmove._loaders.plan import Rows
-from batchmove._loaders.positions import Cursor
-from batchmove._loaders.ranks import Ranks
+from batchmove._epochs import plan
+from batchmove._epochs.plan import Rows
+from batchmove._epochs.positions import Cursor
+from batchmove._epochs.ranks import Ranks
 
 DEALING = 17
 """The random stream for dealing. A subclass may use those below it. It is part of the stored state's format."""

@@ -15,11 +15,12 @@ from torch.utils.data import IterableDataset
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
-from batchmove._loaders import batch_sketch, sources
-from batchmove._loaders.batch_sketch import Sketch
+from batchmove._epochs.seeding import OwnRandomness
+from batchmove._loaders import sources
 from batchmove._loaders.engine import END
-from batchmove._loaders.seeding import OwnRandomness
-from batchmove._loaders.source_state import Place, StateTaker
+from batchmove._loaders.stream import batch_sketch
+from batchmove._loaders.stream.batch_sketch import Sketch
+from batchmove._loaders.stream.notes import Place, StateTaker
 from batchmove._move.snapshot import Snapshot
 from batchmove._mover import PLAIN, engine_of
 from batchmove._torch_compat import batches_received

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from batchmove._loaders import plan, sources
-from batchmove._loaders.positions import Cursor
+from batchmove._epochs import plan
+from batchmove._epochs.positions import Cursor
+from batchmove._loaders import sources
 
 _LOADING = (
     *("num_workers", "collate_fn", "pin_memory", "timeout"),

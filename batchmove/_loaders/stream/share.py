@@ -10,9 +10,9 @@ from typing import Any
 
 from batchmove._loaders import sources
 from batchmove._loaders.engine import END
-from batchmove._loaders.source_pass import Failure, SourcePass
-from batchmove._loaders.source_reader import SourceReader
-from batchmove._loaders.source_state import PassNotes
+from batchmove._loaders.stream.notes import PassNotes
+from batchmove._loaders.stream.one_pass import Failure, SourcePass
+from batchmove._loaders.stream.reader import SourceReader
 
 
 @dataclasses.dataclass(eq=False)

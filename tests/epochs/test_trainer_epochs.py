@@ -11,8 +11,8 @@ import contextlib
 import pytest
 
 import batchmove as bm
+from batchmove._epochs.trainer_epochs import Phase, Progress
 from batchmove._loaders.base import loader_engine
-from batchmove._loaders.trainer_epochs import Phase, Progress
 
 
 class Steps:

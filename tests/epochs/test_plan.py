@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchmove._loaders import plan
+from batchmove._epochs import plan
 
 
 @given(st.integers(0, 700), st.integers(1, 40), st.integers(1, 64), st.booleans(), st.integers(0, 9))

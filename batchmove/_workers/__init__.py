@@ -1,0 +1,1 @@
+"""The route out of a DataLoader's worker. torch sends each tensor alone, and `PackedCollate` a batch in one piece."""
