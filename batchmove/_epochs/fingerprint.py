@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,9 +31,12 @@ def digest(values: Sequence[Any]) -> str:
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     """The names of the entries that both have, and that differ."""
     return [
-        name
-        if isinstance(value, str) and name.startswith("the ")
-        else f"{name} ({theirs[name]!r} there, {value!r} here)"
+        name if is_digest(value) else f"{name} ({theirs[name]!r} there, {value!r} here)"
         for name, value in ours.items()
         if name in theirs and theirs[name] != value
     ]
+
+
+def is_digest(value: object) -> bool:
+    """A digest says nothing to a reader, so a message gives only its name."""
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) is not None

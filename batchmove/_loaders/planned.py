@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
-from batchmove._epochs.fingerprint import differences, digest
+from batchmove._epochs.fingerprint import differences, digest, is_digest
 from batchmove._epochs.in_step import InStep
 from batchmove._epochs.positions import Cursor, Next
 from batchmove._epochs.ranks import ALONE, Ranks
@@ -134,7 +134,7 @@ class PlannedEngine(LoaderEngine):
         found = differences(self.data(), dict(state["data"]))
         found += differences(self.settings(), dict(state["settings"])) if in_mid_epoch else []
         if found:
-            is_other_split = all(name.startswith("the ") for name in found)
+            is_other_split = all(is_digest(self.data().get(name)) for name in found)
             raise (OtherSplit if is_other_split else BatchMoveError)(
                 f"cannot load this state: the loader that saved it (there) differs in {', '.join(found)}.\n"
                 "Build the loader as it was, with any random split seeded, or load only the model's weights."
