@@ -53,6 +53,9 @@ class Mover(SharedState):
         pack: Whether small host tensors go in one copy. `None` does so where it pays.
         registry: Another registry than the default one.
 
+    Raises:
+        BatchMoveError: If an option is not of a form given here. It is also a `TypeError` and a `ValueError`.
+
     >>> mover = Mover(keep=["lengths"], dtype=torch.float16)
     >>> batch = mover({"x": torch.ones(2), "lengths": torch.tensor([1, 1])}, "meta")
     >>> batch["x"].device.type, batch["x"].dtype, batch["lengths"].device.type
@@ -79,29 +82,98 @@ class Mover(SharedState):
 
     @hidden_from_dynamo
     def move(self, batch: T, device: DeviceLike) -> T:
-        """The batch on `device`, with the same types. The original is not changed."""
+        """Move a batch to a device. The original is not changed.
+
+        Args:
+            batch: Tensors, in any nesting of containers, records and objects.
+            device: A `torch.device`, or a name such as "cuda:0".
+
+        Returns:
+            A batch of the same types and structure, with its tensors on `device`. A part in which nothing had to change
+                is the original's own, not a copy.
+
+        Raises:
+            BatchMoveError: If the device cannot be used, or if a part cannot be moved. The message names the part.
+        """
         return self._moving.move(batch, device)  # type: ignore[no-any-return]
 
     __call__ = move
 
     def pin(self, batch: T) -> T:
-        """The batch in pinned memory. Where there is no accelerator, nothing is pinned."""
+        """Put a batch in pinned memory, from which a copy to an accelerator can be asynchronous.
+
+        Args:
+            batch: Tensors, in any nesting of containers, records and objects.
+
+        Returns:
+            A batch of the same types and structure. Where there is no accelerator, nothing is pinned, but `dtype` rules
+                still hold.
+
+        Raises:
+            BatchMoveError: If a part cannot be opened. The message names the part.
+        """
         return self._moving.pin(batch)  # type: ignore[no-any-return]
 
     def batch_size(self, batch: Any) -> int:
-        """The number of samples."""
+        """Count the samples of a batch.
+
+        Args:
+            batch: Tensors, in any nesting of containers, records and objects.
+
+        Returns:
+            The number of samples.
+
+        Raises:
+            BatchMoveError: If nothing in the batch has samples, or if their number is in doubt. The message says what
+                would settle it.
+        """
         return self._engine.splitting.batch_size(batch)
 
     def split(self, batch: T, parts: int | Sequence[int]) -> list[T]:
-        """At most `parts` non-empty shards, whose sizes differ by at most one; or shards of the sizes in `parts`."""
+        """Cut a batch into shards, by sample.
+
+        Args:
+            batch: Tensors, in any nesting of containers, records and objects.
+            parts: The most shards to make, or a list of their sizes, as in `torch.split`.
+
+        Returns:
+            Shards of the batch's own type. For a number, none is empty, and their sizes differ by at most one. What has
+                no samples goes to every shard.
+
+        Raises:
+            BatchMoveError: If the parts disagree on the number of samples, or if it is not clear which parts are per
+                sample. The message gives the `dims` rule that settles it.
+        """
         return self._engine.splitting.split(batch, parts if type(parts) is int and parts > 0 else _checked_parts(parts))
 
     def concat(self, shards: Sequence[T]) -> T:
-        """Undo `split`. Plain values must be the same in every shard, unless `dims` sets them to `None`."""
+        """Join shards into one batch, which undoes `split`.
+
+        Args:
+            shards: One or more batches of the same structure.
+
+        Returns:
+            One batch with the samples of all the shards, in order.
+
+        Raises:
+            BatchMoveError: If the shards differ in structure, in a shape that `pad` does not cover, or in a plain value
+                that `dims` does not set to `None`.
+        """
         return self._engine.splitting.concat(_listed("shards", shards))  # type: ignore[no-any-return]
 
     def scatter(self, batch: T, devices: Sequence[DeviceLike]) -> list[T]:
-        """Split, and move each shard to its device. With fewer samples than devices, the last get none."""
+        """Split a batch, and move each shard to a device of its own.
+
+        Args:
+            batch: Tensors, in any nesting of containers, records and objects.
+            devices: One device for each shard.
+
+        Returns:
+            The shards, in the order of `devices`. With fewer samples than devices, the list is shorter.
+
+        Raises:
+            BatchMoveError: If `split` or `move` would raise it.
+        """
         targets = _checked_devices(devices)
         return [
             self._engine.move_shard(shard, device)
@@ -109,7 +181,19 @@ class Mover(SharedState):
         ]
 
     def gather(self, shards: Sequence[Any], device: DeviceLike) -> Any:
-        """Move outputs to `device` and merge them. Numbers and 0-d tensors are stacked, one per shard."""
+        """Move the outputs of several shards to one device, and merge them.
+
+        Args:
+            shards: One output for each shard, all of the same structure.
+            device: A `torch.device`, or a name such as "cuda:0".
+
+        Returns:
+            One output with the samples of all the shards. Numbers and 0-d tensors are stacked, one per shard.
+
+        Raises:
+            BatchMoveError: If the outputs cannot be moved, or differ in structure or in a shape that `pad` does not
+                cover.
+        """
         return self._engine.gather(_listed("shards", shards), device)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:

@@ -19,7 +19,10 @@ H = TypeVar("H")
 
 @public
 class Registry:
-    """A set of registrations, on top of the built-in handlers. A new one is empty."""
+    """A set of registrations, on top of the built-in handlers. A new one is empty.
+
+    Pass one as `Mover(registry=...)` to handle a type in one place differently from the rest of the program.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -29,11 +32,19 @@ class Registry:
 
     @staticmethod
     def default() -> "Registry":
-        """The registry that `batchmove.register` writes to."""
+        """The registry that `batchmove.register` writes to.
+
+        Returns:
+            The one registry that every operation uses unless it is given another.
+        """
         return DEFAULT
 
     def copy(self) -> "Registry":
-        """An independent registry with the same registrations."""
+        """Copy this registry.
+
+        Returns:
+            A registry with the same registrations. Later ones in either do not reach the other.
+        """
         return _from_entries(self._entries)
 
     __copy__ = copy
@@ -43,9 +54,20 @@ class Registry:
     @overload
     def register(self, type_or_dotted_name: Key, handler: H, *, replace: bool = False) -> H: ...
     def register(self, type_or_dotted_name: Key, handler: Any = None, *, replace: bool = False) -> Any:
-        """Register a `Handler`, or a function `(obj, device) -> moved`, for a class and its subclasses.
+        """Say how a class and its subclasses are handled.
 
-        Without `handler` it is a decorator. A dotted name imports nothing.
+        Args:
+            type_or_dotted_name: The class, or a name such as "my_package.Batch", which imports nothing.
+            handler: A `Handler` or a subclass of it, a `Fields`, or a function `(obj, device) -> moved`. A function
+                serves only for moving. Leave it out to use `register` as a decorator.
+            replace: Whether to replace an earlier registration for the same class.
+
+        Returns:
+            `handler` itself; or, without one, a decorator that registers what it is given.
+
+        Raises:
+            BatchMoveError: If the class is already registered and `replace` is false, or if the handler lacks a method
+                that it needs.
         """
         key = _checked_key(type_or_dotted_name)
         if handler is None:

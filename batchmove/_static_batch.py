@@ -27,6 +27,9 @@ class StaticBatch(SharedState, Generic[T]):
         device: Where the tensors are.
         mover: The `keep` and `dtype` rules.
 
+    Raises:
+        BatchMoveError: If the example cannot be held in fixed tensors, or if the call is being traced.
+
     >>> import torch
     >>> static = StaticBatch({"x": torch.zeros(2), "name": "example"}, "cpu")
     >>> first = static.load({"x": torch.ones(2), "name": "a"})
@@ -50,9 +53,16 @@ class StaticBatch(SharedState, Generic[T]):
 
     @operation("StaticBatch.load")
     def load(self, batch: T) -> T:
-        """The batch on the device: the same tensors each time, filled in the order of the caller's stream.
+        """Copy a batch into the fixed tensors, in the order of the caller's stream.
 
-        Other values are the new batch's. Another structure, shape or dtype is an error, and changes nothing.
+        Args:
+            batch: One with the example's structure, shapes and dtypes.
+
+        Returns:
+            The batch on the device. Its tensors are the same each time, and its other values are the new batch's.
+
+        Raises:
+            BatchMoveError: If the structure, a shape or a dtype is not the example's. Nothing is changed then.
         """
         if _torch_compat.is_traced():
             raise BatchMoveError(_TRACED)

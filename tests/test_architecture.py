@@ -112,5 +112,26 @@ def test_the_public_names_and_signatures_are_pinned():
     assert list(public_surface()) == (ROOT / "tests/fixtures/public-api.txt").read_text().splitlines()
 
 
+def gaps_in_help(function):
+    text = inspect.getdoc(function) or ""
+    arguments = text.partition("Args:")[2]
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+    gaps = [name for name in names if not re.search(rf"^ +[\w*, ]*\b{name}\b[\w*, ]*:", arguments, re.MULTILINE)]
+    return gaps if isinstance(function, type) or re.search("Returns:|Yields:", text) else [*gaps, "Returns"]
+
+
+def test_help_says_what_each_public_function_takes_and_returns():
+    public = [getattr(bm, name) for name in bm.__all__ if name.islower()]
+    public += [bm.Mover, bm.Fields, bm.StaticBatch, bm.DataParallel, bm.DistributedDataParallel]
+    for cls in (bm.Mover, bm.Registry, bm.Handler, bm.StaticBatch):
+        public += [getattr(cls, name) for name in vars(cls) if not name.startswith("_")]
+    assert {function.__qualname__: gaps for function in public if (gaps := gaps_in_help(function))} == {}
+
+
+def test_help_says_what_each_operation_raises():
+    for name in ("move", "pin", "batch_size", "split", "concat", "scatter", "gather"):
+        assert "Raises:" in getattr(bm, name).__doc__ and "Raises:" in getattr(bm.Mover, name).__doc__
+
+
 def test_type_checkers_see_every_public_name():
     assert {name.rpartition(".")[2] for name in imports(ROOT / "batchmove/__init__.py")} >= set(bm.__all__)

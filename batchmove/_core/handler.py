@@ -25,23 +25,61 @@ class Handler(Generic[T]):
     """
 
     def flatten(self, obj: T) -> Mapping[Hashable, Any]:
-        """One level of children, by key."""
+        """Take an object apart, one level deep.
+
+        Args:
+            obj: An instance of the registered class.
+
+        Returns:
+            Its children, by key. The keys are the steps that patterns and messages use.
+        """
         raise NotImplementedError
 
     def rebuild(self, obj: T, children: Mapping[Hashable, Any]) -> T:
-        """A new object like `obj` that holds `children`. It must leave `obj` as it is."""
+        """Put an object back together. It must leave `obj` as it is.
+
+        Args:
+            obj: The original, for whatever `flatten` left out.
+            children: The new children, under the keys that `flatten` gave.
+
+        Returns:
+            A new object like `obj` that holds `children`.
+        """
         raise NotImplementedError
 
     def size(self, obj: T) -> int:
-        """The number of samples."""
+        """Count an object's samples.
+
+        Args:
+            obj: An instance of the registered class.
+
+        Returns:
+            The number of samples.
+        """
         raise NotImplementedError
 
     def take(self, obj: T, start: int, stop: int) -> T:
-        """The samples from `start` up to `stop`."""
+        """Cut a run of samples out of an object.
+
+        Args:
+            obj: An instance of the registered class.
+            start: The position of the first sample.
+            stop: The position after the last.
+
+        Returns:
+            An object like `obj` with only those samples.
+        """
         raise NotImplementedError
 
     def concat(self, shards: Sequence[T]) -> T:
-        """The samples of all the shards, in order."""
+        """Join objects, which undoes `take`.
+
+        Args:
+            shards: Instances of the registered class.
+
+        Returns:
+            One object with the samples of all the shards, in order.
+        """
         raise NotImplementedError
 
 

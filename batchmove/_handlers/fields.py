@@ -16,9 +16,15 @@ from batchmove._pickles import public
 
 @public
 class Fields(Handler[Any]):
-    """Walks the named attributes and carries the others over by reference.
+    """A handler that walks the named attributes, and carries the others over by reference.
 
-    `keep` and `dims` are the options of `Mover`, with patterns that start at the object.
+    Args:
+        *names: The attributes that hold the batch's data.
+        keep: Patterns for parts that stay where they are, as in `Mover`. They start at the object.
+        dims: `{pattern: axis, None or Ragged}`, as in `Mover`. The patterns start at the object.
+
+    Raises:
+        BatchMoveError: If there is no name, or if a pattern starts at an attribute that is not named.
     """
 
     def __init__(

@@ -26,9 +26,17 @@ class DataParallel(nn.DataParallel[M]):
     """`torch.nn.DataParallel` for any batch type.
 
     Args:
-        mover: The rules for the inputs. Patterns start at each argument; a keyword argument is under its name.
-            Its `pad` option is for the outputs.
+        module: The module to run on each device.
+        device_ids: The devices, as in torch. By default, all of them.
+        output_device: Where the outputs are gathered. By default, the first device.
+        dim: The batch axis of the inputs and outputs for which no rule gives one.
+        mover: The rules for the inputs. Patterns start at each argument; a keyword argument is under its name. Its
+            `pad` option is for the outputs.
         output_dims: `dims` for the outputs.
+
+    Raises:
+        BatchMoveError: If `mover` or `output_dims` is not valid. A call raises it if the inputs cannot be split, or the
+            outputs gathered.
     """
 
     def __init__(

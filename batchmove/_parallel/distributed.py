@@ -29,7 +29,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     As in torch, inputs are moved only when `device_ids` is given; `dtype` rules hold either way.
 
     Args:
+        module: The module to train on every rank.
+        *args: Those of torch's class.
         mover: The rules for the inputs. Patterns start at each argument; a keyword argument is under its name.
+        **kwargs: Those of torch's class, such as `device_ids`.
+
+    Raises:
+        BatchMoveError: If `mover` is not a `Mover`. A call raises it if the inputs cannot be moved.
     """
 
     def __init__(self, module: nn.Module, *args: Any, mover: Mover | None = None, **kwargs: Any) -> None:
