@@ -2,7 +2,7 @@
 
 accelerate asks the running loader. For example, `accumulate` steps the optimizer when the loader's
 `end_of_dataloader` is set. So our own loaders must answer too (`EpochEnd`), and a Prefetcher, which reads ahead, must
-put back the answers for the batch that it hands over (`Watch`).
+put back the answers for the batch that it hands over (`PreparedLoaders`).
 """
 
 import copy
@@ -94,7 +94,7 @@ class EpochEnd:
             self._state.dataloader_references = [each for each in self._state.dataloader_references if each is not self]
 
 
-class Watch:
+class PreparedLoaders:
     """The prepared loaders that one iteration draws from, also through a generator, a progress bar or a wrapper."""
 
     def __init__(self) -> None:

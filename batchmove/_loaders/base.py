@@ -34,18 +34,33 @@ class Loader(Portable, SharedState):
         return _EpochListener(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
+        """Choose the epoch of the next iteration. Without it, each iteration is the next epoch.
+
+        Args:
+            epoch: With the seed, it decides the order. Give every rank the same.
+        """
         self._engine.epochs.set_epoch(require_int("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[Any]:
         return Iteration(self._engine, self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch, as plain data. One rank's state serves all ranks."""
+        """Say where the loader is.
+
+        Returns:
+            The position after the last batch and the seed, as plain data. One rank's state serves all ranks.
+        """
         return self._engine.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a saved position."""
+        """Make the next iteration go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned, on any rank of any world size.
+
+        Raises:
+            BatchMoveError: If it is damaged, or from other data or settings. The loader is then unchanged.
+        """
         self._engine.load(state)
 
     def _pickled_names(self) -> dict[str, str]:

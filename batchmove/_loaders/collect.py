@@ -61,7 +61,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
         ranks.share_failure(error, "collect")
     ranks.share_failure(None, "collect")
     done = steps[: len(listed)]
-    shares = ranks.exchange(_Share(_flat(steps), len(steps), len(done), len(_flat(done))))
+    shares = ranks.exchange(_RanksOutputs(_flat(steps), len(steps), len(done), len(_flat(done))))
     order = _order(shares)
     try:
         joined = _joined(engine, listed, done) if listed else None
@@ -77,7 +77,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     return engine.splitting.reorder(batches, [shares[rank].samples for rank in with_outputs], order)
 
 
-class _Share(NamedTuple):
+class _RanksOutputs(NamedTuple):
     """One rank's part of the epoch."""
 
     rows: Rows
@@ -160,7 +160,7 @@ def _flat(steps: list[list[int]]) -> Rows:
     return np.fromiter(itertools.chain.from_iterable(steps), np.int64)
 
 
-def _order(shares: list[_Share]) -> list[int]:
+def _order(shares: list[_RanksOutputs]) -> list[int]:
     """Where each dataset row first lies in the ranks' outputs, laid end to end."""
     planned = np.concatenate([share.rows for share in shares])
     # A row is repeated only if there are too few to give every step of every rank one.

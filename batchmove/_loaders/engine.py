@@ -24,7 +24,7 @@ _NONE_YET: Iterator[Any] = iter(())
 _FORMATS = ("DatasetLoader", "IterableLoader", "TorchtextLoader")
 
 
-class Mark(NamedTuple):
+class Bookmark(NamedTuple):
     """A place in one pass, for `LoaderEngine.state`."""
 
     cursor: Cursor
@@ -194,19 +194,19 @@ class LoaderEngine(abc.ABC):
 
     # State.
 
-    def mark(self) -> Mark:
+    def mark(self) -> Bookmark:
         """The place after the last batch that was drawn, for a consumer that reads ahead."""
         cursor = self.epochs.position.cursor
-        return Mark(cursor, cursor.step)
+        return Bookmark(cursor, cursor.step)
 
-    def mark_at_start(self) -> Mark:
+    def mark_at_start(self) -> Bookmark:
         """The place at which the latest pass began."""
         cursor = self.epochs.position.cursor
-        return Mark(cursor, cursor.first_step)
+        return Bookmark(cursor, cursor.first_step)
 
-    def state(self, mark: Mark | None = None) -> dict[str, Any]:
+    def state(self, mark: Bookmark | None = None) -> dict[str, Any]:
         """The state at `mark`, unless the loader has since been moved to another pass."""
-        is_current = isinstance(mark, Mark) and mark.cursor is self.epochs.position.cursor
+        is_current = isinstance(mark, Bookmark) and mark.cursor is self.epochs.position.cursor
         cursor = self.epochs.used(mark.step if mark and is_current else None)
         header = {"format": self.FORMAT, "version": self.STATE_VERSION, "position": self._position_state(cursor)}
         return header | self.identity(cursor)

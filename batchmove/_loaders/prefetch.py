@@ -36,7 +36,7 @@ _DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
 
-class _Drawn(NamedTuple):
+class _Turn(NamedTuple):
     """The loader as it was just after giving a batch."""
 
     state: Any
@@ -74,7 +74,7 @@ def _may_refill(loader: object) -> bool:
     return iterated_by not in (list, tuple)
 
 
-class _Iteration:
+class _ReadingAhead:
     """An error is raised in the turn of its batch. A loop that catches it, or Ctrl-C, can go on with the rest."""
 
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
@@ -85,9 +85,9 @@ class _Iteration:
             self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
         else:
             self._queue, self._depth = _Unqueued(owner._mover, target.device), 0
-        self._drawn: collections.deque[_Drawn] = collections.deque()
-        self._unsent: list[tuple[Any, _Drawn]] = []  # a batch whose copy was interrupted
-        self._owner, self._prepared = owner, accelerate_loaders.Watch()
+        self._drawn: collections.deque[_Turn] = collections.deque()
+        self._unsent: list[tuple[Any, _Turn]] = []  # a batch whose copy was interrupted
+        self._owner, self._prepared = owner, accelerate_loaders.PreparedLoaders()
         self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
         self._source: Iterator[Any] | None = iter(loader)
         self._has_begun = False
@@ -161,9 +161,9 @@ class _Iteration:
             if batch is END:
                 self._source = None
                 return
-            self._unsent.append((batch, _Drawn(owner._snapshot(), self._prepared.status(running))))
+            self._unsent.append((batch, _Turn(owner._snapshot(), self._prepared.status(running))))
         except Exception as error:
-            self._drawn.append(_Drawn(None, [], error, is_from_loader=True))
+            self._drawn.append(_Turn(None, [], error, is_from_loader=True))
             return
         self._wanted -= 1
         self._send()
@@ -201,6 +201,9 @@ class Prefetcher(Portable, SharedState):
         device: By default the current accelerator. With none, batches pass through.
         depth: How many batches are on their way besides the one in use.
         mover: The rules for moving.
+
+    Raises:
+        BatchMoveError: For a bad argument. An error in loading or copying a batch is raised in that batch's turn.
     """
 
     def __new__(cls, loader: Any = None, *args: Any, **kwargs: Any) -> Self:
@@ -222,7 +225,7 @@ class Prefetcher(Portable, SharedState):
         self._consumed: Any = None
         self._unconsumed = 0
         self._streams: dict[int, torch.Stream] = {}
-        self._iterations: weakref.WeakSet[_Iteration] = weakref.WeakSet()
+        self._iterations: weakref.WeakSet[_ReadingAhead] = weakref.WeakSet()
 
     @hidden_from_dynamo
     def __iter__(self) -> Iterator[Any]:
@@ -233,7 +236,7 @@ class Prefetcher(Portable, SharedState):
         target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         if target.streams and target.device.index is None:
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
-        self._iterations.add(iteration := _Iteration(self, target))
+        self._iterations.add(iteration := _ReadingAhead(self, target))
         return iteration
 
     def __len__(self) -> int:

@@ -22,7 +22,7 @@ class Stop(enum.Enum):
     """Every step is trained, but validation or the hooks at the epoch's end are still to come."""
 
 
-class Place(NamedTuple):
+class Stopped(NamedTuple):
     stop: Stop
     epoch: int
     """Lightning's number for the epoch to go on with."""
@@ -51,23 +51,23 @@ def give_back_untrained_batch(fit_loop: Any, position: dict[str, Any]) -> None:
         batches.is_last_batch = False
 
 
-def find_place(fit_loop: Any, positions: Sequence[Mapping[str, Any]]) -> Place:
+def find_place(fit_loop: Any, positions: Sequence[Mapping[str, Any]]) -> Stopped:
     """`positions` are those of our loaders. They know the epoch even where an earlier resume upset the counters."""
     epochs, batches = fit_loop.epoch_progress.current, fit_loop.epoch_loop.batch_progress
     epoch, steps = positions[0]["label"], batches.current
     if not any(position["step"] or position["earlier"] or position["finished"] for position in positions):
-        return Place(Stop.BETWEEN_EPOCHS, epoch)
+        return Stopped(Stop.BETWEEN_EPOCHS, epoch)
     trained_last = batches.is_last_batch and steps.ready == steps.processed
     if epochs.processed > epoch:
         is_over = trained_last or all(position["finished"] for position in positions)
-        return Place(Stop.BETWEEN_EPOCHS, epochs.processed) if is_over else Place(Stop.CUT_SHORT, epoch)
+        return Stopped(Stop.BETWEEN_EPOCHS, epochs.processed) if is_over else Stopped(Stop.CUT_SHORT, epoch)
     if trained_last and steps.completed < steps.processed:
         # Saved in `on_train_batch_end`. Lightning skips the end of this epoch, whose outputs and metrics are gone.
-        return Place(Stop.BETWEEN_EPOCHS, epoch + 1)
-    return Place(Stop.AFTER_LAST_STEP if trained_last else Stop.IN_EPOCH, epoch)
+        return Stopped(Stop.BETWEEN_EPOCHS, epoch + 1)
+    return Stopped(Stop.AFTER_LAST_STEP if trained_last else Stop.IN_EPOCH, epoch)
 
 
-def go_to(fit_loop: Any, place: Place) -> None:
+def go_to(fit_loop: Any, place: Stopped) -> None:
     batches = fit_loop.epoch_loop.batch_progress
     is_between = place.stop is Stop.BETWEEN_EPOCHS
     for epochs in (fit_loop.epoch_progress.current, fit_loop.epoch_progress.total):

@@ -27,7 +27,7 @@ _CARD = 1 + 2 * _MOST_NAMES
 """It has a fingerprint of the rank's place and names, and then each value with its weight."""
 
 
-class Phase(enum.IntEnum):
+class Stage(enum.IntEnum):
     """In the order in which meetings are served."""
 
     READING = enum.auto()
@@ -38,10 +38,10 @@ class Phase(enum.IntEnum):
     EPOCH_END = enum.auto()
 
 
-class Place(NamedTuple):
+class Moment(NamedTuple):
     """Where a rank asks for a meeting. No rank passes an epoch's end alone, so the epoch need not be named."""
 
-    phase: Phase
+    phase: Stage
     dataloader_idx: int = 0
     step: float = math.inf
     moment: int = 0
@@ -52,7 +52,7 @@ class Place(NamedTuple):
         return self.step != math.inf
 
 
-class _Share(NamedTuple):
+class _Contribution(NamedTuple):
     """One rank's part of a logged value."""
 
     recipe: dict[str, Any]
@@ -72,13 +72,13 @@ class _StepValue(NamedTuple):
     weight: float
     """It is 0 for a filler's value, and otherwise 1."""
 
-    def share(self) -> _Share:
+    def share(self) -> _Contribution:
         return _tensor_share(self.entry, self.value, self.weight)
 
 
 class _Request(NamedTuple):
-    place: Place
-    wanted: dict[str, _Share | None]
+    place: Moment
+    wanted: dict[str, _Contribution | None]
     """The keys to reduce. Those of a step come with their shares, which saves a second exchange."""
     metric_paths: frozenset[str] = frozenset()
     """The Metrics that this rank has. A step may make one when its data first calls for it, so the ranks may differ."""
@@ -98,26 +98,26 @@ class Meetings:
     def _results(self) -> Any:
         return _compat.running_results(self._run.trainer)
 
-    def unreduced(self) -> dict[str, _Share | None]:
+    def unreduced(self) -> dict[str, _Contribution | None]:
         entries = _logs_compat.entries_of_this_loader(self._results)
         return {key: None for key, entry in entries.items() if entry.needs_epoch_value and entry.is_synced}
 
     def add_step_value(self, key: str, entry: Entry, counts: bool) -> None:
         self.step_values.setdefault(entry.group, {})[key] = _StepValue(entry, entry.step_value(), float(counts))
 
-    def hold_for_step(self, place: Place) -> None:
+    def hold_for_step(self, place: Moment) -> None:
         by_group, self.step_values = self.step_values, {}
         for group, values in by_group.items():
             if group is None and self._reduce_if_alike(place, values):
                 continue
-            shares: dict[str, _Share | None] = {key: value.share() for key, value in values.items()}
+            shares: dict[str, _Contribution | None] = {key: value.share() for key, value in values.items()}
             if group is None:
                 self._meet(_Request(place, shares))
             else:  # the ranks outside it may never come
                 members = self._world._replace(group=group, world_size=dist.get_world_size(group))
                 self._reduce_step(members.exchange(shares))
 
-    def _reduce_if_alike(self, place: Place, values: dict[str, _StepValue]) -> bool:
+    def _reduce_if_alike(self, place: Moment, values: dict[str, _StepValue]) -> bool:
         """The usual step, in which all ranks log the same names, takes one small collective and no pickling."""
         keys = sorted(values)
         if len(keys) > _MOST_NAMES:
@@ -145,9 +145,9 @@ class Meetings:
         dist.all_gather(list(cards), card)
         return cards.tolist()
 
-    def hold(self, place: Place) -> None:
+    def hold(self, place: Moment) -> None:
         # In the sanity check, Lightning computes nothing when a loader ends.
-        is_skipped = place.phase is Phase.EVALUATING and self._run.trainer.sanity_checking
+        is_skipped = place.phase is Stage.EVALUATING and self._run.trainer.sanity_checking
         metrics = _metric_search.find(self._run) if self._run.has_fillers else {}
         self._compare_cards([])
         requests = self._meet(_Request(place, {} if is_skipped else self.unreduced(), frozenset(metrics)))
@@ -163,7 +163,7 @@ class Meetings:
             wanted = [request.wanted for request in requests if request.place == due]
             if not due.is_in_a_step:
                 self._reduce_epoch(_keys_to_reduce(due, wanted))
-                if due.phase is Phase.EVALUATING:
+                if due.phase is Stage.EVALUATING:
                     self._store_outputs(due.dataloader_idx)
             elif due == mine.place:
                 self._reduce_step(wanted)
@@ -198,12 +198,12 @@ class Meetings:
             if entry is not None:
                 entry.set_epoch_value(self._reduced(shares) if entry.metric is None else self._computed(entry, shares))
 
-    def _entry_for(self, key: str, by_rank: Sequence[dict[str, Any]]) -> tuple[Entry | None, list[_Share]]:
+    def _entry_for(self, key: str, by_rank: Sequence[dict[str, Any]]) -> tuple[Entry | None, list[_Contribution]]:
         """This rank's entry, which is made if need be, and the shares from its process group.
 
         There is no entry if the value is not for this rank, or if only those who log it know its process group.
         """
-        everyones: list[_Share] = [shares[key] for shares in by_rank if key in shares]
+        everyones: list[_Contribution] = [shares[key] for shares in by_rank if key in shares]
         shares = [share for share in everyones if share.members is None or self._world.rank in share.members]
         if not shares:
             return None, []
@@ -220,7 +220,7 @@ class Meetings:
         reduce = self._run.trainer.strategy.reduce
         return _logs_compat.add_empty_entry(self._results, key, first.recipe, value, reduce), shares
 
-    def _same_metric(self, theirs: _Share) -> Any:
+    def _same_metric(self, theirs: _Contribution) -> Any:
         """This rank's copy of a Metric that only other ranks have logged. They cannot compute it alone."""
         metric = _metric_search.find(self._run).get(theirs.metric_path or "")
         if metric is None:
@@ -231,19 +231,19 @@ class Meetings:
         return metric
 
     @staticmethod
-    def _check_agreement(shares: list[_Share]) -> None:
+    def _check_agreement(shares: list[_Contribution]) -> None:
         if len(reductions := sorted({share.reduction for share in shares})) > 1:
             raise BatchMoveError(
                 f"cannot sync {shares[0].recipe['name']!r}: some ranks log it as a {reductions[0]}, and others as a "
                 f"{reductions[1]}. Log it in the same way on every rank, or give each way its own name."
             )
 
-    def _reduced(self, shares: list[_Share]) -> torch.Tensor:
+    def _reduced(self, shares: list[_Contribution]) -> torch.Tensor:
         value = _reduce(shares[0].reduction, [share.total for share in shares], sum(share.weight for share in shares))
         dtype = functools.reduce(torch.promote_types, (share.dtype for share in shares))
         return torch.tensor(value, dtype=dtype, device=self._world.device)
 
-    def _computed(self, entry: Entry, shares: list[_Share]) -> Any:
+    def _computed(self, entry: Entry, shares: list[_Contribution]) -> Any:
         """A Metric syncs by itself, so either every rank or none must answer from its cache."""
         group_size = len(shares[0].members or range(self._world.world_size))
         if sum(share.is_cached for share in shares) < group_size:
@@ -261,15 +261,15 @@ def _reduce(reduction: str, totals: list[float], weight: float) -> float:
     return float(reduce(totals))
 
 
-def _tensor_share(entry: Entry, total: torch.Tensor, weight: float) -> _Share:
-    return _Share(entry.recipe(), entry.reduction, _members(entry), total.item(), weight, total.dtype)
+def _tensor_share(entry: Entry, total: torch.Tensor, weight: float) -> _Contribution:
+    return _Contribution(entry.recipe(), entry.reduction, _members(entry), total.item(), weight, total.dtype)
 
 
-def _epoch_share(entry: Entry, metric_paths: dict[int, str]) -> _Share:
+def _epoch_share(entry: Entry, metric_paths: dict[int, str]) -> _Contribution:
     if entry.metric is None:
         return _tensor_share(entry, *entry.totals())
     path, is_cached = metric_paths.get(id(entry.metric)), _logs_compat.has_cached_value(entry.metric)
-    return _Share(entry.recipe(), entry.reduction, _members(entry), metric_path=path, is_cached=is_cached)
+    return _Contribution(entry.recipe(), entry.reduction, _members(entry), metric_path=path, is_cached=is_cached)
 
 
 def _members(entry: Entry) -> tuple[int, ...] | None:
@@ -281,8 +281,8 @@ def _in_any(by_rank: Sequence[dict[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for keys in by_rank for key in keys))
 
 
-def _keys_to_reduce(place: Place, wanted: list[dict[str, Any]]) -> list[str]:
+def _keys_to_reduce(place: Moment, wanted: list[dict[str, Any]]) -> list[str]:
     """Ranks may read at different moments. A name that only one of them has yet must wait for the others' shares."""
     keys = _in_any(wanted)
     common = [key for key in keys if all(key in theirs for theirs in wanted)]
-    return common if place.phase is Phase.READING and common else keys
+    return common if place.phase is Stage.READING and common else keys

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchmove._epochs.trainer_epochs import FollowedEpochs, Progress
 from batchmove._loaders.base import LoaderEngine, loader_engine
@@ -17,7 +17,8 @@ from batchmove._loaders.planned import OtherSplit
 from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
 from batchmove.lightning import _compat, _fit_progress
-from batchmove.lightning._fit_progress import Place, Stop
+from batchmove.lightning._fit_progress import Stop, Stopped
+from batchmove.lightning._learnt_steps import LearntSteps, StepStart
 from batchmove.lightning._run import Run
 
 
@@ -25,7 +26,7 @@ def attach(run: Run) -> None:
     if _compat.missing_names(run.trainer, _compat.RESUMING):
         run.on_loader(functools.partial(_report_missing_names, run))
     else:
-        _Fit(run)
+        _FollowedFit(run)
 
 
 def _report_missing_names(run: Run, loader: Any) -> None:
@@ -34,25 +35,17 @@ def _report_missing_names(run: Run, loader: Any) -> None:
         run.can(_compat.RESUMING._replace(essential=run.trainer.ckpt_path is not None))
 
 
-class _BeforeStep(NamedTuple):
-    steps: int
-    fetched: int
-    optimizer_steps: int
-
-
-class _Fit:
+class _FollowedFit:
     """It is the `Trainer` that `FollowedEpochs` asks."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._loop = run, run.trainer, run.trainer.fit_loop
         self._batches = self._loop.epoch_loop.batch_progress
         self._followed: dict[int, tuple[LoaderEngine, FollowedEpochs]] = {}  # by the index among the loaders
-        self._resuming: Place | None = None
+        self._resuming: Stopped | None = None
         self._nothing_left = False
         self._is_setting_up = False
-        self._step_draws = False  # the step takes `dataloader_iter`
-        self._before_step: _BeforeStep | None = None
-        self._learnt = (-1, 0, 0, False)  # a label, and the `Progress` in that epoch
+        self._learnt = LearntSteps(run.trainer)
         self._loaded_in = 0
         self._standing_states: list[Any] = []  # what a checkpoint gets, while the loaders' own states would be wrong
         self._watches_steps = False
@@ -63,54 +56,32 @@ class _Fit:
         run.on_end(self._release)
 
     def steps_finished(self) -> int:
-        steps = self._batches.current
-        if not self._step_draws:
+        steps, running = self._batches.current, self._learnt.running
+        if not self._learnt.step_draws:
             return int(steps.processed)
-        if self._before_step is not None and steps.processed == self._before_step.steps:
-            return self._before_step.fetched
+        if running is not None and steps.processed == running.steps:
+            return running.fetched
         return int(_compat.train_fetcher(self._trainer).fetched)
 
     def progress(self, label: int) -> Progress:
-        if self._before_step is not None:
-            self._note_if_learnt(self._before_step)
-        learnt_in, steps, total, is_over = self._learnt
-        is_this_epoch = learnt_in == label
-        return Progress(steps * is_this_epoch, total, is_over and is_this_epoch, self._loaded_in)
-
-    def _note_if_learnt(self, before: _BeforeStep) -> None:
-        """Note the running step, if the weights have learnt from it and from all before it."""
-        trainer, steps = self._trainer, self._batches.current
-        if steps.ready == before.steps:
-            return
-        is_last = self._batches.is_last_batch or steps.ready == trainer.num_training_batches
-        is_automatic = self._run.module.automatic_optimization
-        waits_for_more = is_automatic and trainer.accumulate_grad_batches > 1 and not is_last
-        has_finished = steps.processed > before.steps and not waits_for_more
-        if has_finished or (is_automatic and trainer.global_step != before.optimizer_steps):
-            self._note_learnt(is_last)
-            self._standing_states = []
-
-    def _note_learnt(self, is_epoch_over: bool) -> None:
-        fetcher = _compat.train_fetcher(self._trainer) if self._step_draws else None
-        label, steps = self._loop.epoch_progress.current.processed, self._batches.current.ready
-        if fetcher is not None and self._before_step is not None:
-            steps = fetcher.fetched
-        self._learnt = label, steps, self._batches.total.ready, bool(is_epoch_over)
+        return Progress(*self._learnt.in_epoch(label), self._loaded_in)
 
     def is_evaluating(self) -> bool:
         return not self._trainer.training
 
     def is_drawing(self) -> bool:
-        steps = self._batches.current
-        if self._before_step is None:
+        steps, running = self._batches.current, self._learnt.running
+        if running is None:
             return self._is_setting_up
-        return bool(steps.started > steps.processed if self._step_draws else steps.ready == self._before_step.steps)
+        return bool(steps.started > steps.processed if self._learnt.step_draws else steps.ready == running.steps)
 
     def _positions_to_load(self) -> list[Mapping[str, Any]]:
         return list(filter(None, map(saved_position, _compat.loader_states_to_load(self._trainer))))
 
     def _save(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A resumed job may stop again before its loaders have been given their states, as in the sanity check."""
+        if self._learnt.note_running_step():
+            self._standing_states = []
         states = self._standing_states or (self._positions_to_load() and _compat.loader_states_to_load(self._trainer))
         return original() | ({_compat.SAVED_LOADER_STATES: list(states)} if states else {})
 
@@ -147,14 +118,14 @@ class _Fit:
         _fit_progress.go_to(self._loop, self._resuming)
         self._loaded_in = self._resuming.epoch if saved is None else saved["loaded_in"]
 
-    def _reloads_at(self, place: Place) -> bool:
+    def _reloads_at(self, place: Stopped) -> bool:
         """Whether the unbroken fit would go on with new loaders."""
         every = self._trainer.reload_dataloaders_every_n_epochs
-        return (
-            place.stop is Stop.BETWEEN_EPOCHS and bool(every) and (every == 1 or place.epoch - self._loaded_in >= every)
-        )
+        if place.stop is not Stop.BETWEEN_EPOCHS or not every:
+            return False
+        return bool(every == 1 or place.epoch - self._loaded_in >= every)
 
-    def _set_up_as_before(self, place: Place) -> None:
+    def _set_up_as_before(self, place: Stopped) -> None:
         """Ask for the loaders in the name of the epoch in which the unbroken fit did, since they may depend on it."""
         epochs = self._loop.epoch_progress.current
         if self._trainer.reload_dataloaders_every_n_epochs > 1 and not self._reloads_at(place):
@@ -180,9 +151,9 @@ class _Fit:
         for index, (_, epochs) in self._followed.items():
             if epochs.has_cycled:
                 _compat.mark_as_cycled(_compat.train_loaders(self._trainer), index)
-        if not self._nothing_left and not self._step_draws:
+        if not self._nothing_left and not self._learnt.step_draws:
             self._fit_count_to_world_size()
-        self._note_learnt(self._nothing_left)
+        self._learnt.note_all(self._nothing_left)
 
     def _set_up(self, original: Callable[[], None]) -> None:
         self._is_setting_up = True
@@ -213,7 +184,7 @@ class _Fit:
                 _compat.forget_restart(self._trainer)
         self._loaded_in = self._loop.epoch_progress.current.processed
         label = self._loaded_in if place is None else place.epoch
-        self._learnt = label, self._batches.current.ready * (place is not None), self._batches.total.ready, False
+        self._learnt.begin_at(label, 0 if place is None else self._batches.current.ready)
         for index, engine in self._engines().items():
             epochs = engine.follow(self, repeats_first_epoch=self._trainer.overfit_batches > 0)
             self._followed[index] = engine, epochs
@@ -223,7 +194,7 @@ class _Fit:
                 epochs.enter(label)
         if self._followed and not self._watches_steps:
             self._watches_steps = True
-            self._step_draws = "dataloader_iter" in inspect.signature(self._run.module.training_step).parameters
+            self._learnt.step_draws = "dataloader_iter" in inspect.signature(self._run.module.training_step).parameters
             self._run.wrap(self._loop.epoch_loop, "on_run_start", self._start_steps)
             self._run.wrap(self._loop.epoch_loop, "advance", self._step)
 
@@ -232,7 +203,7 @@ class _Fit:
         for index, engine in self._engines().items() if states else ():
             engine.inherit(states.get(index) or {"seed": states[min(states)]["seed"] // 2 + index})
 
-    def _load_or_move_on(self, load: Callable[[], None], place: Place) -> None:
+    def _load_or_move_on(self, load: Callable[[], None], place: Stopped) -> None:
         """Between epochs a fit may go on with other data: reloaded, or for fine-tuning. Within one, it may not."""
         states = _compat.loader_states_to_load(self._trainer)
         stateful = [index for index, loader in enumerate(self._loaders()) if is_resumable(loader)]
@@ -267,32 +238,32 @@ class _Fit:
         _fit_progress.set_steps_done(self._loop, max(0, total - left))
 
     def _start_steps(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        self._note_learnt(self._nothing_left)
+        self._learnt.note_all(self._nothing_left)
         with contextlib.ExitStack() as scope:
             for _, epochs in self._followed.values():
                 scope.enter_context(epochs.starting(self._batches.current.ready))
             self._set_up(functools.partial(original, fetcher))
 
     def _step(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        steps = self._batches.current
+        learnt = self._learnt
         is_over, self._nothing_left = self._nothing_left, False
         if is_over:
             _compat.empty_fetcher(fetcher)
-        self._before_step = before = _BeforeStep(steps.ready, fetcher.fetched, self._trainer.global_step)
+        learnt.running = StepStart(self._batches.current.ready, fetcher.fetched, self._trainer.global_step)
         try:
             original(fetcher)
         except StopIteration:
-            self._note_if_learnt(before)
-            if self._learnt[2] == self._batches.total.ready or self._step_draws:
-                self._note_learnt(True)
-            else:  # Lightning did not see the end coming, and carries these gradients into the next epoch
+            if learnt.has_gradients_waiting:  # Lightning did not see the end coming, and keeps them for the next epoch
                 self._standing_states = self._states_now()
+            else:
+                learnt.note_all(is_epoch_over=True)
             raise
         finally:
-            self._note_if_learnt(before)
-            self._before_step = None
+            if learnt.note_running_step():
+                self._standing_states = []
+            learnt.running = None
 
     def _release(self) -> None:
         for engine, _ in self._followed.values():
             engine.release()
-        self._followed, self._before_step = {}, None
+        self._followed, self._learnt.running = {}, None

@@ -17,7 +17,7 @@ import torch
 from batchmove._epochs import ranks
 from batchmove.lightning import _compat
 from batchmove.lightning._logs_compat import Entry
-from batchmove.lightning._meetings import Meetings, Phase, Place
+from batchmove.lightning._meetings import Meetings, Moment, Stage
 from batchmove.lightning._run import Run, overrides
 
 
@@ -88,13 +88,13 @@ class _Schedule:
         waiting = math.inf
         while not on_step and 0 < len(unreduced := self._meetings.unreduced()) < waiting:
             waiting = len(unreduced)
-            self._meetings.hold(Place(Phase.READING))
+            self._meetings.hold(Moment(Stage.READING))
         return original(on_step)
 
     def _in_step(self, moment: int) -> None:
         if self._meetings.step_values:
-            phase = Phase.TRAINING if self._trainer.training else Phase.EVALUATING
-            self._meetings.hold_for_step(Place(phase, self._dataloader_idx(), self._steps, moment))
+            phase = Stage.TRAINING if self._trainer.training else Stage.EVALUATING
+            self._meetings.hold_for_step(Moment(phase, self._dataloader_idx(), self._steps, moment))
 
     def _end_step(self) -> None:
         self._in_step(2)
@@ -106,7 +106,7 @@ class _Schedule:
     def _end_loader(self) -> None:
         self._in_step(2)  # a step that ran out of batches to draw has had no end
         self._steps = 0
-        self._meetings.hold(Place(Phase.EVALUATING, self._dataloader_idx()))
+        self._meetings.hold(Moment(Stage.EVALUATING, self._dataloader_idx()))
         _compat.end_steps(self._trainer)
 
     def _end_training_steps(self) -> None:
@@ -118,11 +118,11 @@ class _Schedule:
         self._among_epoch_hooks()
 
     def _among_epoch_hooks(self) -> None:
-        self._meetings.hold(Place(Phase.EPOCH_HOOKS))
+        self._meetings.hold(Moment(Stage.EPOCH_HOOKS))
 
     def _end_epoch(self) -> None:
         self._steps, self._has_ended_epoch = 0, True
-        self._meetings.hold(Place(Phase.EPOCH_END))
+        self._meetings.hold(Moment(Stage.EPOCH_END))
 
     def _evaluate(self, loop: Any, original: Callable[[], Any]) -> Any:
         """Lightning skips the whole loop on a rank whose loaders have a length of 0. The others wait for that rank."""

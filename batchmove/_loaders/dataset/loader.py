@@ -160,6 +160,9 @@ class DatasetLoader(Loader):
         drop_last: Give full batches only.
         **dataloader_options: For torch's DataLoader, such as `collate_fn`, `num_workers` and `pin_memory`.
 
+    Raises:
+        BatchMoveError: For a bad argument; and while iterating, if the ranks have other data or are out of step.
+
     >>> [[batch.tolist() for batch in DatasetLoader(range(5), 2, rank=rank, world_size=2)] for rank in (0, 1)]
     [[[0], [2, 3]], [[1], [4]]]
     """

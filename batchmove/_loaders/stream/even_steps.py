@@ -20,7 +20,7 @@ _TALK_EVERY = 16
 """And at each of the first so many steps. It costs several times what asking does."""
 
 
-class Share(Protocol):
+class RanksBatches(Protocol):
     """The source as one rank sees it."""
 
     def draw(self) -> Any:
@@ -36,7 +36,7 @@ class Share(Protocol):
 class Steps:
     """Each rank ends when its own batches do. It can be asked for more after an error."""
 
-    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool) -> None:
+    def __init__(self, share: RanksBatches, cursor: Cursor, ranks: Ranks, pads: bool) -> None:
         self._share, self._cursor, self._ranks, self._pads = share, cursor, ranks, pads
         self._fillers = share.fillers()
         self._has_lost_a_step = False
@@ -107,7 +107,9 @@ class AskedSteps(Steps):
         talk: All ranks call it with the number of steps so far: when a source has ended, and every few steps.
     """
 
-    def __init__(self, share: Share, cursor: Cursor, ranks: Ranks, pads: bool, talk: Callable[[int], None]) -> None:
+    def __init__(
+        self, share: RanksBatches, cursor: Cursor, ranks: Ranks, pads: bool, talk: Callable[[int], None]
+    ) -> None:
         super().__init__(share, cursor, ranks, pads)
         self._talk, self._having = talk, ranks.world_size
         self._held: list[Any] = []  # a batch whose step another rank's error may put off

@@ -1,6 +1,6 @@
 """What is noted about a pass over an `IterableLoader`'s source, so that a later run can get back to the same place.
 
-The notes say how the pass began, and hold a `Place` for each of its last batches. `reader.py` uses them to go
+The notes say how the pass began, and hold a `AfterBatch` for each of its last batches. `reader.py` uses them to go
 there, and to check that it has arrived.
 """
 
@@ -22,7 +22,7 @@ _SLOW_SECONDS, _PAUSE = 0.005, 20
 """After a state that was slow to take, we take none for `_PAUSE` times as long, and a resume skips a few batches."""
 
 
-class Place(NamedTuple):
+class AfterBatch(NamedTuple):
     """A source just after one of its batches."""
 
     read: int
@@ -50,7 +50,7 @@ class PassNotes:
     """As in a pass that began under version 1 of the state."""
     is_seeded_alike: bool = False
     """On all ranks, though each has its own source: this pass began in order to find that out."""
-    places: collections.deque[Place] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
+    places: collections.deque[AfterBatch] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=_KEPT))
 
     def another_pass(self) -> "PassNotes":
         """Blank notes for a pass that is seeded as this one is."""
@@ -58,13 +58,13 @@ class PassNotes:
         notes.is_seeded_alike = self.is_seeded_alike
         return notes
 
-    def before(self, used: int) -> tuple[Place | None, Place | None]:
+    def before(self, used: int) -> tuple[AfterBatch | None, AfterBatch | None]:
         """For a resume after `used` batches: a place with a state to load, and a later one to check that state by."""
         places = [place for place in self.places if place.read <= used]
         check = places.pop() if places and places[-1].last_batch else None
         return next((place for place in reversed(places) if place.state is not None), None), check
 
-    def places_up_to(self, used: int) -> collections.deque[Place]:
+    def places_up_to(self, used: int) -> collections.deque[AfterBatch]:
         return collections.deque((place for place in self.places if place.read <= used), _KEPT)
 
     def saved(self, used: int) -> dict[str, Any]:
@@ -83,7 +83,9 @@ class PassNotes:
         flags = {name: bool(saved[name]) for name in ("seeds_dataloaders_only", "is_seeded_alike")}
         vars(notes).update(counts, **sizes, **flags)
         for read, last_batch, trail, state in saved["places"]:
-            notes.places.append(Place(require_int("read", read, 1), _sketch(last_batch), trail, copy.deepcopy(state)))
+            notes.places.append(
+                AfterBatch(require_int("read", read, 1), _sketch(last_batch), trail, copy.deepcopy(state))
+            )
         return notes
 
 

@@ -20,7 +20,7 @@ from batchmove._loaders import sources
 from batchmove._loaders.engine import END
 from batchmove._loaders.stream import batch_sketch
 from batchmove._loaders.stream.batch_sketch import Sketch
-from batchmove._loaders.stream.notes import Place, StateTaker
+from batchmove._loaders.stream.notes import AfterBatch, StateTaker
 from batchmove._move.snapshot import Snapshot
 from batchmove._mover import PLAIN, engine_of
 from batchmove._torch_compat import batches_received
@@ -51,10 +51,14 @@ class SourcePass:
     """
 
     def __init__(
-        self, source: Any, randomness: contextlib.AbstractContextManager[Any], start: Place | None, kept: int | None
+        self,
+        source: Any,
+        randomness: contextlib.AbstractContextManager[Any],
+        start: AfterBatch | None,
+        kept: int | None,
     ) -> None:
         self.source, self._randomness, self._kept = source, randomness, kept
-        self.place = start or Place(0, [], "")
+        self.place = start or AfterBatch(0, [], "")
         self.kept_batch: list[Any] = []
         self._states = StateTaker() if sources.has_state(source) else None
         self._failure: Failure | None = None
@@ -124,7 +128,7 @@ class SourcePass:
         if self.place.read == self._kept and not isinstance(drawn, Failure):
             with contextlib.suppress(Exception):  # then it is read again if it is needed
                 self.kept_batch = [copy.deepcopy(drawn)]
-        self.place = Place(self.place.read + 1, sketch, batch_sketch.extend_trail(self.place.trail, sketch))
+        self.place = AfterBatch(self.place.read + 1, sketch, batch_sketch.extend_trail(self.place.trail, sketch))
 
     def _read(self) -> Any:
         if self.has_ended:

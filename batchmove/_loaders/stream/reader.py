@@ -26,7 +26,7 @@ from batchmove._core.paths import type_name
 from batchmove._epochs.seeding import OwnRandomness
 from batchmove._loaders import sources
 from batchmove._loaders.stream.batch_sketch import ALIKE, Likeness, Sketch, compare, same_trail
-from batchmove._loaders.stream.notes import PassNotes, Place
+from batchmove._loaders.stream.notes import AfterBatch, PassNotes
 from batchmove._loaders.stream.one_pass import SourcePass
 
 PASS_THE_FUNCTION = "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
@@ -160,7 +160,7 @@ class SourceReader:
         return self._if_only_augmented(notes, stand_in, reading.place, ours, theirs)
 
     def _if_only_augmented(
-        self, notes: PassNotes, stand_in: Any, place: Place, ours: list[Sketch], theirs: list[Sketch]
+        self, notes: PassNotes, stand_in: Any, place: AfterBatch, ours: list[Sketch], theirs: list[Sketch]
     ) -> SourcePass:
         """Augmentation that we cannot seed changes parts of a batch at every reading. A second one shows which."""
         reading = self._rewound(notes, stand_in)
@@ -226,7 +226,7 @@ class SourceReader:
 
     # One pass.
 
-    def _open(self, notes: PassNotes, stand_in: Any, state: Any = None, place: Place | None = None) -> SourcePass:
+    def _open(self, notes: PassNotes, stand_in: Any, state: Any = None, place: AfterBatch | None = None) -> SourcePass:
         seeds = self._owner.seeds(notes)
         randomness: contextlib.AbstractContextManager[Any] = OwnRandomness(seeds)
         with contextlib.nullcontext() if notes.seeds_dataloaders_only else randomness:
@@ -275,7 +275,7 @@ class SourceReader:
             self._owner.prepare(source, epoch)
 
 
-def _arrives_at(reading: SourcePass, place: Place, notes: PassNotes) -> bool:
+def _arrives_at(reading: SourcePass, place: AfterBatch, notes: PassNotes) -> bool:
     reading.read_to(place.read)
     # The first batch shows which parts vary from one batch to the next.
     likeness = compare([notes.first_batch, reading.place.last_batch], [notes.first_batch, place.last_batch])
