@@ -1,4 +1,12 @@
-"""`Mover`: the public face of the engine, with every operation as a method."""
+"""`Mover`: the options of every operation, checked and compiled once, with the operations as methods.
+
+Parsing `keep=["targets.*.name"]` on each step would take longer than moving a small batch. So a `Mover` does it when it
+is made, and holds the result in two parts: `MoveRules` for moving, casting and pinning, and a `Reader` for counting,
+cutting and joining.
+
+Those parts are no public API. The rest of the package gets at them through the functions below the class, such as
+`routes_of(mover)`.
+"""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,20 +14,27 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 
 import torch
 
-from batchmove._core.errors import UsageError, quoted, require_int
+from batchmove._core import patterns
+from batchmove._core.errors import UsageError, quoted, require_choice, require_int
+from batchmove._core.operations import operation
 from batchmove._core.paths import type_name
-from batchmove._core.patterns import PatternLike
+from batchmove._core.patterns import PatternLike, Rule
 from batchmove._core.ragged import Ragged
-from batchmove._core.routes import SharedState
-from batchmove._engine import Engine
+from batchmove._core.routes import CurrentRoutes, Routes, SharedState
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
-from batchmove._move.engine import MoveEngine
+from batchmove._move.flat import move_flat
+from batchmove._move.move import Move
+from batchmove._move.mps import refuse_float64
+from batchmove._move.rules import MoveRules
 from batchmove._pickles import lasting, public
 from batchmove._pickles.old_paths import with_old_names
-from batchmove._registry import Registry
+from batchmove._registry import Registry, current_routes
 from batchmove._spawn import Sealed
-from batchmove._torch_compat import hidden_from_dynamo
+from batchmove._split import operations, receipts
+from batchmove._split.memory import Memory
+from batchmove._split.reader import Reader, Scattered
+from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 T = TypeVar("T")
 DtypeRules = torch.dtype | Mapping[Any, torch.dtype | None] | None
@@ -62,8 +77,11 @@ class Mover(SharedState):
     ('meta', torch.float16, 'cpu')
     """
 
-    _engine: Engine
-    _moving: MoveEngine
+    _given: dict[str, Any]  # the arguments, as copies that the caller cannot change
+    _registered: CurrentRoutes
+    _move_rules: MoveRules
+    _layout_reader: Reader
+    _pad_rule: Rule | None
 
     def __init__(
         self,
@@ -76,9 +94,21 @@ class Mover(SharedState):
         pack: bool | None = None,
         registry: Registry | None = None,
     ) -> None:
-        rules = {"keep": keep, "dtype": dtype, "dims": dims, "pad": pad}
-        engine = Engine(rules | {"non_blocking": non_blocking, "pack": pack, "registry": registry})
-        vars(self).update(_engine=engine, _moving=engine.moving)
+        require_choice("non_blocking", non_blocking, (True, False))
+        require_choice("pack", pack, (None, True, False))
+        if registry is not None and not isinstance(registry, Registry):
+            raise UsageError(f"registry must be a batchmove.Registry, not a {type_name(registry)}.")
+        keeps, casts = patterns.parse_keep(keep), patterns.parse_dtype(dtype)
+        rules = {"keep": [pattern.source for pattern in keeps], "dtype": dtype, "dims": dims, "pad": pad}
+        given = {name: dict(rule) if isinstance(rule, Mapping) else rule for name, rule in rules.items()}
+        registered = current_routes(registry)
+        vars(self).update(  # since `__setattr__` refuses
+            _given=given | {"non_blocking": non_blocking, "pack": pack, "registry": registry},
+            _registered=registered,
+            _move_rules=MoveRules(registered, keeps + casts, non_blocking, pack),
+            _layout_reader=Reader(registered, patterns.parse_dims(given["dims"]), Memory()),
+            _pad_rule=patterns.compile_rule(patterns.parse_pad(given["pad"])),
+        )
 
     @hidden_from_dynamo
     def move(self, batch: T, device: DeviceLike) -> T:
@@ -95,9 +125,32 @@ class Mover(SharedState):
         Raises:
             BatchMoveError: If the device cannot be used, or if a part cannot be moved. The message names the part.
         """
-        return self._moving.move(batch, device)  # type: ignore[no-any-return]
+        if is_profiling():  # as `@operation` does, whose own call would be a tenth of a small batch's time
+            with torch.profiler.record_function("batchmove.move"):
+                return self._moved(batch, device)  # type: ignore[no-any-return]
+        return self._moved(batch, device)  # type: ignore[no-any-return]
 
     __call__ = move
+
+    def _moved(self, batch: Any, device: DeviceLike, is_shard: bool = False) -> Any:
+        """A shard takes its receipt along, so that `concat` can still tell how it was cut."""
+        rules, routes = self._move_rules, self._registered.routes
+        try:
+            target = devices.target(device)
+            if rules.rule is None and not is_shard:
+                moved = move_flat(batch, routes, target, rules.non_blocking, rules.pack)
+                if moved is not None:
+                    return moved
+            walk = Move(routes, target, rules.non_blocking, rules.pack)
+            moved = rules.run(walk, batch, (), is_shard)
+        except Exception as error:
+            if str(device).partition(":")[0] == "mps":
+                refuse_float64(batch, routes, rules.rule, error)
+            raise
+        if is_shard:
+            by_id: dict[Any, Any] = {key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()}
+            receipts.carry(by_id)
+        return moved
 
     def pin(self, batch: T) -> T:
         """Put a batch in pinned memory, from which a copy to an accelerator can be asynchronous.
@@ -112,7 +165,7 @@ class Mover(SharedState):
         Raises:
             BatchMoveError: If a part cannot be opened. The message names the part.
         """
-        return self._moving.pin(batch)  # type: ignore[no-any-return]
+        return self._move_rules.pin(batch)  # type: ignore[no-any-return]
 
     def batch_size(self, batch: Any) -> int:
         """Count the samples of a batch.
@@ -127,7 +180,7 @@ class Mover(SharedState):
             BatchMoveError: If nothing in the batch has samples, or if their number is in doubt. The message says what
                 would settle it.
         """
-        return self._engine.splitting.batch_size(batch)
+        return operations.batch_size(self._layout_reader, batch)
 
     def split(self, batch: T, parts: int | Sequence[int]) -> list[T]:
         """Cut a batch into shards, by sample.
@@ -144,7 +197,8 @@ class Mover(SharedState):
             BatchMoveError: If the parts disagree on the number of samples, or if it is not clear which parts are per
                 sample. The message gives the `dims` rule that settles it.
         """
-        return self._engine.splitting.split(batch, parts if type(parts) is int and parts > 0 else _checked_parts(parts))
+        checked = parts if type(parts) is int and parts > 0 else _checked_parts(parts)
+        return operations.split(self._layout_reader, batch, checked)
 
     def concat(self, shards: Sequence[T]) -> T:
         """Join shards into one batch, which undoes `split`.
@@ -159,7 +213,8 @@ class Mover(SharedState):
             BatchMoveError: If the shards differ in structure, in a shape that `pad` does not cover, or in a plain value
                 that `dims` does not set to `None`.
         """
-        return self._engine.splitting.concat(_listed("shards", shards))  # type: ignore[no-any-return]
+        listed = _listed("shards", shards)
+        return operations.concat(self._layout_reader, self._pad_rule, listed)  # type: ignore[no-any-return]
 
     def scatter(self, batch: T, devices: Sequence[DeviceLike]) -> list[T]:
         """Split a batch, and move each shard to a device of its own.
@@ -176,7 +231,7 @@ class Mover(SharedState):
         """
         targets = _checked_devices(devices)
         return [
-            self._engine.move_shard(shard, device)
+            move_shard(self, shard, device)
             for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
         ]
 
@@ -194,7 +249,7 @@ class Mover(SharedState):
             BatchMoveError: If the outputs cannot be moved, or differ in structure or in a shape that `pad` does not
                 cover.
         """
-        return self._engine.gather(_listed("shards", shards), device)
+        return gather_outputs(self, _listed("shards", shards), device)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Mover is immutable: make a new one")
@@ -203,15 +258,13 @@ class Mover(SharedState):
         raise AttributeError("a Mover is immutable: make a new one")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = self._engine.options
+        options = self._given
         if any(isinstance(rule, Ragged) and callable(rule.lengths) for rule in (options["dims"] or {}).values()):
             options = options | {"dims": Sealed(options["dims"], "this Mover")}  # the function may be a lambda
         return _rebuilt, (type(self), options)
 
     def __repr__(self) -> str:
-        given = {
-            name: value for name, value in self._engine.options.items() if value is not None and value not in ([], {})
-        }
+        given = {name: value for name, value in self._given.items() if value is not None and value not in ([], {})}
         if given["non_blocking"]:
             del given["non_blocking"]
         return f"Mover({', '.join(f'{name}={value!r}' for name, value in given.items())})"
@@ -246,12 +299,46 @@ def _checked_devices(given: Any) -> list[torch.device]:
     return [devices.target(device).device for device in _listed("devices", given)]
 
 
-def engine_of(mover: Mover) -> Engine:
-    return mover._engine
+def routes_of(mover: Mover) -> Routes:
+    """How each type is handled, by what is registered now."""
+    return mover._registered.routes
+
+
+def options_of(mover: Mover) -> Mapping[str, Any]:
+    return mover._given
+
+
+def move_rules(mover: Mover) -> MoveRules:
+    return mover._move_rules
+
+
+def new_reader(mover: Mover) -> Reader:
+    """One with the mover's `dims` and an empty memory, for a wrapper that sees batches of its own."""
+    return Reader(mover._registered, patterns.parse_dims(mover._given["dims"]), Memory())
+
+
+@operation("move")
+def move_shard(mover: Mover, shard: Any, device: DeviceLike) -> Any:
+    """Move a shard, which comes from one device and goes to another as a matter of course."""
+    return mover._moved(shard, device, is_shard=True)
+
+
+def gather_outputs(
+    mover: Mover, shards: Sequence[Any], device: DeviceLike, axis: int = 0, inputs: Scattered | None = None
+) -> Any:
+    """`Mover.gather`. A wrapper also gives its batch axis, and what it knows of the inputs."""
+    moved = [move_shard(mover, shard, device) for shard in shards]
+    return operations.gather(mover._layout_reader, mover._pad_rule, moved, devices.target(device).device, axis, inputs)
+
+
+def reorder(mover: Mover, shards: Sequence[Any], sizes: Sequence[int], order: Sequence[int]) -> Any:
+    """Join shards of known `sizes`, and take the samples at the positions in `order`."""
+    return operations.reorder(mover._layout_reader, mover._pad_rule, shards, sizes, order)
 
 
 def with_options(mover: Mover, **changes: Any) -> Mover:
-    return Mover(**mover._engine.options | changes)
+    """A new `Mover`, which remembers nothing of the batches that `mover` has seen."""
+    return Mover(**mover._given | changes)
 
 
 def checked_mover(name: str, mover: object) -> Mover:
@@ -289,7 +376,7 @@ def _cached(options: tuple[tuple[str, tuple[type, Any]], ...]) -> Mover:
 
 def _without_memory(mover: Mover) -> Mover:
     """The plain functions serve unrelated batches, so what they learnt from one must not affect another."""
-    mover._engine.splitting = mover._engine.new_splitting(remembers=False)
+    mover._layout_reader.memory = None
     return mover
 
 

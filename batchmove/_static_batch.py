@@ -11,7 +11,7 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
 from batchmove._move.outline import Outline
 from batchmove._move.static import FixedTensors
-from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._pickles import public
 
 T = TypeVar("T")
@@ -41,13 +41,13 @@ class StaticBatch(SharedState, Generic[T]):
     def __init__(self, example: T, device: DeviceLike, *, mover: Mover | None = None) -> None:
         if _torch_compat.is_traced():
             raise BatchMoveError(_TRACED)
-        engine, target = engine_of(checked_mover("mover", mover)).moving, devices.target(device)
+        rules, target = move_rules(checked_mover("mover", mover)), devices.target(device)
 
         def call(part: Any, path: Path) -> Any:
-            return engine.run(engine.walk_to(target.device, path), part, path)
+            return rules.run(rules.walk_to(target.device, path), part, path)
 
-        engine.check_without_moving(example, target.device)
-        self._outline = Outline(example, engine.routes, engine.rule, call, target.device)
+        rules.check_without_moving(example, target.device)
+        self._outline = Outline(example, rules.routes, rules.rule, call, target.device)
         self._fixed = FixedTensors(self._outline.take_slots(), target)
         self.load(example)
 

@@ -14,7 +14,7 @@ from batchmove._core.routes import Kind, Route, Routes
 from batchmove._handlers.fields import Fields
 from batchmove._handlers.user import UserHandler
 from batchmove._integrations import BUILT_IN_ROUTES
-from batchmove._mover import Mover, Options, engine_of, with_options
+from batchmove._mover import Mover, Options, move_rules, routes_of, with_options
 from batchmove._pickles import lasting, public_in
 
 __all__ = ["check_handler"]
@@ -38,7 +38,7 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
     5. If it has a batch size, the shards' sizes add up to that, and `concat` undoes `split`.
     """
     mover = Mover(**options)
-    routes, bare = engine_of(mover).routes, BUILT_IN_ROUTES
+    routes, bare = routes_of(mover), BUILT_IN_ROUTES
     route = routes[type(example)]
     if route.kind in (Kind.VALUE, Kind.SHARED):
         raise _Broken(f"a {type_name(example)} is never opened or moved. Register a handler for it.")
@@ -70,14 +70,14 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
 def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Routes) -> None:
     if type(moved) is not type(example) and route.kind is Kind.OPEN:
         raise _Broken(f"moving turned a {type_name(example)} into a {type_name(moved)}.")
-    places = list(places_in(moved, engine_of(mover).routes, engine_of(mover).moving.rule))
+    places = list(places_in(moved, routes_of(mover), move_rules(mover).rule))
     tensors = [place for place in places if isinstance(place.obj, torch.Tensor)]
     if route.kind is not Kind.OPEN:
         held = next(tensors_in(example, bare), None)
         if held is not None and not any(place.obj.is_meta for place in tensors):
             raise _Broken(f"{route.name} moved nothing: {show(held.path)} is not on the device.")
         return
-    decided = [place.path for place in places if engine_of(mover).routes[type(place.obj)].call is not None]
+    decided = [place.path for place in places if routes_of(mover)[type(place.obj)].call is not None]
     for place in tensors:
         if not (place.obj.is_meta or place.kept or any(place.path[: len(path)] == path for path in decided)):
             raise _Broken(f"{show(place.path)} did not move: rebuild does not use the children that it is given.")
@@ -99,7 +99,7 @@ def _check_split(example: Any, mover: Mover, bare: Routes) -> None:
         raise
     for parts in sorted({min(2, size), size} - {0, 1}):
         shards = mover.split(example, parts)
-        if engine_of(mover).routes[type(example)].handler.samples(example, FIRST_AXIS) is Samples.OWN:
+        if routes_of(mover)[type(example)].handler.samples(example, FIRST_AXIS) is Samples.OWN:
             sizes = [mover.batch_size(shard) for shard in shards]
             if sum(sizes) != size or 0 in sizes:
                 raise _Broken(f"its size is {size}, but take gives shards of the sizes {sizes}.")

@@ -15,7 +15,6 @@ LAYERS = [
     ["_integrations"],
     ["_spawn"],
     ["_registry", "_move", "_split"],
-    ["_engine"],
     ["_mover", "_functions"],
     ["_epochs", "_workers", "_static_batch", "_parallel"],
     ["_loaders"],

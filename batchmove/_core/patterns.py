@@ -161,6 +161,13 @@ class Rule:
                 yield pattern, used if pattern.steps[used] == "**" else used + 1
 
 
+def step_along(rule: Rule | None, path: Path) -> Rule | None:
+    """The rule at `path`, or the `keep` rule that holds above it."""
+    for key in path:
+        rule = rule if rule is None or rule.keep else rule.step(key)
+    return rule
+
+
 def _spellings(step: Hashable) -> tuple[Hashable, ...]:
     if isinstance(step, str) and step.removeprefix("-").isdecimal():
         return step, int(step)

@@ -20,7 +20,7 @@ from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import as_pattern, dotted, show, type_name, without_data
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_without_content
-from batchmove._mover import PLAIN, Mover, engine_of
+from batchmove._mover import PLAIN, Mover, move_rules, routes_of
 from batchmove._pickles import public
 
 _DEVICE_ERROR = re.compile(
@@ -103,7 +103,7 @@ def diagnose(error: BaseException, batch: Any, module: nn.Module | None, mover: 
 
 def _inputs(batch: Any, mover: Mover) -> list[Place]:
     """The batch's tensors, with paths that are fit for a note."""
-    places = tensors_in(batch, engine_of(mover).routes, engine_of(mover).moving.rule)
+    places = tensors_in(batch, routes_of(mover), move_rules(mover).rule)
     return [place._replace(path=without_data(place.path)) for place in places]
 
 
@@ -182,7 +182,7 @@ def _unregistered(module: nn.Module, wanted: torch.device) -> list[str]:
     """Tensors and layers that `module.to()` does not know about."""
     tensors: list[tuple[str, torch.Tensor]] = []
     layers: list[tuple[str, torch.Tensor]] = []
-    routes = engine_of(PLAIN).routes
+    routes = routes_of(PLAIN)
     registered = set(map(id, module.modules()))
 
     def enter(place: Place) -> bool:

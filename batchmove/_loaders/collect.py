@@ -17,13 +17,12 @@ from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import type_name
 from batchmove._core.routes import Kind
-from batchmove._engine import Engine
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
-from batchmove._mover import Options, engine_of, mover_for
+from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
 from batchmove._spawn import Pickler, unpicklable
 
@@ -51,7 +50,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     >>> collect([[text.upper() for text in batch] for batch in loader], loader)
     ['A', 'CCC', 'BB']
     """
-    planned, engine = _planned(loader), engine_of(mover_for(options))
+    planned, mover = _planned(loader), mover_for(options)
     ranks = planned.current()[1]
     _check_ranks(ranks, dst)
     try:
@@ -64,7 +63,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     shares = ranks.exchange(_RanksOutputs(_flat(steps), len(steps), len(done), len(_flat(done))))
     order = _order(shares)
     try:
-        joined = _joined(engine, listed, done) if listed else None
+        joined = _joined(mover, listed, done) if listed else None
         parcel = _pickled(joined) if ranks.connected else joined
     except Exception as error:
         ranks.share_failure(error, "collect")
@@ -74,7 +73,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
         return None
     with_outputs = [rank for rank, share in enumerate(shares) if share.outputs]
     batches = [joined if rank == ranks.rank else pickle.loads(parcels[rank]) for rank in with_outputs]
-    return engine.splitting.reorder(batches, [shares[rank].samples for rank in with_outputs], order)
+    return reorder(mover, batches, [shares[rank].samples for rank in with_outputs], order)
 
 
 class _RanksOutputs(NamedTuple):
@@ -129,17 +128,17 @@ def _not_one_for_each_step(outputs: int, steps: int, where: str) -> BatchMoveErr
     )
 
 
-def _joined(engine: Engine, outputs: list[Any], steps: list[list[int]]) -> Any:
+def _joined(mover: Mover, outputs: list[Any], steps: list[list[int]]) -> Any:
     """This rank's outputs as one batch, which holds neither a graph nor the larger tensors that they are views of."""
-    if not any(_may_have_samples(place) for place in places_in(outputs[0], engine.routes)):
+    if not any(_may_have_samples(place) for place in places_in(outputs[0], routes_of(mover))):
         raise UsageError(
             f"collect needs a value for each sample, but a step's output is a {type_name(outputs[0])} with no batch "
             "axis. Return a tensor or a list with one entry for each sample; for a mean, use self.log or all_reduce."
         )
     sizes = list(map(len, steps))
     with torch.no_grad():
-        on_host = [engine.move_shard(output, "cpu") for output in outputs]
-        return engine.splitting.reorder(on_host, sizes, range(sum(sizes)))
+        on_host = [move_shard(mover, output, "cpu") for output in outputs]
+        return reorder(mover, on_host, sizes, range(sum(sizes)))
 
 
 def _may_have_samples(place: Place) -> bool:

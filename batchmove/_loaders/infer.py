@@ -17,7 +17,7 @@ from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.loader import IterableLoader
-from batchmove._mover import PLAIN, Mover, engine_of
+from batchmove._mover import PLAIN, Mover, routes_of
 from batchmove._pickles import public
 from batchmove._split.infer import Dims, Inference
 from batchmove._split.probes import GROUP, Prober, seeded
@@ -53,7 +53,7 @@ def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
             groups = _groups_of(samples)
         else:
             raise UsageError("infer_dims takes a collate function and a list of samples, or a loader alone.")
-    prober = Prober(collate_fn, groups, engine_of(PLAIN).routes)
+    prober = Prober(collate_fn, groups, routes_of(PLAIN))
     dims = Inference(prober).run()
     mover = Mover(dims=dims)
     for probe in prober.probes:  # a type may refuse to be cut, whatever the rules

@@ -27,7 +27,7 @@ from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
 from batchmove._move.read_ahead import CopyQueue
-from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Portable
 from batchmove._torch_compat import hidden_from_dynamo
@@ -82,7 +82,7 @@ class _ReadingAhead:
         self._queue: CopyQueue | _Unqueued
         if target.streams:
             side, self._depth = owner._side_stream(target.device), owner._depth
-            self._queue = CopyQueue(engine_of(owner._mover).moving, target, side, _may_refill(loader))
+            self._queue = CopyQueue(move_rules(owner._mover), target, side, _may_refill(loader))
         else:
             self._queue, self._depth = _Unqueued(owner._mover, target.device), 0
         self._drawn: collections.deque[_Turn] = collections.deque()

@@ -10,9 +10,8 @@ from torch import nn
 from batchmove._core.errors import warn
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
-from batchmove._core.patterns import Rule
+from batchmove._core.patterns import Rule, step_along
 from batchmove._handlers.storage import STORAGE_ROUTES
-from batchmove._move.rules import step_along
 
 Parts = Iterable[tuple[Path, Any]]
 

@@ -16,9 +16,9 @@ from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
 from batchmove._move import results
 from batchmove._move.devices import Target
-from batchmove._move.engine import MoveEngine
 from batchmove._move.marks import Mark, wait
 from batchmove._move.move import Move
+from batchmove._move.rules import MoveRules
 from batchmove._move.side_upload import SideUpload
 from batchmove._move.snapshot import Snapshot, copy_of
 from batchmove._move.upload import Casts
@@ -84,9 +84,9 @@ class _Ready(NamedTuple):
 class CopyQueue:
     """With `may_refill`, the source may overwrite a batch's tensors when it makes the next one."""
 
-    def __init__(self, engine: MoveEngine, target: Target, side: torch.Stream, may_refill: bool) -> None:
-        self._engine, self._target, self._side, self._may_refill = engine, target, side, may_refill
-        self._upload = SideUpload(side, engine.pack)
+    def __init__(self, rules: MoveRules, target: Target, side: torch.Stream, may_refill: bool) -> None:
+        self._rules, self._target, self._side, self._may_refill = rules, target, side, may_refill
+        self._upload = SideUpload(side, rules.pack)
         self._queue: collections.deque[_Ready] = collections.deque()
         self._borrowed: list[weakref.ref[Any]] = []
         self._last_copy: Mark | None = None
@@ -103,10 +103,10 @@ class CopyQueue:
     def put(self, batch: Any, prefix: Path = ()) -> None:
         """Queue the copy. `prefix` is where the batch lies in the one that the patterns start at."""
         upload = self._upload
-        walk = _ReadAhead(self._engine.routes, self._target, upload, self._may_refill)
+        walk = _ReadAhead(self._rules.routes, self._target, upload, self._may_refill)
         stream = torch.accelerator.current_stream(self._side.device)
         try:
-            moved = self._engine.run(walk, batch, prefix)
+            moved = self._rules.run(walk, batch, prefix)
             wait(self._side, stream)  # for what went the direct way
             self._last_copy = Mark(self._side)
             self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]
@@ -124,7 +124,7 @@ class CopyQueue:
         current = torch.accelerator.current_stream(self._side.device)
         current.wait_event(ready.copied.event)
         if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
-            for place in tensors_in(ready.batch, self._engine.routes):
+            for place in tensors_in(ready.batch, self._rules.routes):
                 if place.obj.device == self._side.device and place.obj.layout is torch.strided:
                     place.obj.record_stream(current)
         return ready.batch, ready.returned
@@ -136,4 +136,4 @@ class CopyQueue:
         while self._queue:
             self._queue[-1].stream.wait_event(self._queue[-1].copied.event)
             self._queue.pop()
-        self._upload = SideUpload(self._side, self._engine.pack)  # and let go of the buffers that it kept
+        self._upload = SideUpload(self._side, self._rules.pack)  # and let go of the buffers that it kept

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchmove._mover import Mover, checked_mover, engine_of
+from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._parallel.arguments import Call, as_batch, as_call
 from batchmove._pickles import public
 from batchmove._torch_compat import hidden_from_dynamo
@@ -49,5 +49,5 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self.device_ids:
             batch = self.mover.move(batch, torch.device(self.device_type, self.device_ids[0]))
         else:
-            batch = engine_of(self.mover).moving.cast(batch)
+            batch = move_rules(self.mover).cast(batch)
         return without_input_move(self, super()._pre_forward, as_call(batch))

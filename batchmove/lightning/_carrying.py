@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.walk import Walk
-from batchmove._mover import Mover, engine_of, mover_for
+from batchmove._mover import Mover, move_rules, mover_for, options_of, routes_of
 from batchmove.lightning._ruled import ruled_tensors
 from batchmove.lightning._run import Run
 
@@ -88,11 +88,11 @@ class Carrier:
             return value in self._ruled
         if value is batch or type(value) in (tuple, list, dict):
             return value is batch
-        places = places_in(batch, engine_of(self._run.mover()).routes, enter=lambda place: len(place.path) < 3)
+        places = places_in(batch, routes_of(self._run.mover()), enter=lambda place: len(place.path) < 3)
         return any(place.obj is value for place in places)
 
     def _tensors_in(self, value: Any) -> list[torch.Tensor]:
-        return [place.obj for place in tensors_in(value, engine_of(self._run.mover()).routes)]
+        return [place.obj for place in tensors_in(value, routes_of(self._run.mover()))]
 
     def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any], hide: Callable[[Any], Any]) -> Call:
         return (_PACKED, self._probe, *map(hide, args)), {name: hide(value) for name, value in kwargs.items()}
@@ -111,20 +111,20 @@ class Carrier:
             if is_done:
                 return value.value
             mover = self._run.mover(dtype=dtype) if value.is_batch else self._for_parts(dtype)
-            engine = engine_of(mover)
-            return Walk(engine.routes.opening, self._cast).run(value.value, engine.moving.rule)
+            rules = move_rules(mover)
+            return Walk(rules.routes.opening, self._cast).run(value.value, rules.rule)
 
         return tuple(map(reveal, args[2:])), {name: reveal(value) for name, value in kwargs.items()}
 
     def _refilled(self, record: _Record, *activations: torch.Tensor) -> _Hidden:
         """The record, with what the wrapper has made of its activations."""
         new: Any = {id(old): tensor for old, tensor in zip(record.activations, activations, strict=True)}
-        walk = Walk(engine_of(self._run.mover()).routes.opening, lambda old, dtype=None: new.get(id(old), old))
+        walk = Walk(routes_of(self._run.mover()).opening, lambda old, dtype=None: new.get(id(old), old))
         return _Hidden(walk.run(record.value, None), is_batch=False)
 
     def _for_parts(self, dtype: torch.dtype) -> Mover:
         """Patterns start at the batch, so they do not fit a part. Its ruled tensors are known by identity."""
-        return mover_for({"dtype": dtype, "registry": engine_of(self._run.mover()).options["registry"]})
+        return mover_for({"dtype": dtype, "registry": options_of(self._run.mover())["registry"]})
 
     def _cast(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         return tensor if dtype is None or tensor in self._ruled else tensor.to(dtype)

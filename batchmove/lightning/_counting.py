@@ -24,7 +24,7 @@ from batchmove._loaders.base import LoaderEngine, loader_engine
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.engine import IterableEngine
-from batchmove._mover import engine_of
+from batchmove._mover import routes_of
 from batchmove.lightning import _compat
 from batchmove.lightning._dropped_samples import RowEvidence, arrays_in
 from batchmove.lightning._origins import Origin, origins_of
@@ -144,7 +144,7 @@ class Counter:
             ) from None
 
     def _routes(self) -> Routes:
-        return engine_of(self._run.rules().mover).routes
+        return routes_of(self._run.rules().mover)
 
 
 def _loaders_count(origin: Origin, history: _History) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from batchmove._mover import Mover, engine_of
+from batchmove._mover import Mover, move_rules
 from batchmove.lightning._run import Run
 
 
@@ -30,5 +30,5 @@ def is_example(owner: Any, batch: Any) -> bool:
 
 
 def move_unchecked(mover: Mover, example: Any, device: torch.device) -> Any:
-    moving = engine_of(mover).moving
+    moving = move_rules(mover)
     return moving.walk_to(device).run(example, moving.rule)

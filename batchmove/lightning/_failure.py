@@ -14,7 +14,7 @@ from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.prefetch import batches_ahead, innermost
-from batchmove._mover import Mover, engine_of
+from batchmove._mover import Mover, routes_of
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run, Step
 
@@ -61,7 +61,7 @@ class _HostBatch:
         """For as long as its copy lives."""
         self.clear()
         with contextlib.suppress(Exception):  # a handler's fault is for the move to report
-            places = tensors_in(moved, engine_of(mover).routes)
+            places = tensors_in(moved, routes_of(mover))
             if (place := next((place for place in places if not place.obj.is_cpu), None)) is not None:
                 self._held += [batch, weakref.ref(place.obj, lambda _: self.clear())]
 

@@ -13,7 +13,7 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.paths import type_name
-from batchmove._mover import engine_of
+from batchmove._mover import move_rules
 from batchmove.lightning import _compat
 from batchmove.lightning._ruled import EarlyCasts, has_rules, tensor_places
 from batchmove.lightning._run import HOOK, Run
@@ -46,7 +46,7 @@ def _cast_of(plugin: Any) -> torch.dtype | None:
 
 def _leave_to_transfer(run: Run, dtype: torch.dtype, original: Callable[[Any], Any], batch: Any) -> Any:
     """Lightning's call comes before the step. One within it is the user's, and no transfer may follow."""
-    return batch if run.step is None else engine_of(run.mover(dtype=dtype)).moving.cast(batch)
+    return batch if run.step is None else move_rules(run.mover(dtype=dtype)).cast(batch)
 
 
 def _cast_by_own_plugin(run: Run, casts: EarlyCasts, original: Callable[[Any], Any], batch: Any) -> Any:
@@ -67,7 +67,7 @@ def _cast_before_own_hook(
     """A user's transfer hook may never call ours, so the cast comes before it, as it does in Lightning."""
     if run.dtype is None:
         return original(batch, *args, **kwargs)
-    cast, mover = engine_of(run.mover()).moving.cast(batch), run.rules().mover
+    cast, mover = move_rules(run.mover()).cast(batch), run.rules().mover
     if has_rules(mover):
         before = tensor_places(batch, mover)
         casts.note(before, tensor_places(cast, mover))

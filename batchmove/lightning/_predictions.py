@@ -12,7 +12,7 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._loaders.base import loader_engine
 from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
-from batchmove._mover import engine_of, mover_for
+from batchmove._mover import mover_for, options_of
 from batchmove._torch_compat import collectives_so_far
 from batchmove.lightning import _compat, _steps
 from batchmove.lightning._origins import origins_of
@@ -88,5 +88,5 @@ class _Keeper:
 
     def _on_host(self, predictions: Any) -> Any:
         """The user's handlers apply. The rules do not, since their patterns are for batches."""
-        registry = engine_of(self._run.rules().mover).options["registry"]
+        registry = options_of(self._run.rules().mover)["registry"]
         return mover_for({"registry": registry}).move(predictions, "cpu")

@@ -14,7 +14,7 @@ from batchmove._core.errors import require_int, warn
 from batchmove._core.paths import Path
 from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resumable, stop
 from batchmove._move import devices
-from batchmove._mover import Mover, engine_of
+from batchmove._mover import Mover, move_rules
 from batchmove._pickles import lasting
 from batchmove.lightning import _compat
 from batchmove.lightning._precision import has_own_cast
@@ -133,9 +133,9 @@ def _depth_for(run: Run, loader: Any) -> int:
 def _move_the_rest(loaders: Iterable[Ahead], mover: Mover, batch: Any, device: torch.device) -> Any:
     """Move what has not been prefetched, without calling a user's function or `.to` a second time."""
     handed = [parts for loader in loaders for parts in loader.handed if parts]
-    walk = engine_of(mover).moving.walk_to(device)
+    walk = move_rules(mover).walk_to(device)
     walk.moved_before = {ident for parts in handed for ident in parts}
-    moved = engine_of(mover).moving.run(walk, batch)
+    moved = move_rules(mover).run(walk, batch)
     for parts in handed:  # not every draw is followed by one transfer, so let go of just what this one met
         for part in walk.converted.values():
             parts.pop(id(part), None)

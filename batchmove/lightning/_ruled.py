@@ -15,7 +15,7 @@ from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, show
 from batchmove._core.walk import Walk
 from batchmove._move.own_to import run_within_reach
-from batchmove._mover import Mover, engine_of
+from batchmove._mover import Mover, move_rules, routes_of
 
 _LONG = 1024  # a kept part with more items than this, such as a vocabulary, was kept so as not to be walked
 
@@ -24,8 +24,8 @@ def tensor_places(batch: Any, mover: Mover) -> list[Place]:
     def enter(place: Place) -> bool:
         return not (place.kept and isinstance(place.obj, list | tuple | dict) and len(place.obj) > _LONG)
 
-    engine = engine_of(mover)
-    places = places_in(batch, engine.routes, engine.moving.rule, enter=enter)
+    rules = move_rules(mover)
+    places = places_in(batch, rules.routes, rules.rule, enter=enter)
     return [place for place in places if isinstance(place.obj, torch.Tensor)]
 
 
@@ -38,7 +38,7 @@ def ruled_tensors(batch: Any, mover: Mover) -> list[Place]:
 
 
 def has_rules(mover: Mover) -> bool:
-    return engine_of(mover).moving.rule is not None
+    return move_rules(mover).rule is not None
 
 
 def asked_dtype(place: Place) -> torch.dtype | None:
@@ -93,7 +93,7 @@ class EarlyCasts:
             originals[id(place.obj)] = original
         if not originals:
             return batch
-        routes = engine_of(mover).routes
+        routes = routes_of(mover)
 
         def put_back(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
             return originals.get(id(tensor), tensor)

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, warn
-from batchmove._mover import PLAIN, Mover, engine_of, with_options
+from batchmove._mover import PLAIN, Mover, options_of, with_options
 from batchmove.lightning import _compat
 from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._settings import Rules, rules_of
@@ -160,7 +160,7 @@ class Run:
         if dtype is None:
             return mover
         if (mover, dtype) not in self._casting_movers:
-            own = engine_of(mover).options["dtype"]
+            own = options_of(mover)["dtype"]
             rules = dict(own) if isinstance(own, Mapping) else {} if own is None else {"**": own}
             self._casting_movers[mover, dtype] = with_options(mover, dtype=rules | {"**": rules.get("**", dtype)})
         return self._casting_movers[mover, dtype]

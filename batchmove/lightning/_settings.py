@@ -9,14 +9,14 @@ import torch
 
 from batchmove._core.errors import UsageError, quoted
 from batchmove._core.ragged import Ragged
-from batchmove._mover import PLAIN, Mover, Options, engine_of
+from batchmove._mover import PLAIN, Mover, Options, with_options
 
 
 class Rules:
     def __init__(self, given: Any) -> None:
         self._given = _plain(given)
         self.mover = _compiled(self._given)
-        self.splitting = engine_of(self.mover).new_splitting()
+        self.splitting = with_options(self.mover)  # a copy, so that each owner has a memory of its own
 
     def are_for(self, given: Any) -> bool:
         return given is self._given or bool(given == self._given) or _plain(given) == self._given

@@ -15,7 +15,7 @@ from batchmove._core.inspect import Place
 from batchmove._core.paths import as_pattern, show, type_name
 from batchmove._loaders.prefetch import Prefetcher
 from batchmove._move.results import results_are_final
-from batchmove._mover import PLAIN, Mover, engine_of
+from batchmove._mover import PLAIN, Mover, move_rules, options_of
 from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._ruled import asked_dtype, has_rules, is_ruled, ruled_tensors, tensor_places
 from batchmove.lightning._run import HOOK, Run, overrides
@@ -62,7 +62,7 @@ def _watch_datamodule(run: Run, module: Any, datamodule: Any) -> None:
 @functools.lru_cache(maxsize=16)
 def _lost_option(hidden: Mover, used: Mover) -> str | None:
     """An option of `hidden` that `used` does not have. Those that only affect the speed do not count."""
-    ours, theirs, default = (engine_of(mover).options for mover in (hidden, used, PLAIN))
+    ours, theirs, default = (options_of(mover) for mover in (hidden, used, PLAIN))
     if any(pattern not in theirs["keep"] for pattern in ours["keep"]):
         return "keep"
     for name in ("dtype", "dims", "pad", "registry"):
@@ -105,7 +105,7 @@ def _own_transfer(run: Run, original: Callable[..., Any], batch: Any, *args: Any
     if calls:
         return moved
     _refuse_broken_rules(hook, ruled, moved, mover)
-    return engine_of(mover).moving.cast(moved)
+    return move_rules(mover).cast(moved)
 
 
 def _refuse_escapes(run: Run, hook: str, ruled: list[Place], batch: Any) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import Batch
 
 import batchmove as bm
-from batchmove._mover import engine_of
+from batchmove._mover import reorder
 from tests.helpers import ROOT, assert_same, graph, t
 from tests.test_architecture import imports
 
@@ -79,9 +79,9 @@ def collate(numbers, flat):
 
 @given(st.permutations(range(5)), st.integers(1, 5), st.booleans())
 def test_law_reordering_gives_what_collating_in_that_order_gives(order, count, flat):
-    splitting = engine_of(bm.Mover(dims={"flat": bm.Ragged(lengths="n")} if flat else None)).splitting
+    mover = bm.Mover(dims={"flat": bm.Ragged(lengths="n")} if flat else None)
     shards = [collate(numbers, flat) for numbers in ([0, 1], [2], [3, 4])]
-    assert_same(splitting.reorder(shards, [2, 1, 2], order[:count]), collate(order[:count], flat))
+    assert_same(reorder(mover, shards, [2, 1, 2], order[:count]), collate(order[:count], flat))
 
 
 def test_cutting_and_joining_import_nothing_that_decides_a_layout():

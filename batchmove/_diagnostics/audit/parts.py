@@ -15,7 +15,7 @@ from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, escape, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind
-from batchmove._mover import PLAIN, engine_of
+from batchmove._mover import PLAIN, routes_of
 
 EMPTY = "empty"
 """The kind of an empty list, which agrees with any other: it could have held anything."""
@@ -25,7 +25,7 @@ def parts_of(sample: Any, rule: Rule | None) -> Iterator[tuple[Place, Path]]:
     """Each part with its general path: `boxes.3.area` is `boxes.*.area`, since lists vary in length."""
     general: dict[Path, Path] = {(): ()}
     lists: set[Path] = set()
-    for place in places_in(sample, engine_of(PLAIN).routes, rule, enter=lambda place: not _is_one_value(place)):
+    for place in places_in(sample, routes_of(PLAIN), rule, enter=lambda place: not _is_one_value(place)):
         if path := place.path:
             parent = path[:-1]
             general[path] = (*general[parent], "*" if parent in lists else path[-1])
@@ -45,12 +45,12 @@ def _is_one_value(place: Place) -> bool:
     if is_the_sample or not place.route.handler.traits.is_guess:
         return False
     # An unknown object with no tensor in it, such as a PIL image, has only its own bookkeeping inside.
-    return not any(inner.route.kind in (Kind.TENSOR, Kind.ARRAY) for inner in places_in(obj, engine_of(PLAIN).routes))
+    return not any(inner.route.kind in (Kind.TENSOR, Kind.ARRAY) for inner in places_in(obj, routes_of(PLAIN)))
 
 
 def _is_flat(obj: Any) -> bool:
     """Whether it is a list or tuple of plain values, such as numbers and texts."""
-    return type(obj) in (list, tuple) and engine_of(PLAIN).routes.holds_only_values(obj)
+    return type(obj) in (list, tuple) and routes_of(PLAIN).holds_only_values(obj)
 
 
 def _type_names(values: Any) -> list[str]:

@@ -15,7 +15,7 @@ from batchmove._core.inspect import Place, places_in
 from batchmove._core.integration import library_of
 from batchmove._diagnostics.profile.measure import Run
 from batchmove._move.warnings import dense_on_host, waste_in
-from batchmove._mover import engine_of, with_options
+from batchmove._mover import move_rules, options_of, routes_of, with_options
 from batchmove._workers import parcel
 from batchmove._workers.collate import PackedCollate
 
@@ -61,8 +61,8 @@ def _is_worth(run: Run, seconds: float) -> bool:
 
 def _moved_parts(run: Run, batch: Any) -> list[Place]:
     """The parts that no `keep` rule covers."""
-    engine = engine_of(run.mover)
-    places = places_in(batch, engine.routes, engine.moving.rule, enter=lambda place: not place.kept)
+    rules = move_rules(run.mover)
+    places = places_in(batch, rules.routes, rules.rule, enter=lambda place: not place.kept)
     return [place for place in places if not place.kept]
 
 
@@ -108,10 +108,10 @@ def _would_packing_help(run: Run, small_tensors: int) -> bool:
 
 
 def _keeping(run: Run) -> Iterator[str]:
-    engine, batch = engine_of(run.mover), run.last_two[-1]
+    batch = run.last_two[-1]
     parts_before = _moved_parts(run, run.last_two[0]) if len(run.last_two) == 2 else []
-    for waste in waste_in(_moved_parts(run, batch), parts_before, engine.routes):
-        saved = run.saved_by(with_options(run.mover, keep=[*engine.options["keep"], waste.path]), batch)
+    for waste in waste_in(_moved_parts(run, batch), parts_before, routes_of(run.mover)):
+        saved = run.saved_by(with_options(run.mover, keep=[*options_of(run.mover)["keep"], waste.path]), batch)
         if _is_worth(run, saved):
             yield f"A keep rule saved {duration(saved)} a batch in a trial, since {waste.cause} {waste.cure}"
 

@@ -11,7 +11,7 @@ from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
 from batchmove._epochs.plan import Rows
 from batchmove._loaders.sources import length_of
-from batchmove._mover import PLAIN, engine_of
+from batchmove._mover import PLAIN, routes_of
 
 _LONGEST = 2**40  # so that a batch's tokens fit in 64 bits
 _MOST_FIELDS, _FAR_OVER = 256, 4
@@ -86,7 +86,7 @@ def check_budget(batch: Any, rows: int, max_tokens: int | None) -> None:
     """Refuse lengths that are not those of the batch's tokens. A batch with features may be measured in any unit."""
     if max_tokens is None or rows == 1:
         return
-    places = [place for place in tensors_in(batch, engine_of(PLAIN).routes) if place.obj.numel() > rows + 1]
+    places = [place for place in tensors_in(batch, routes_of(PLAIN)) if place.obj.numel() > rows + 1]
     if not all(_is_far_over(place.obj, rows, max_tokens) for place in places):
         return
     for place in (place for place in places if place.obj.max() > 1):  # not a mask, nor a matrix of labels

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from batchmove._core.inspect import places_in
-from batchmove._mover import PLAIN, engine_of
+from batchmove._mover import PLAIN, routes_of
 
 Sketch = list[str]
 
@@ -44,7 +44,7 @@ def sketch(batch: Any, index: int) -> Sketch:
 def _sketch_parts(batch: Any, most: int, reads_devices: bool) -> Sketch:
     parts: Iterable[Any] = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
     if not all(type(part) is torch.Tensor for part in parts):  # the usual batch is spared the walk
-        places = places_in(batch, engine_of(PLAIN).routes, enter=lambda place: not isinstance(place.obj, Set))
+        places = places_in(batch, routes_of(PLAIN), enter=lambda place: not isinstance(place.obj, Set))
         parts = (place.obj for place in itertools.islice(places, _MOST_PLACES))
     digests = (_sketch_part(part, most, reads_devices) for part in parts)
     return list(itertools.islice(filter(None, digests), _MOST_PARTS))
