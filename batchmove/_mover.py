@@ -23,9 +23,7 @@ from batchmove._core.ragged import Ragged
 from batchmove._core.routes import CurrentRoutes, Routes, SharedState
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
-from batchmove._move.flat import move_flat
-from batchmove._move.move import Move
-from batchmove._move.mps import refuse_float64
+from batchmove._move.move import Move, move_flat, refuse_float64
 from batchmove._move.rules import MoveRules
 from batchmove._pickles import lasting, public
 from batchmove._pickles.old_paths import with_old_names

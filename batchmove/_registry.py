@@ -7,9 +7,8 @@ from typing import Any, NoReturn, TypeVar, overload
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, Refusal, UsageError
 from batchmove._core.handler import Handler, defines
-from batchmove._core.registrations import Key, Registered, Registrations, same_class
 from batchmove._core.routes import CurrentRoutes
-from batchmove._handlers.dispatch import make_routes
+from batchmove._handlers.dispatch import Key, Registered, Registrations, make_routes, same_class
 from batchmove._integrations import INTEGRATIONS
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Sealed

@@ -1,11 +1,32 @@
-"""`Integration`: what one library, or Python itself, tells dispatch about its types."""
+"""What one library tells batchmove about its types, without batchmove ever importing that library.
+
+A `PackedSequence` must be opened in its own way, and a vocabulary not at all. Each file in `_integrations` says such
+things in one `Integration`, which dispatch reads. Its `PicklingHelp` is for objects that the standard pickler fails on.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
+from typing import Any
 
 from batchmove._core import object_state
 from batchmove._core.handler import ExtendedHandler
-from batchmove._core.pickling_help import PicklingHelp
+
+Resumption = tuple[Callable[[Any], Any], Any]
+"""A function and its one argument, which together make a generator that is at the same place."""
+
+
+@dataclass(frozen=True)
+class PicklingHelp:
+    needs_help: Callable[[type], bool]
+    """Whether plain pickling fails on a class's instances, always or in some states."""
+    state_of: Callable[[Any], Any]
+    """What to pickle for such an instance, in place of `__getstate__()`."""
+    is_shared: Callable[[type], bool]
+    """Whether instances pickle well, but must stay one object for all their owners, as a vocabulary must."""
+    resumption: Callable[["GeneratorType[Any, Any, Any]"], Resumption | None]
+    """How to copy a running generator, if it is one of this library's."""
+
 
 ClassTest = str | Callable[[type], bool]
 """Picks out one class: by its full name, so that its library is never imported, or by a function."""

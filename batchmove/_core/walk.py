@@ -1,4 +1,11 @@
-"""The rebuilding traversal: it remakes a batch around new tensors, copying only what has to change."""
+"""Remake a batch around new tensors, copying only what has to change: the traversal behind every move.
+
+For `{"x": x, "meta": {"id": 7}}`, the result is a new dict with the new `x`, and with the very same `meta`. A tensor
+that appears twice is converted once, so what was one object stays one.
+
+A cycle needs more. In `batch["me"] = batch`, the copy must point at the copy, which does not exist yet when its
+children are made. So the children get an empty stand-in, which is filled in afterwards: see `StandIns` and `Cycles`.
+"""
 
 import itertools
 from collections.abc import Callable, Container, Hashable
@@ -6,13 +13,57 @@ from typing import Any
 
 import torch
 
-from batchmove._core.cycles import Cycles, can_fill_later
+from batchmove._core import object_state
 from batchmove._core.errors import CannotRebuild, warn
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
+
+
+def can_fill_later(obj: Any) -> bool:
+    return object_state.container_base(type(obj)) not in object_state.IMMUTABLE
+
+
+class StandIns(dict[Hashable, Any]):
+    """The copies that children already point at, by any key that tells the copies apart."""
+
+    def point_at(self, key: Hashable, obj: Any) -> Any:
+        """What a child should hold in place of its ancestor `obj`."""
+        if key not in self:
+            self[key] = object_state.shell(obj)
+        return self[key]
+
+    def close(self, key: Hashable, handler: ExtendedHandler, rebuilt: Any) -> Any:
+        """The finished copy: the stand-in, filled from `rebuilt`, if any child points at one."""
+        if key not in self:
+            return rebuilt
+        stand_in = self.pop(key)
+        if can_fill_later(stand_in):
+            handler.rebuild_into(stand_in, rebuilt)
+        return stand_in
+
+
+class Cycles:
+    """Finds out which cycles need copying, for a walk that copies only what changes.
+
+    A cycle with no moved tensor in it is left as it is. So the walk first takes every ancestor that is pointed
+    at to be unchanged. If one does change, it goes into `changing`, and the walk makes another pass.
+    """
+
+    def __init__(self) -> None:
+        self.stand_ins = StandIns()
+        self.changing: set[int] = set()
+        self.between: dict[int, set[int]] = {}
+        """For each ancestor that is taken to be unchanged, the objects on the way down to what points at it."""
+
+    def found_changing(self, ident: int) -> None:
+        pending = [ident]
+        while pending:
+            self.changing.add(pending[-1])
+            pending += self.between.pop(pending.pop(), ())
+
 
 Convert = Callable[..., torch.Tensor]
 """`convert(tensor)` or `convert(tensor, dtype)`. It returns the tensor itself to leave it alone."""

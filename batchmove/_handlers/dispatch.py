@@ -1,6 +1,12 @@
-"""Choose the route for a type, in the six steps that docs/custom-types.md lists."""
+"""Decide how a type is handled: the one place where that is done, for every operation.
 
-from collections.abc import Mapping, Sequence, Set
+A dataclass may have a registration, a `.to` of its own, and fields, and only one of them can be used. `_Dispatch.route`
+asks in the order that docs/custom-types.md lists, and the first answer is the type's `Route`. It is asked once for each
+type, since `Routes` caches the answer. Registering makes new `Routes`, so no stale answer is ever read.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -9,14 +15,36 @@ import torch
 from batchmove._core import object_state
 from batchmove._core.handler import ExtendedHandler, Handler
 from batchmove._core.integration import Integration, library_of, passes
-from batchmove._core.registrations import Registrations
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Route, Routes, opened_by
 from batchmove._handlers import containers, custom_collections, plain_objects, records, user
 from batchmove._handlers.fields import Fields, FieldsHandler
 from batchmove._handlers.sliceable import Sliceable
 from batchmove._handlers.splitter import Closed
+from batchmove._handlers.storage import SHARED_TYPES, TEXT_AND_NUMBERS, VALUE_TYPES
 from batchmove._handlers.tensors import TENSOR_ROWS
-from batchmove._handlers.values import SHARED_TYPES, TEXT_AND_NUMBERS, VALUE_TYPES
+
+Registered = Handler[Any] | Callable[[Any, Any], Any]
+Key = type | str
+
+
+class Registrations(dict[Key, Registered]):
+    """Those of one registry at one moment. Registering makes a new one."""
+
+    def find(self, cls: type) -> Registered | None:
+        """The registration for exactly this class."""
+        return next((handler for key, handler in self.items() if same_class(key, cls)), None)
+
+
+def same_class(a: Key, b: Key) -> bool:
+    if isinstance(a, str) == isinstance(b, str):
+        return a == b
+    name, cls = (a, b) if isinstance(a, str) else (b, a)
+    assert isinstance(name, str) and isinstance(cls, type)
+    if name == object_state.full_name(cls):
+        return True
+    # A public alias, such as "my_package.Batch" for "my_package.data.Batch". The class exists, so nothing is imported.
+    module, _, last = name.rpartition(".")
+    return last == cls.__name__ and getattr(sys.modules.get(module), last, None) is cls
 
 
 def make_routes(registrations: Registrations, integrations: Sequence[Integration]) -> Routes:

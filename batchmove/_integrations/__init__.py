@@ -3,8 +3,7 @@
 Classes are matched by name, so none of these files imports its library.
 """
 
-from batchmove._core.registrations import Registrations
-from batchmove._handlers.dispatch import make_routes
+from batchmove._handlers.dispatch import Registrations, make_routes
 from batchmove._integrations import (
     block_mask,
     dgl,

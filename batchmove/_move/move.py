@@ -1,21 +1,65 @@
-"""The walk that moves a batch to a device."""
+"""Give a batch's tensors another device, another dtype or pinned memory.
 
-from collections.abc import Callable, Container, Sequence
+`_core/walk.py` knows how to get through a batch and rebuild it. The walks here say what becomes of each tensor, and of
+an object that moves itself. `{"x": x, "y": y}` needs no walk, and takes `move_flat`. Any other batch takes `Move`,
+which may first send `Collect` ahead to find many small tensors that can go in one copy. `Cast` and `Pin` leave
+every tensor on its device.
+"""
+
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from batchmove._core import walk
-from batchmove._core.errors import Refusal
+from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Path, reraise, show, type_name
+from batchmove._core.paths import Path, as_pattern, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._move import results, upload
-from batchmove._move.cast import Cast
-from batchmove._move.collect import Collect, casts_of
+from batchmove._core.walk import Walk
+from batchmove._move import packing, results, upload
 from batchmove._move.devices import Target
 from batchmove._move.own_to import call_shielded, run_within_reach
+from batchmove._torch_compat import is_wrapper
+
+
+def move_flat(batch: Any, routes: Routes, target: Target, non_blocking: bool, pack: bool | None) -> Any:
+    """The moved batch, if it is a tensor or a dict, list or tuple of nothing but tensors; or else `None`.
+
+    With no rule, it gives what the walk gives. For a few tensors, setting a walk up takes as long as the copies.
+    """
+    inline = routes[type(batch)].inline
+    if inline is None or inline is object:
+        if type(batch) is not routes.plain_tensor or pack:
+            return None
+        try:
+            return batch.to(target.device, None, non_blocking and target.streams)
+        except RuntimeError:
+            return None
+    tensors = batch.values() if inline is dict else batch
+    plain, ids = routes.plain_tensor, set()
+    for tensor in tensors:
+        if type(tensor) is not plain:
+            return None
+        ids.add(id(tensor))
+    if len(ids) != len(tensors):  # the walk keeps a tensor that appears twice as one
+        return None
+
+    device, non_blocking = target.device, non_blocking and target.streams
+    moved = [*tensors]
+    direct: Iterable[int] = range(len(moved))
+    try:
+        if target.streams and (pack or (pack is None and len(moved) >= upload.FEW)):
+            direct = upload.upload(moved, None, device, bool(pack), non_blocking)
+        for index in direct:
+            moved[index] = moved[index].to(device, None, non_blocking)
+    except RuntimeError:
+        return None  # the walk meets the same error, and can say where
+    if not moved or (moved[-1] is tensor and all(map(operator.is_, moved, tensors))):
+        return batch
+    return dict(zip(batch, moved)) if inline is dict else inline(moved)  # noqa: B905 - the keyword costs time
+
 
 LARGE = 1 << 20
 """Bytes in a tensor, from which uploading it needlessly on every step is worth a warning."""
@@ -23,7 +67,9 @@ LARGE = 1 << 20
 _OPEN = Kind.OPEN  # looking a member up in an enum is slow
 
 
-class Move(walk.Walk):
+class Move(Walk):
+    """One move of one batch. It notes what it came across, for the warnings of `MoveRules.run`."""
+
     large: list[tuple[Path, torch.Tensor]] | None = None
     """Large tensors that were found by opening plain objects, and copied."""
     modules: list[tuple[Path, Any]] | None = None
@@ -38,7 +84,7 @@ class Move(walk.Walk):
         self.target, self.pack = target, pack
         non_blocking = non_blocking and target.streams
         convert = target.non_blocking if non_blocking else target.blocking
-        walk.Walk.__init__(self, routes, convert, prefix, target.device, non_blocking)
+        Walk.__init__(self, routes, convert, prefix, target.device, non_blocking)
 
     def send_ahead(self, batch: Any, rule: Rule | None) -> None:
         """Before the walk, send the tensors that are best sent together. The walk then finds them converted."""
@@ -144,3 +190,88 @@ class Move(walk.Walk):
 def _is_own_rule(found: Rule, given: Rule) -> bool:
     """Whether a `keep` match comes from a handler inside the object, and not from the caller."""
     return {pattern for pattern, _ in given.cursors}.isdisjoint(p for p in found.matched if p.option == "keep")
+
+
+def _itself(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return tensor
+
+
+class Collect(Walk):
+    """Finds the tensors that a move will copy. It changes nothing: `converted` holds the tensors themselves."""
+
+    def __init__(self, routes: Routes, prefix: Path = ()) -> None:
+        super().__init__(routes, _itself, prefix)
+
+    def visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        return super().visit(obj, route, rule) if route.kind in (Kind.OPEN, Kind.TENSOR) else obj
+
+
+def casts_of(found: dict[Hashable, Any]) -> list[torch.dtype | None] | None:
+    """The dtype that a rule gives each of the collected tensors, or `None` if no rule gives any."""
+    return [key[1] if type(key) is tuple else None for key in found] if tuple in map(type, found) else None
+
+
+def cast_tensor(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+class Cast(Walk):
+    """Applies `dtype` rules, and leaves every tensor on its device."""
+
+    verb = "cast"
+
+    def __init__(self, routes: Routes, prefix: Path = ()) -> None:
+        super().__init__(routes.opening, cast_tensor, prefix)
+
+
+def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    if not tensor.is_cpu:
+        return cast_tensor(tensor, dtype)
+    if tensor.is_quantized or tensor.is_mkldnn:
+        return tensor  # torch cannot pin these
+    if not packing.is_packable(tensor):
+        is_expanded = tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()
+        tensor = cast_tensor(tensor.contiguous() if is_expanded else tensor, dtype)
+        try:
+            return tensor.pin_memory()
+        except Exception:
+            if is_wrapper(tensor):  # it lacks the operator, as DTensor does, and each says so in its own way
+                return tensor
+            raise
+    if dtype is None and (not tensor.numel() or tensor.is_pinned()):
+        return tensor
+    return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded
+
+
+class Pin(Walk):
+    """Puts the host tensors in pinned memory."""
+
+    verb = "pin"
+
+    def __init__(self, routes: Routes, modules: list[tuple[Path, Any]]) -> None:
+        """The Modules that it meets are added to `modules`."""
+        super().__init__(routes.opening, _pin)
+        self._modules = modules
+
+    def share(self, obj: Any) -> None:
+        if isinstance(obj, torch.nn.Module):
+            self._modules.append((self.path, obj))
+
+    def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        raise Refusal(
+            f"nothing can open a {type_name(obj)}. Register a Handler for it, "
+            f"or skip it with keep=[{as_pattern(self.path)}]."
+        )
+
+
+def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Exception) -> None:
+    """Explain a failed move to MPS, if a float64 tensor is the reason."""
+    for place in places_in(batch, routes, rule, enter=lambda place: not place.kept):
+        if isinstance(place.obj, torch.Tensor) and not place.kept:
+            cast = place.rule.dtype if place.rule and place.obj.is_floating_point() else None
+            if (cast or place.obj.dtype) is torch.float64:
+                pattern = as_pattern(place.path)
+                raise BatchMoveError(
+                    f"cannot move {show(place.path)} to MPS, which has no float64.\n"
+                    f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
+                ) from cause

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from batchmove._core.cycles import StandIns, can_fill_later
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep, type_name
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._core.walk import Walk
+from batchmove._core.walk import StandIns, Walk, can_fill_later
 
 Call = Callable[[Any, Path], Any]
 """Moves the part at a path with its registered function or its own `.to`."""

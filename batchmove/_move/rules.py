@@ -19,12 +19,10 @@ from batchmove._core.patterns import Pattern, compile_rule, step_along
 from batchmove._core.routes import CurrentRoutes, Kind, Routes
 from batchmove._core.unmatched import warn_unmatched
 from batchmove._move import devices
-from batchmove._move.cast import Cast
 from batchmove._move.devices import DeviceLike
 from batchmove._move.misplaced import Misplaced
-from batchmove._move.move import Move
+from batchmove._move.move import Cast, Move, Pin
 from batchmove._move.own_to import run_within_reach
-from batchmove._move.pin import Pin
 from batchmove._move.warnings import RepeatedWaste
 from batchmove._torch_compat import hidden_from_dynamo
 

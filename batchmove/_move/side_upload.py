@@ -1,6 +1,6 @@
 """`SideUpload`: host to accelerator on a side stream, so that the copies overlap with the caller's kernels.
 
-The life of each buffer, besides those in packet.py:
+The life of each buffer, besides those in upload.py:
 
 - A result is allocated on the caller's stream, which will use it and free it. Its memory may still be in use by
   work queued there, so the side stream waits for that before it writes.
@@ -16,7 +16,7 @@ import torch
 from batchmove import _torch_compat
 from batchmove._move import packing, pinned, upload
 from batchmove._move.marks import wait
-from batchmove._move.packet import Packet, Tensors
+from batchmove._move.upload import Packet, Tensors
 
 _LEAST = 3
 """Tensors for a packet. It pays sooner than on the caller's stream, since here each would be pinned on its own."""

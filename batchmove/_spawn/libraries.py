@@ -4,7 +4,7 @@ from types import GeneratorType
 from typing import Any
 
 from batchmove._core import object_state
-from batchmove._core.pickling_help import PicklingHelp, Resumption
+from batchmove._core.integration import PicklingHelp, Resumption
 from batchmove._integrations import INTEGRATIONS
 
 _HELP = [integration.pickling for integration in INTEGRATIONS if integration.pickling]

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.cycles import StandIns, can_fill_later
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.paths import as_pattern, reraise, type_name
+from batchmove._core.walk import StandIns, can_fill_later
 from batchmove._handlers.sliceable import own_size
 from batchmove._split import ragged, receipts
 from batchmove._split.layout import Container, Flat, Key, Layout, List, Loop, Part, RaggedGroup, Rows, Table, descend

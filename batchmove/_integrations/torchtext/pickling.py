@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, KeysView
 from typing import Any
 
-from batchmove._core.pickling_help import PicklingHelp, Resumption
+from batchmove._core.integration import PicklingHelp, Resumption
 from batchmove._integrations.torchtext.batch import is_bookkeeping
 from batchmove._integrations.torchtext.classes import stock_class, torchtext_kind
 from batchmove._integrations.torchtext.dataset_view import DatasetView
