@@ -107,6 +107,10 @@ def type_name(obj: object) -> str:
     return escape(type(obj).__name__)
 
 
+class TooDeep(Exception):
+    """A recursive traversal has reached `MAX_DEPTH`. On the way out, `reraise` turns this into the user's error."""
+
+
 def too_deep(verb: str, path: Path) -> BatchMoveError:
     cure = "keep=[{}]" if verb in ("move", "pin", "cast") else "dims={{{}: None}}"
     return BatchMoveError(
@@ -119,7 +123,8 @@ def reraise(error: Exception, verb: str, path: Path) -> NoReturn:
     """Raise an exception caught at `path`. A foreign one keeps its type and gains a note."""
     if isinstance(error, Refusal):
         raise BatchMoveError(f"cannot {verb} {show(path)}: {error}") from error.__cause__
-    if isinstance(error, RecursionError) and len(path) > 16:
+    has_used_up_the_stack = isinstance(error, RecursionError) and len(path) > 16
+    if isinstance(error, TooDeep) or has_used_up_the_stack:
         raise too_deep(verb, path) from None
     error.add_note(f"batchmove: raised while trying to {verb} {show(without_data(path))}.")
     raise error

@@ -138,6 +138,13 @@ class Rule:
         """As `points_inside`, but "**.x" counts too."""
         return any(set(pattern.steps[used:]) - {"**"} for pattern, used in self.cursors)
 
+    def cast_of(self, tensor: torch.Tensor) -> torch.dtype | None:
+        """The dtype that a tensor here is cast to, or `None` if it stays as it is. Only floating tensors are cast."""
+        dtype = self.dtype
+        if dtype is None or tensor.dtype is dtype:
+            return None
+        return dtype if tensor.is_floating_point() else None
+
     def step(self, key: Hashable) -> "Rule | None":
         if key not in self._for_key:
             if type(key) is Argument:

@@ -17,7 +17,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import CannotRebuild, warn
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
-from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep
+from batchmove._core.paths import MAX_DEPTH, Path, TooDeep, as_pattern, reraise, show
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 
@@ -76,10 +76,6 @@ _OPEN, _TENSOR, _VALUE, _SHARED = Kind.OPEN, Kind.TENSOR, Kind.VALUE, Kind.SHARE
 _new, _set = object.__new__, object.__setattr__
 
 
-class _TooDeep(Exception):
-    pass
-
-
 class Walk:
     """One traversal. Subclasses add to it through `call`, `leave`, `share`, `rebuild` and `guessed_at`.
 
@@ -133,8 +129,6 @@ class Walk:
                 self.built.clear()
                 if self._cycles:
                     self._cycles.stand_ins.clear()
-        except _TooDeep:
-            raise too_deep(self.verb, self.path) from None
         except Exception as error:
             reraise(error, self.verb, self.path)
         if self._left_behind:
@@ -171,9 +165,7 @@ class Walk:
             return self.open(obj, route, rule, id(obj))
         key: Hashable
         if kind is _TENSOR:
-            dtype = None if rule is None else rule.dtype
-            if dtype is not None and (obj.dtype is dtype or not obj.is_floating_point()):
-                dtype = None
+            dtype = None if rule is None else rule.cast_of(obj)
             key = id(obj) if dtype is None else (id(obj), dtype)
             if key not in self.converted:
                 self.converted[key] = self._convert(obj, dtype)
@@ -207,7 +199,7 @@ class Walk:
         if self.skipped and ident in self.skipped:
             return obj
         if len(trail) >= MAX_DEPTH:
-            raise _TooDeep
+            raise TooDeep
 
         inline, plain = route.inline, self._plain
         pairs: Any

@@ -132,7 +132,9 @@ class _Dispatch:
     def _any_object(self, cls: type) -> Route:
         if issubclass(cls, VALUE_TYPES) or (issubclass(cls, TEXT_AND_NUMBERS) and not cls.__dictoffset__):
             return VALUE
-        if route := _opened_with_care(cls, plain_objects.Plain(cls) if object_state.has_attributes(cls) else None):
+        if route := _opened_with_care(
+            cls, plain_objects.PlainObject(cls) if object_state.has_attributes(cls) else None
+        ):
             return route
         can_move = user.owner_of_to(cls) or any(self._registrations.find(base) for base in cls.__mro__)
         return Route(Kind.OPAQUE, "opaque") if can_move else VALUE

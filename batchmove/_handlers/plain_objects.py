@@ -40,7 +40,7 @@ def _restored(value: Any, child: Any) -> Any:
     return value | child if type(value) is dict else type(value)(child.get(i, item) for i, item in enumerate(value))
 
 
-class Plain(ExtendedHandler):
+class PlainObject(ExtendedHandler):
     """Any other object. What its `fields` names is read even through properties."""
 
     def __init__(self, cls: type) -> None:

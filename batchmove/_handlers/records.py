@@ -18,7 +18,7 @@ def empty_copy(obj: Any) -> Any:
         raise CannotRebuild(f"{type_name(obj)} cannot be copied ({error}). {REGISTER.format(type_name(obj))}") from None
 
 
-class Record(ExtendedHandler):
+class RecordHandler(ExtendedHandler):
     def __init__(self, name: str, cls: Any) -> None:
         self.name = name
         is_just_its_dict = cls.__new__ is object.__new__ and not object_state.slots(cls)
@@ -75,5 +75,5 @@ def record_handler(cls: type) -> ExtendedHandler | None:
     if "__pydantic_fields_set__" in object_state.slots(cls):
         return Pydantic()
     if name := next((name for mark, name in _MARKS.items() if object_state.definer(cls, mark)), None):
-        return Record(name, cls)
-    return Record("namespace", cls) if issubclass(cls, SimpleNamespace) else None
+        return RecordHandler(name, cls)
+    return RecordHandler("namespace", cls) if issubclass(cls, SimpleNamespace) else None

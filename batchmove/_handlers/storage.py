@@ -47,7 +47,7 @@ def _route(cls: type) -> Route:
         return VALUE
     if handler := containers.container_handler(cls):
         return opened_by(handler)
-    return opened_by(records.Record("object", cls)) if object_state.has_attributes(cls) else VALUE
+    return opened_by(records.RecordHandler("object", cls)) if object_state.has_attributes(cls) else VALUE
 
 
 STORAGE_ROUTES = Routes(_route)

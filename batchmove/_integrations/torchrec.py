@@ -9,7 +9,7 @@ import torch
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
-from batchmove._handlers.records import Record, SomeAttributes
+from batchmove._handlers.records import RecordHandler, SomeAttributes
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
 
 
@@ -108,7 +108,7 @@ def _jagged_parts(cls: type) -> ExtendedHandler:
 
 INTEGRATION = Integration(
     handlers={
-        "torchrec.datasets.utils.Batch": lambda cls: Record("torchrec", cls),
+        "torchrec.datasets.utils.Batch": lambda cls: RecordHandler("torchrec", cls),
         "torchrec.sparse.jagged_tensor.JaggedTensor": _jagged_parts,
         "torchrec.sparse.jagged_tensor.KeyedJaggedTensor": _jagged_parts,
         "torchrec.sparse.jagged_tensor.KeyedTensor": _jagged_parts,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._epochs.positions import Cursor
-from batchmove._move.snapshot import Snapshot
+from batchmove._move.snapshot import HostCopy
 from batchmove._mover import PLAIN, routes_of
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.
@@ -78,7 +78,7 @@ class EpochEnd:
         if cursor.steps is not None or batch is end:
             self.end_of_dataloader = cursor.step + 1 == cursor.steps
             return batch
-        batch = Snapshot(routes_of(PLAIN)).of(batch)  # the source may refill its tensors
+        batch = HostCopy(routes_of(PLAIN)).of(batch)  # the source may refill its tensors
         cursor.step += 1  # as it will be when that batch is asked for
         try:
             self._ahead.append(next(batches, end))

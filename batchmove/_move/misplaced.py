@@ -53,12 +53,11 @@ class Misplaced:
     def _fault_of(self, module: nn.Module, path: Path, device: torch.device, is_shard: bool) -> tuple[str, str] | None:
         """What is wrong with the module, and the argument of `.to` that would put it right."""
         rule = step_along(self._rule, path)
-        dtype = None if rule is None else rule.dtype
         for tensor in _tensors_of(module):
             # Shards go to every device and come back, while a Module can be on only one.
             if not _is_on(tensor, device) and (tensor.is_cpu or not is_shard):
                 return f"with tensors on {tensor.device}, not {device}", repr(str(device))
-            if dtype is not None and tensor.is_floating_point() and tensor.dtype is not dtype:
+            if rule is not None and (dtype := rule.cast_of(tensor)):
                 return f"with tensors of {tensor.dtype}, not {dtype}", str(dtype)
         return None
 

@@ -268,7 +268,7 @@ def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Excepti
     """Explain a failed move to MPS, if a float64 tensor is the reason."""
     for place in places_in(batch, routes, rule, enter=lambda place: not place.kept):
         if isinstance(place.obj, torch.Tensor) and not place.kept:
-            cast = place.rule.dtype if place.rule and place.obj.is_floating_point() else None
+            cast = place.rule.cast_of(place.obj) if place.rule else None
             if (cast or place.obj.dtype) is torch.float64:
                 pattern = as_pattern(place.path)
                 raise BatchMoveError(

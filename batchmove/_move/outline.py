@@ -22,7 +22,7 @@ Call = Callable[[Any, Path], Any]
 """Moves the part at a path with its registered function or its own `.to`."""
 
 
-class Slot(NamedTuple):
+class FixedSlot(NamedTuple):
     """A place that holds a tensor, with the example's, and the dtype that the rules give it."""
 
     path: Path
@@ -106,12 +106,12 @@ def _below(path: Path, key: Hashable) -> Path:
 class Outline:
     def __init__(self, example: Any, routes: Routes, rule: Rule | None, call: Call, device: torch.device) -> None:
         self._routes, self._call, self._device = routes, call, device
-        self.slots: list[Slot] = []
+        self.slots: list[FixedSlot] = []
         self._called: list[tuple[_Holder, Hashable]] = []
         self._root = _Holder((), object, _RootHandler(), {_Root})
         self._note_children(self._root, {_Root: example}, rule, routes, {})
 
-    def take_slots(self) -> list[Slot]:
+    def take_slots(self) -> list[FixedSlot]:
         """The slots, once. After that the outline holds none of the example's tensors."""
         slots, self.slots = self.slots, []
         return slots
@@ -133,8 +133,8 @@ class Outline:
             route = inner_routes[type(child)]
             if route.kind is Kind.TENSOR:
                 if inner_routes is self._routes or child.device.type == self._device.type:  # else a `.to` left it
-                    cast = below.dtype if below is not None and child.is_floating_point() else None
-                    own.append((key, Slot(path, child, cast or child.dtype)))
+                    cast = None if below is None else below.cast_of(child)
+                    own.append((key, FixedSlot(path, child, cast or child.dtype)))
             elif id(child) in around:
                 holder.ancestors[key] = around[id(child)]
             elif inner := self._holder(child, path, below, inner_routes, around):

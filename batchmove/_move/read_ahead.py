@@ -20,7 +20,7 @@ from batchmove._move.marks import Mark, wait
 from batchmove._move.move import Move
 from batchmove._move.rules import MoveRules
 from batchmove._move.side_upload import SideUpload
-from batchmove._move.snapshot import Snapshot, copy_of
+from batchmove._move.snapshot import HostCopy, copy_of
 from batchmove._move.upload import Casts
 
 
@@ -30,7 +30,7 @@ class _ReadAhead(Move):
     def __init__(self, routes: Routes, target: Target, upload: SideUpload, may_refill: bool) -> None:
         super().__init__(routes, target, True, True)
         self._upload = upload
-        self._snapshot = Snapshot(routes) if may_refill else None
+        self._snapshot = HostCopy(routes) if may_refill else None
         self._handed_over = False
         self.returned: list[Any] = []
         if may_refill:

@@ -29,7 +29,7 @@ def _copy_of_array(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return array if isinstance(array, np.memmap) and array.mode == "r" else array.copy(order="K")
 
 
-class Snapshot(Walk):
+class HostCopy(Walk):
     """One for each batch, so that a tensor which appears in two parts has one copy."""
 
     verb = "copy"

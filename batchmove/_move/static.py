@@ -23,7 +23,7 @@ from batchmove._core.paths import Path, show, type_name
 from batchmove._move import pinned
 from batchmove._move.devices import Target
 from batchmove._move.marks import Mark, wait
-from batchmove._move.outline import Slot, refuse
+from batchmove._move.outline import FixedSlot, refuse
 
 _TURNS = 3
 _ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled kernels count on
@@ -39,7 +39,7 @@ class _Turn:
 
 
 class FixedTensors:
-    def __init__(self, slots: Sequence[Slot], target: Target) -> None:
+    def __init__(self, slots: Sequence[FixedSlot], target: Target) -> None:
         for slot in slots:
             _check_kind(slot.path, slot.tensor)
         self._paths = [slot.path for slot in slots]
@@ -160,7 +160,7 @@ def _check_kind(path: Path, tensor: torch.Tensor) -> None:
         refuse(path, "needs gradients, which cannot flow back through a fixed tensor", "Detach it")
 
 
-def _template(slot: Slot) -> torch.Tensor:
+def _template(slot: FixedSlot) -> torch.Tensor:
     """Memory that is never touched, with the shape and the strides that `Tensor.to` would give."""
     return torch.empty_like(slot.tensor.as_subclass(torch.Tensor), dtype=slot.dtype, device="cpu")
 

@@ -36,7 +36,7 @@ from batchmove._torch_compat import below_autograd, copy_each, flatten, views_li
 Tensors = Sequence[torch.Tensor]
 
 
-class Layout(NamedTuple):
+class TensorLayouts(NamedTuple):
     """What there is to know of a batch's tensors but their values: a list for each property, with one item for each."""
 
     shapes: list[torch.Size]
@@ -78,7 +78,7 @@ class _Group:
         part.copy_(flatten(members))
 
 
-class _Rows(_Group):
+class _RowGroup(_Group):
     """A group whose tensors differ only in their number of rows. `cat` and `split` handle those twice as fast."""
 
     def __init__(self, dtype: torch.dtype, indices: list[int], rows: Sequence[int], row_shape: Sequence[int]) -> None:
@@ -96,7 +96,7 @@ class _Rows(_Group):
         torch.cat(self.members(tensors), out=part)
 
 
-def _groups(tensors: Tensors, layout: Layout, chosen: Iterable[int]) -> list[_Group]:
+def _groups(tensors: Tensors, layout: TensorLayouts, chosen: Iterable[int]) -> list[_Group]:
     """The widest dtype comes first, so that every item is aligned with no padding."""
     by_dtype, dtypes = collections.defaultdict(list), layout.dtypes
     for index in chosen:
@@ -105,13 +105,13 @@ def _groups(tensors: Tensors, layout: Layout, chosen: Iterable[int]) -> list[_Gr
     return sorted(groups, key=lambda group: -group.dtype.itemsize)
 
 
-def _group(dtype: torch.dtype, indices: list[int], tensors: Tensors, layout: Layout) -> _Group:
+def _group(dtype: torch.dtype, indices: list[int], tensors: Tensors, layout: TensorLayouts) -> _Group:
     shape, strides = layout.shapes[indices[0]], layout.strides[indices[0]]
     row_by_row = shape and strides == tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     if row_by_row and [layout.strides[index] for index in indices].count(strides) == len(indices):
         rows, *other_axes = zip(*[layout.shapes[index] for index in indices], strict=True)
         if all(sizes.count(sizes[0]) == len(sizes) for sizes in other_axes):
-            return _Rows(dtype, indices, rows, shape[1:])
+            return _RowGroup(dtype, indices, rows, shape[1:])
     return _Group(dtype, indices, tensors)
 
 
@@ -123,7 +123,7 @@ class _Pinned(NamedTuple):
 class Packet:
     """A device buffer for some of a batch's tensors. It serves any batch of the same layout, and holds none."""
 
-    def __init__(self, tensors: Tensors, layout: Layout, chosen: Iterable[int], stream: torch.Stream) -> None:
+    def __init__(self, tensors: Tensors, layout: TensorLayouts, chosen: Iterable[int], stream: torch.Stream) -> None:
         """`chosen` are indices into `tensors`. `stream` must be the current one, here and in `send`."""
         self.layout, self._stream, self._device = layout, stream, stream.device
         self._groups = _groups(tensors, layout, chosen)
@@ -199,7 +199,7 @@ Read = Callable[[Packet], list[Tensors]]
 _EMPTY = torch.empty(0, device="cpu")
 
 
-def layout_of(tensors: Tensors, casts: Casts) -> tuple[Tensors, Layout]:
+def layout_of(tensors: Tensors, casts: Casts) -> tuple[Tensors, TensorLayouts]:
     """The tensors and their layout. Any that is more than values in host memory is replaced by an empty one."""
     plain, strided = torch.Tensor, torch.strided
     tensors = [
@@ -212,10 +212,10 @@ def layout_of(tensors: Tensors, casts: Casts) -> tuple[Tensors, Layout]:
     dtypes = [tensor.dtype for tensor in tensors]
     if casts is not None:
         dtypes = [cast or dtype for cast, dtype in zip(casts, dtypes, strict=True)]
-    return tensors, Layout(shapes, [tensor.stride() for tensor in tensors], dtypes)
+    return tensors, TensorLayouts(shapes, [tensor.stride() for tensor in tensors], dtypes)
 
 
-def choose(tensors: Tensors, layout: Layout, forced: bool, least: int | None) -> list[list[int]]:
+def choose(tensors: Tensors, layout: TensorLayouts, forced: bool, least: int | None) -> list[list[int]]:
     """The indices of the tensors for each packet. With `least`, so many are enough, whatever the model says."""
     sizes, largest = [tensor.nbytes for tensor in tensors], CHUNK if forced else SMALL
     chosen = [index for index, size in enumerate(sizes) if 0 < size <= largest]

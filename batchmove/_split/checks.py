@@ -21,7 +21,7 @@ from batchmove._core.routes import Kind, Routes
 from batchmove._split import ragged
 from batchmove._split.contract import Fit, may_be_a_setting, may_be_time_major
 from batchmove._split.cut import says_size
-from batchmove._split.layout import Container, Flat, Layout, List, Part, Rows, Table
+from batchmove._split.layout import Container, Flat, Layout, List, LookupTable, Part, Rows
 
 _HANDLER = "a Handler with size, take and concat"
 _INFER = "dims=infer_dims(collate_fn, samples)"
@@ -60,7 +60,7 @@ def _witnesses(fit: Fit, part: Part) -> list[Part]:
 def _what_it_holds(part: Part) -> str:
     if isinstance(part, List):
         count, unit = len(part.items), "item"
-    elif isinstance(part, Rows | Table):
+    elif isinstance(part, Rows | LookupTable):
         count, unit = part.rows if isinstance(part, Rows) else part.length, "row" if part.shape else "sample"
     else:
         rule = f" and the rule {part.group.rule!r}" if isinstance(part, Flat) else ""
@@ -130,7 +130,7 @@ def refuse_uncut_parts(layout: Layout, was_cut: Collection[Part]) -> None:
     for part in layout.reached:
         if part in was_cut:
             continue
-        if isinstance(part, Table) and part.length != 1:
+        if isinstance(part, LookupTable) and part.length != 1:
             problem = f"this {type_name(part.obj)} has {part.length} rows, in a batch of {layout.size}."
             raise _not_per_sample("split", part.path, problem)
         if isinstance(part, Container) and says_size(part, layout.size or 0):

@@ -17,7 +17,19 @@ import torch
 
 from batchmove._core.equality import all_equal
 from batchmove._split import ragged
-from batchmove._split.layout import MIXED, Container, Flat, Key, Layout, List, Part, Rows, Table, Tree, descend
+from batchmove._split.layout import (
+    MIXED,
+    Container,
+    Flat,
+    Key,
+    Layout,
+    List,
+    LookupTable,
+    Part,
+    PartTree,
+    Rows,
+    descend,
+)
 
 FEW = 6
 """People tell this many unnamed fields apart, as in `obs, action, reward, next_obs, done = batch`, and seldom more."""
@@ -66,7 +78,7 @@ _MIXED_COLUMN = object()
 def _kind_of_column(part: Part) -> object:
     """A list of words is of another kind than a list of numbers, and an empty one is of neither."""
     if not isinstance(part, List):
-        return type(part.obj) if isinstance(part, Table) else _MIXED_COLUMN
+        return type(part.obj) if isinstance(part, LookupTable) else _MIXED_COLUMN
     filled = (item for item in part.items if type(item) is not list or item)
     kinds = {(list, value_kind(item[0])) if type(item) is list else value_kind(item) for item in filled}
     return _MIXED_COLUMN if len(kinds) > 1 else next(iter(kinds), None)
@@ -155,7 +167,7 @@ def may_be_time_major(part: List) -> bool:
     return len(shapes) == len(part.items) == 2 and shapes[0] == shapes[1] and shapes[0][1:2] == (2,) != shapes[0][:1]
 
 
-def _is_a_tuple_of_records(part: List, tree: Tree) -> bool:
+def _is_a_tuple_of_records(part: List, tree: PartTree) -> bool:
     """The batch `({"image": a, "label": 3}, {"image": b, "label": 7})` is fields as a tuple, but samples as records."""
     return part is tree.top and isinstance(part.obj, tuple) and is_alike(part) and uncollated(part) is Uncollated.LABELS
 
@@ -181,7 +193,7 @@ class Fit:
     since all the samples may share it, unless the batch has nothing else to count.
     """
 
-    def __init__(self, tree: Tree, known: Mapping[List, bool], size: int | None) -> None:
+    def __init__(self, tree: PartTree, known: Mapping[List, bool], size: int | None) -> None:
         self.tree, self._known, self.given_size = tree, known, size
         outside_lists = descend(tree.root, lambda part: part is tree.top or not isinstance(part, List))
         self.has_a_stacked_tensor = any(isinstance(part, Rows) for part in outside_lists)
@@ -214,7 +226,7 @@ class Fit:
             return sizes
         if isinstance(part, Flat | Key):
             return ragged.sizes_by_shape(part)
-        rows = part.length if isinstance(part, Table) and self._counts_values else part.rows
+        rows = part.length if isinstance(part, LookupTable) and self._counts_values else part.rows
         return None if rows is None else frozenset([rows])
 
     def _of_list(self, part: List) -> Sizes:
@@ -285,7 +297,7 @@ def plain_values(facts: Facts) -> bool | None:
     if facts.is_top and facts.length == 1 and (collated_size(facts.part) or 0) <= FEW:
         return SAMPLES
     may_be_collated = collated_size(facts.part) in facts.sizes
-    is_a_table = all(isinstance(item, List | Table) for item in facts.part.parts.values())
+    is_a_table = all(isinstance(item, List | LookupTable) for item in facts.part.parts.values())
     has_columns = is_a_table and facts.fit.as_fields[facts.part] and (facts.is_top or facts.rows != facts.length)
     return None if may_be_collated or (has_columns and facts.length <= FEW) else SAMPLES
 
@@ -346,7 +358,7 @@ def few_against_many(facts: Facts) -> bool | None:
 RULES = (records, plain_values, neighbours, tuples_and_pairs, lists_of_lists, few_against_many)
 
 
-# Reading a batch
+# BatchReading a batch
 
 
 class Reason(enum.IntEnum):
@@ -358,7 +370,7 @@ class Reason(enum.IntEnum):
     DOUBT = enum.auto()
 
 
-class Reading(NamedTuple):
+class BatchReading(NamedTuple):
     layout: Layout
     """A list that is in doubt has one of its two readings here, so this is not to be used until that is settled."""
     reasons: dict[List, Reason]
@@ -372,14 +384,14 @@ class _Verdict(NamedTuple):
     per_sample: bool
 
 
-def read(fit: Fit) -> Reading | None:
+def read(fit: Fit) -> BatchReading | None:
     """`None` if no reading makes the sizes agree."""
     if fit.whole is None:
-        return Reading(Layout(fit.tree, None), {}, {})
-    return _Reader(fit, fit.whole).run() if fit.whole else None
+        return BatchReading(Layout(fit.tree, None), {}, {})
+    return _ListDecider(fit, fit.whole).run() if fit.whole else None
 
 
-class _Reader:
+class _ListDecider:
     """Decides the lists from the outside in. Each verdict narrows the sizes that are left for the others."""
 
     def __init__(self, fit: Fit, sizes: frozenset[int]) -> None:
@@ -387,7 +399,7 @@ class _Reader:
         self._verdicts: dict[List, _Verdict] = {}
         self._doubts: dict[List, bool] = {}
 
-    def run(self) -> Reading:
+    def run(self) -> BatchReading:
         tree = self._fit.tree
         level = _outermost_lists([tree.root] if tree.root else [])
         waiting: list[tuple[List, list[List]]] = []
@@ -399,9 +411,9 @@ class _Reader:
             waiting = self._decide(waiting)
         size = min(self._sizes)
         lists = [part for part, verdict in self._verdicts.items() if verdict.per_sample]
-        tables = [part for part in tree.parts if isinstance(part, Table) and part.length == size]
+        tables = [part for part in tree.parts if isinstance(part, LookupTable) and part.length == size]
         reasons = {part: verdict.reason for part, verdict in self._verdicts.items()}
-        return Reading(Layout(tree, size, frozenset([*lists, *tables])), reasons, self._doubts)
+        return BatchReading(Layout(tree, size, frozenset([*lists, *tables])), reasons, self._doubts)
 
     def _decide(self, level: list[tuple[List, list[List]]]) -> list[tuple[List, list[List]]]:
         """Give a verdict on each list, the surest first, and return the lists that are inside the fields."""

@@ -16,7 +16,19 @@ from batchmove._core.paths import as_pattern, reraise, type_name
 from batchmove._core.walk import StandIns, can_fill_later
 from batchmove._handlers.sliceable import own_size
 from batchmove._split import ragged, receipts
-from batchmove._split.layout import Container, Flat, Key, Layout, List, Loop, Part, RaggedGroup, Rows, Table, descend
+from batchmove._split.layout import (
+    Container,
+    Flat,
+    Key,
+    Layout,
+    List,
+    LookupTable,
+    Loop,
+    Part,
+    RaggedGroup,
+    Rows,
+    descend,
+)
 
 Pieces = Sequence[Any] | None
 """What each shard gets of a part. `None` means that all of them share the original."""
@@ -91,7 +103,7 @@ class Cut:
                 self._row_maps[part.group] = ragged.rows_of_group(part.group, self._whole)
             rows = self._row_maps[part.group]
             return ragged.cut(part, rows, self._bounds) if ragged.has_rows(part, rows) else None
-        is_a_shared_table = isinstance(part, Table) and part not in self._layout.per_sample
+        is_a_shared_table = isinstance(part, LookupTable) and part not in self._layout.per_sample
         return None if is_a_shared_table else self.take_rows(part)
 
     def _rebuild(self, part: Container) -> Pieces:

@@ -33,10 +33,10 @@ from batchmove._split.layout import (
     Key,
     Layout,
     List,
+    LookupTable,
     Loop,
     Part,
     Rows,
-    Table,
     array_shape,
 )
 
@@ -95,7 +95,7 @@ class _Join:
             maps = [self._rows_of_group(part.group, size) for part, size in zip(parts, sizes, strict=True)]
             is_flat = all(map(ragged.has_rows, parts, maps))
             return ragged.concat(parts, maps, pad) if is_flat else self.join_values(values, path, None)
-        if all(isinstance(part, Table) for part in parts) and first not in self._layouts[0].per_sample:
+        if all(isinstance(part, LookupTable) for part in parts) and first not in self._layouts[0].per_sample:
             return self.join_values(values, path, None)
         return first.handler.concat(pad(values, first.along.axis), first.along)
 
@@ -210,7 +210,7 @@ def _backs_a_child(parts: list[Container], values: list[Any]) -> bool:
 
 
 def _family(part: Part) -> tuple[type, type]:
-    kind = Rows if isinstance(part, Table) else type(part)
+    kind = Rows if isinstance(part, LookupTable) else type(part)
     return kind, torch.Tensor if isinstance(part.obj, torch.Tensor) else type(part.obj)
 
 

@@ -1,8 +1,8 @@
 """`Layout`: the one value that says how a batch is laid out, and all that cutting and joining need to know.
 
-Take `{"text": text, "names": ["a", "b"], "rate": 0.5}` with `dims={"text": 1}`. Its `Tree` has the parts that could be
-cut, each with its axis: the tensor and the list, but not the number. Its `Layout` adds that there are two samples, and
-that the list has one item for each.
+Take `{"text": text, "names": ["a", "b"], "rate": 0.5}` with `dims={"text": 1}`. Its `PartTree` has the parts that could
+be cut, each with its axis: the tensor and the list, but not the number. Its `Layout` adds that there are two samples,
+and that the list has one item for each.
 """
 
 import functools
@@ -45,7 +45,7 @@ class Rows(Part):
     rows: int
 
 
-class Table(Part):
+class LookupTable(Part):
     """An object that is cut if its `length` is the batch's size, and shared otherwise."""
 
     length: int
@@ -105,7 +105,7 @@ class Key(Part):
 
 
 @dataclass(eq=False)
-class Tree:
+class PartTree:
     batch: Any
     root: Part | None = None
     parts: list[Part] = field(default_factory=list)
@@ -127,7 +127,7 @@ class Tree:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    tree: Tree
+    tree: PartTree
     size: int | None
     """The number of samples. `None` if nothing in the batch has any, or if a model's outputs do not agree on one."""
     per_sample: frozenset[Part] = frozenset()

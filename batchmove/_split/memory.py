@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
-from batchmove._split.contract import FEW, Reading, Reason, is_alike, value_kind
-from batchmove._split.layout import Container, List, Part, Tree
+from batchmove._split.contract import FEW, BatchReading, Reason, is_alike, value_kind
+from batchmove._split.layout import Container, List, Part, PartTree
 
 _MOST = 4096
 
@@ -41,11 +41,11 @@ class Memory:
         self.shared_values: set[Path] = set()
         """The values, such as `"num_samples": 4`, that an earlier batch showed not to follow its size."""
 
-    def recall(self, tree: Tree) -> dict[List, bool]:
+    def recall(self, tree: PartTree) -> dict[List, bool]:
         lessons = ((part, self._lessons.get(_lesson_key(tree, part))) for part in (tree.lists if self._lessons else ()))
         return {part: lesson.per_sample for part, lesson in lessons if lesson and lesson.holds_for(part)}
 
-    def learn(self, reading: Reading) -> None:
+    def learn(self, reading: BatchReading) -> None:
         if len(self._lessons) + len(self.shared_values) > _MOST:
             self._lessons, self.shared_values = {}, set()
         layout = reading.layout
@@ -69,7 +69,7 @@ def _is_bare(part: List) -> bool:
     return not any(isinstance(step, str) for step in part.path)
 
 
-def _lesson_key(tree: Tree, part: List) -> Hashable:
+def _lesson_key(tree: PartTree, part: List) -> Hashable:
     """What a list is known by: the batch's type and keys, its own path and type, and the kind of its first item."""
     top = tree.top or part
     outline = type(top.obj).__qualname__, frozenset(top.children) if type(top) is Container else None

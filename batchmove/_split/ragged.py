@@ -15,7 +15,7 @@ from batchmove._core.errors import Refusal
 from batchmove._core.handler import Along, Bounds
 from batchmove._core.paths import reraise, type_name
 from batchmove._core.ragged import Ragged, key_path
-from batchmove._split.layout import Flat, Key, Part, RaggedGroup, Tree
+from batchmove._split.layout import Flat, Key, Part, PartTree, RaggedGroup
 
 
 class RowMap(NamedTuple):
@@ -25,7 +25,7 @@ class RowMap(NamedTuple):
     """Sorts the rows by sample, if they are not sorted. `starts` then counts in this order."""
 
 
-def check_rules(tree: Tree, verb: str) -> None:
+def check_rules(tree: PartTree, verb: str) -> None:
     """Call each lengths function, and refuse a rule that this batch cannot obey whatever its size."""
     for group in tree.groups:
         try:
@@ -52,7 +52,7 @@ def sizes_by_shape(part: Flat | Key) -> frozenset[int] | None:
     return None if part.group.lengths is None else frozenset([len(part.group.lengths)])
 
 
-def size_by_values(tree: Tree, verb: str) -> int:
+def size_by_values(tree: PartTree, verb: str) -> int:
     """The number of samples, where only the values of an index or of offsets can tell."""
     sizes = []
     for group in tree.groups:

@@ -18,8 +18,8 @@ from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes, Routes
 from batchmove._core.unmatched import warn_unmatched
 from batchmove._split import checks, contract, ragged, receipts
-from batchmove._split.contract import Fit, Reading, Reason
-from batchmove._split.layout import MIXED, Container, Key, Layout, List, Part, Rows, Table, Tree, descend
+from batchmove._split.contract import BatchReading, Fit, Reason
+from batchmove._split.layout import MIXED, Container, Key, Layout, List, LookupTable, Part, PartTree, Rows, descend
 from batchmove._split.memory import Memory
 from batchmove._split.scan import scan
 
@@ -64,7 +64,7 @@ class Reader:
         """The layout of what was joined from shards with the lists `known`."""
         return self._read(self._scan(batch, Along(), "reorder"), known, size, "reorder").layout
 
-    def _scan(self, batch: Any, along: Along, verb: str) -> Tree:
+    def _scan(self, batch: Any, along: Along, verb: str) -> PartTree:
         if self._unchecked:
             patterns, self._unchecked = self._unchecked, []
             warn_unmatched(batch, self.routes, patterns)
@@ -72,7 +72,7 @@ class Reader:
         ragged.check_rules(tree, verb)
         return tree
 
-    def _fit(self, tree: Tree, by_path: Known, size: int | None, verb: str) -> Fit:
+    def _fit(self, tree: PartTree, by_path: Known, size: int | None, verb: str) -> Fit:
         known = {part: by_path[part.path] for part in tree.lists if part.path in by_path} if by_path else {}
         recalled = self.memory.recall(tree) if self.memory else {}
         fit = Fit(tree, recalled | known, size)
@@ -83,10 +83,10 @@ class Reader:
             return Fit(tree, recalled | known, ragged.size_by_values(tree, verb))
         return fit
 
-    def _read(self, tree: Tree, known: Known, size: int | None, verb: str) -> Reading:
-        has_only_tensors = not tree.groups and not any(isinstance(part, List | Table) for part in tree.parts)
+    def _read(self, tree: PartTree, known: Known, size: int | None, verb: str) -> BatchReading:
+        has_only_tensors = not tree.groups and not any(isinstance(part, List | LookupTable) for part in tree.parts)
         if size is None and has_only_tensors and tree.root and tree.root.rows not in (None, MIXED):
-            return Reading(Layout(tree, tree.root.rows), {}, {})  # there is nothing to decide
+            return BatchReading(Layout(tree, tree.root.rows), {}, {})  # there is nothing to decide
         fit = self._fit(tree, known, size, verb)
         reading = contract.read(fit)
         if reading is None:
@@ -122,7 +122,7 @@ class Reader:
             self._check(layout, verb, renumbers=True)
         return _with_joined_values(layouts, columns, repeats)
 
-    def _told(self, tree: Tree, known: Known, size: int | None) -> tuple[Known, int | None]:
+    def _told(self, tree: PartTree, known: Known, size: int | None) -> tuple[Known, int | None]:
         """What is known of a shard's lists and size, with what `split` left on its receipt if that still fits."""
         receipt = receipts.find(tree) if size is None else None
         if receipt and self._fit(tree, {**known, **receipt.lists}, receipt.size, "concatenate").whole:
@@ -156,17 +156,17 @@ class Reader:
         return [Layout(tree, size, frozenset(per_sample)) for tree, size in zip(trees, sizes, strict=True)]
 
 
-def _by_path(trees: list[Tree]) -> dict[Path, list[Any]]:
+def _by_path(trees: list[PartTree]) -> dict[Path, list[Any]]:
     """The lists and tables of all the shards."""
     columns: dict[Path, list[Any]] = {}
     for tree in trees:
         for part in tree.parts:
-            if isinstance(part, List | Table):
+            if isinstance(part, List | LookupTable):
                 columns.setdefault(part.path, []).append(part)
     return columns
 
 
-def _lengths(column: Sequence[List | Table]) -> list[int]:
+def _lengths(column: Sequence[List | LookupTable]) -> list[int]:
     return [len(part.items) if isinstance(part, List) else part.length for part in column]
 
 
@@ -174,7 +174,7 @@ def _is_one_object(column: Sequence[Part]) -> bool:
     return len(column) > 1 and all(part.obj is column[0].obj for part in column)
 
 
-def _is_one_batch_repeated(trees: list[Tree]) -> bool:
+def _is_one_batch_repeated(trees: list[PartTree]) -> bool:
     """Then everything is the same object in every shard, and that says nothing about sharing."""
     firsts = [next((part.obj for part in tree.parts if isinstance(part, Rows)), tree.batch) for tree in trees]
     return all(first is firsts[0] for first in firsts)
@@ -198,7 +198,7 @@ def _shown_across(columns: Mapping[Path, list[Any]], repeats: bool) -> Iterator[
             yield path, not all_equal([part.obj for part in lists])
 
 
-def _settled(readings: list[Reading], columns: Mapping[Path, list[Any]]) -> dict[Path, bool]:
+def _settled(readings: list[BatchReading], columns: Mapping[Path, list[Any]]) -> dict[Path, bool]:
     """For each list, the surest verdict of any shard. Of two that are equally sure, "per sample" loses no item."""
     found: dict[Path, tuple[int, bool]] = {}
     for reading in readings:
@@ -233,7 +233,7 @@ def _with_joined_values(layouts: list[Layout], columns: Mapping[Path, list[Any]]
     joined: set[Part] = set()
     shared: set[Part] = set()
     for column in columns.values():
-        if all(isinstance(part, Table) for part in column):
+        if all(isinstance(part, LookupTable) for part in column):
             is_shared = _is_one_object(column) and not repeats
             is_joined = not is_shared and _are_joined_tables(column, [layout.size for layout in layouts])
             (joined if is_joined else shared).update(column)
@@ -242,7 +242,7 @@ def _with_joined_values(layouts: list[Layout], columns: Mapping[Path, list[Any]]
     return [Layout(layout.tree, layout.size, layout.per_sample - shared | joined) for layout in layouts]
 
 
-def _are_joined_tables(tables: list[Table], sizes: Sequence[int | None]) -> bool:
+def _are_joined_tables(tables: list[LookupTable], sizes: Sequence[int | None]) -> bool:
     lengths = _lengths(tables)
     fit_the_sizes = all(size in (None, length) for size, length in zip(sizes, lengths, strict=False))
     return fit_the_sizes or not (set(lengths) == {1} or all_equal([table.obj for table in tables]))

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
-from batchmove._split.layout import Container, Tree
+from batchmove._split.layout import Container, PartTree
 
 
 class Receipt(NamedTuple):
@@ -39,7 +39,7 @@ def carry(moved: Mapping[int, Any]) -> None:
             leave(tensor, found[1])
 
 
-def find(tree: Tree) -> Receipt | None:
+def find(tree: PartTree) -> Receipt | None:
     """The latest, since a dataset's own tensor may still have one from an earlier batch."""
     latest, receipt = -1, None
     for part in tree.parts if _RECEIPTS else ():

@@ -1,4 +1,4 @@
-"""Take a batch apart into the `Tree` of its parts, and give each the axis or the `Ragged` rule that `dims` has for it.
+"""Take a batch apart into a `PartTree`, and give each part the axis or the `Ragged` rule that `dims` has for it.
 
 Nothing is decided here that a rule or a handler does not say. What they leave open is for `contract.py`.
 """
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Along, ExtendedHandler, Samples
-from batchmove._core.paths import MAX_DEPTH, Argument, Path, as_pattern, has_pattern, reraise, too_deep
+from batchmove._core.paths import MAX_DEPTH, Argument, Path, TooDeep, as_pattern, has_pattern, reraise
 from batchmove._core.patterns import UNSET, Rule, merge
 from batchmove._core.ragged import Ragged
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
 from batchmove._handlers.containers import ITEMS, ItemsAndAttributes
-from batchmove._handlers.records import Record
+from batchmove._handlers.records import RecordHandler
 from batchmove._handlers.sliceable import Sliceable, own_size
 from batchmove._handlers.splitter import Closed
 from batchmove._handlers.tensors import TENSOR_ROWS
@@ -22,12 +22,12 @@ from batchmove._split.layout import (
     Flat,
     Key,
     List,
+    LookupTable,
     Loop,
     Part,
+    PartTree,
     RaggedGroup,
     Rows,
-    Table,
-    Tree,
     descend,
 )
 
@@ -40,31 +40,25 @@ class _Context(NamedTuple):
     ragged: RaggedGroup | None = None
 
 
-class _TooDeep(Exception):
-    pass
-
-
-def scan(batch: Any, routes: Routes, rule: Rule | None, along: Along, verb: str) -> Tree:
-    return _Scan(Tree(batch), routes.opening, along).run(rule, verb)
+def scan(batch: Any, routes: Routes, rule: Rule | None, along: Along, verb: str) -> PartTree:
+    return _Scan(PartTree(batch), routes.opening, along).run(rule, verb)
 
 
 class _Scan:
     """A level of nesting costs three stack frames: `_visit`, `_open` and `_fill`."""
 
-    def __init__(self, tree: Tree, routes: Routes, along: Along) -> None:
+    def __init__(self, tree: PartTree, routes: Routes, along: Along) -> None:
         self._tree, self._routes, self._along = tree, routes, along
         self._seen: dict[Any, Part] = {}
         self._ancestors: dict[int, Container] = {}
         self._at: Path = ()
         self._outermost = _Context(along.axis, {})
 
-    def run(self, rule: Rule | None, verb: str) -> Tree:
+    def run(self, rule: Rule | None, verb: str) -> PartTree:
         tree = self._tree
         try:
             if rule is None or rule.axis is not None:
                 tree.root = self._visit(tree.batch, (), rule, self._scope(tree.batch, rule, self._outermost))
-        except _TooDeep:
-            raise too_deep(verb, self._at) from None
         except Exception as error:
             if type(error) is BatchMoveError:
                 raise
@@ -140,7 +134,7 @@ class _Scan:
                 flat.group.flats.append(flat)
                 return flat
         if samples is Samples.OWN_OR_SHARED and not is_named:
-            table = Table(*place)
+            table = LookupTable(*place)
             table.length = handler.size(obj, along)
             return table
         if samples in (Samples.OWN, Samples.OWN_OR_SHARED):
@@ -152,7 +146,7 @@ class _Scan:
 
     def _open(self, obj: Any, path: Path, handler: ExtendedHandler, along: Along, context: _Context) -> Container:
         if len(path) >= MAX_DEPTH:
-            raise _TooDeep
+            raise TooDeep
         items = handler.items(obj)
         if items is not None and handler.traits.inline is None and len(handler.flatten(obj)) > len(items):
             handler, items = ItemsAndAttributes(handler), None
@@ -168,7 +162,7 @@ class _Scan:
             ancestors = dict(self._ancestors)
             try:
                 self._fill(part, context)
-            except (_TooDeep, RecursionError):
+            except (TooDeep, RecursionError):
                 if not self._may_be_linked_samples(items, ancestors):
                     raise
                 self._ancestors, part.parts, part.by_rule = ancestors, {}, True
@@ -237,7 +231,7 @@ def _check_axis(part: Part) -> None:
 
 def _mark_private_lists(container: Container) -> None:
     handler = container.handler.inner if isinstance(container.handler, Sliceable) else container.handler
-    if not (handler.traits.is_guess or isinstance(handler, Record)):
+    if not (handler.traits.is_guess or isinstance(handler, RecordHandler)):
         return
     for name, part in container.parts.items():
         if not str(name).startswith("_") or not (isinstance(part, List) or part.rows is None):

@@ -21,7 +21,7 @@ from batchmove._loaders.engine import END
 from batchmove._loaders.stream import batch_sketch
 from batchmove._loaders.stream.batch_sketch import Sketch
 from batchmove._loaders.stream.notes import AfterBatch, StateTaker
-from batchmove._move.snapshot import Snapshot
+from batchmove._move.snapshot import HostCopy
 from batchmove._mover import PLAIN, routes_of
 from batchmove._torch_compat import batches_received
 
@@ -101,7 +101,7 @@ class SourcePass:
         """Sketches of the next `count` batches, or of those before the end or an error. They can still be drawn."""
         while len(self._held) < count and _is_batch(self._held[-1][0]):
             batch, sketch = self._held.pop()
-            self._held.append((Snapshot(routes_of(PLAIN)).of(batch), sketch))  # the source may refill it
+            self._held.append((HostCopy(routes_of(PLAIN)).of(batch), sketch))  # the source may refill it
             self._read_one()
         return [sketch for drawn, sketch in self._held if _is_batch(drawn)]
 

@@ -23,7 +23,7 @@ LEAVES: set[type] = set()
 only_leaves = LEAVES.issuperset
 
 
-class Layout:
+class ClassLayout:
     """The general case: any mix of a built-in container, `__dict__` and slots."""
 
     is_leaf = False
@@ -80,7 +80,7 @@ def _swapped(items: Any, swap: Swap) -> Any:
     return dict(zip(new[: len(items)], new[len(items) :], strict=True)) if isinstance(items, dict) else new
 
 
-class _Plain(Layout):
+class _PlainLayout(ClassLayout):
     """A list, a dict or a tuple, and no subclass."""
 
     def parts(self, obj: Any) -> Sequence[Any]:
@@ -90,14 +90,14 @@ class _Plain(Layout):
         return self.base(obj)
 
 
-class _PlainObject(Layout):
+class _PlainObject(ClassLayout):
     """Nothing but its `__dict__`."""
 
     def parts(self, obj: Any) -> Sequence[Any]:
         return [*obj.__dict__, *obj.__dict__.values()]
 
 
-class _Uncopied(Layout):
+class _Uncopied(ClassLayout):
     """Never copied, and never looked into."""
 
     def parts(self, obj: Any) -> Sequence[Any]:
@@ -130,16 +130,16 @@ class _Pointer(_Uncopied):
 
 
 PLAIN_OBJECT = _PlainObject()
-_FIXED: dict[type, Layout] = {cls: _Plain(cls) for cls in (list, dict, tuple)}
+_FIXED: dict[type, ClassLayout] = {cls: _PlainLayout(cls) for cls in (list, dict, tuple)}
 _FIXED |= {Tripwire: _Uncopied(), MethodType: _Pointer(), weakref.ref: _Pointer()}
 
 
-def _layout_of(cls: Any) -> Layout:
+def _layout_of(cls: Any) -> ClassLayout:
     if cls in _FIXED:
         return _FIXED[cls]
     if STORAGE_ROUTES[cls].kind is not Kind.OPEN or BUILT_IN_ROUTES[cls].kind is Kind.SHARED:
         return _Leaf()
-    layout = Layout(object_state.container_base(cls))
+    layout = ClassLayout(object_state.container_base(cls))
     if layout.base is not None:
         return layout
     try:
@@ -151,8 +151,8 @@ def _layout_of(cls: Any) -> Layout:
     return PLAIN_OBJECT if is_plain else layout
 
 
-class _Layouts(dict[type, Layout]):
-    def __missing__(self, cls: type) -> Layout:
+class _Layouts(dict[type, ClassLayout]):
+    def __missing__(self, cls: type) -> ClassLayout:
         if len(self) >= 4096:  # some programs make a class per batch
             self.clear()
             LEAVES.clear()

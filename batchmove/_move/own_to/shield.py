@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchmove._core.walk import HUGE
-from batchmove._move.own_to.layouts import LAYOUTS, LEAVES, PLAIN_OBJECT, Layout, only_leaves
+from batchmove._move.own_to.layouts import LAYOUTS, LEAVES, PLAIN_OBJECT, ClassLayout, only_leaves
 from batchmove._move.own_to.tripwire import Alarm, Tripwire
 
 _FEW = 1000
@@ -71,7 +71,7 @@ class Shield(Alarm):
         self.originals[id(new)] = old
         return new
 
-    def _copy_by_layout(self, old: Any, layout: Layout) -> Any:
+    def _copy_by_layout(self, old: Any, layout: ClassLayout) -> Any:
         if layout.is_pointer and id(layout.parts(old)[0]) not in self.copies:
             return old
         new = layout.remade(layout.copy(old), self._copy_of) if layout.is_frozen else layout.copy(old)
@@ -82,7 +82,7 @@ class Shield(Alarm):
             self._unfinished.append(new)
         return new
 
-    def _is_too_much(self, old: Any, layout: Layout) -> bool:
+    def _is_too_much(self, old: Any, layout: ClassLayout) -> bool:
         if layout.base is None:
             self._objects_left -= not layout.is_pointer
             return self._objects_left < 0 and not layout.is_pointer
