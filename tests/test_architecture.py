@@ -79,6 +79,12 @@ def test_each_file_begins_by_saying_what_it_is_for():
     assert [path for path in SOURCES if not ast.get_docstring(ast.parse(path.read_text()))] == []
 
 
+def test_no_two_classes_share_a_name():
+    nodes = [node for path in SOURCES for node in ast.parse(path.read_text()).body]
+    names = collections.Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_planning_needs_only_numpy():
     assert {name.split(".")[0] for name in imports(ROOT / "batchmove/_epochs/plan.py")} <= {
         *("numpy", "heapq", "collections", "typing")

@@ -1,4 +1,8 @@
-"""Whether the shards hold the same value at some place, so that keeping one of them loses nothing."""
+"""Whether the shards hold the same value at some place, so that keeping one of them loses nothing.
+
+`concat` keeps one `"rate": 0.5` for all the shards. Python's `==` cannot say whether it may: it gives no plain answer
+for tensors, denies that NaN is NaN, and compares most objects by identity.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""What the library raises and warns."""
+"""What the library raises and warns.
+
+An error should name the part at fault, but the code that finds the fault, such as a handler, does not know where in the
+batch it is. So that code raises a `Refusal` with the reason, and the traversal adds the path.
+"""
 
 import numbers
 import operator

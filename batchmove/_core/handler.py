@@ -1,4 +1,8 @@
-"""The handler protocol: `Handler`, which users write, and the extension of it that the traversals call."""
+"""The handler protocol: `Handler`, which users write, and the extension of it that the traversals call.
+
+Every operation must open the same types in the same way, or a batch could move but not split. So what is known of a
+type is in one handler, and the traversals know only the protocol.
+"""
 
 import enum
 import itertools

@@ -1,4 +1,8 @@
-"""The inspecting traversal: every part of a batch with its path, for checks and messages. It is not built for speed."""
+"""The inspecting traversal: every part of a batch with its path, for checks and messages. It is not built for speed.
+
+A check often needs no more than "each tensor, and where it is". For `{"x": [t]}`, `places_in` gives the dict, the list
+at `x` and the tensor at `x.0`. It rebuilds nothing, and calls no `.to`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

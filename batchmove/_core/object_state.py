@@ -1,4 +1,8 @@
-"""Read and write what Python stores for an object, without running any code of its class."""
+"""Read and write what Python stores for an object, without running any code of its class.
+
+A constructor may want arguments that are long gone, and a frozen class refuses `setattr`. So a copy is made as an empty
+instance, whose items, `__dict__` and slots are filled in directly.
+"""
 
 import copy
 import functools

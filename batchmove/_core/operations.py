@@ -1,4 +1,8 @@
-"""How our operations appear to torch's own tools: under a label in the profiler, and not at all to Dynamo."""
+"""How our operations appear to torch's own tools: under a label in the profiler, and not at all to Dynamo.
+
+Our code is Python that goes by types and ids, which there is no gain in compiling. And without a label, a profile shows
+only the many small copies, and not who asked for them.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Paths into a batch, and how they are printed."""
+"""Paths into a batch, and how they are printed.
+
+A path is the keys on the way to a part, such as `("targets", 0, "boxes")`. A message shows it, and offers it as a
+pattern to paste. Keys are the user's, so they may be huge, unprintable, or data that should not reach a log.
+"""
 
 import enum
 import math

@@ -1,4 +1,9 @@
-"""Path patterns, compiled into a state machine that a traversal steps once per key."""
+"""Path patterns, compiled into a state machine that a traversal steps once per key.
+
+Matching `keep=["targets.*.name"]` against the whole path of every part would be slow. A `Rule` is instead what is left
+of the patterns at one place, and `rule.step(key)` gives the next. Where no pattern can match any more it is `None`, and
+costs nothing.
+"""
 
 import enum
 import functools

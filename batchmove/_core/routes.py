@@ -1,4 +1,8 @@
-"""Routes: what dispatch has decided to do with each type, cached for the traversals."""
+"""Routes: what dispatch has decided to do with each type, cached for the traversals.
+
+Deciding how to handle a type means searching its MRO and every integration, which is too slow to do for each object. A
+traversal asks `routes[type(obj)]`, which is a dict look-up from the second time on.
+"""
 
 import enum
 from collections.abc import Callable, Iterable

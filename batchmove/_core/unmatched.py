@@ -1,4 +1,8 @@
-"""The warning for a pattern that matches nothing, which is usually a typo."""
+"""The warning for a pattern that matches nothing, which is usually a typo.
+
+With `keep=["lenghts"]`, the lengths would be moved in silence. The warning names the nearest paths that the batch does
+have.
+"""
 
 import difflib
 import itertools

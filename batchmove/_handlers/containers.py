@@ -1,4 +1,8 @@
-"""Dicts, lists, tuples, sets and their relatives, subclasses included."""
+"""Dicts, lists, tuples, sets and their relatives, subclasses included.
+
+A subclass may have a constructor of its own, and attributes beside its items. `type(obj)(items)` would fail on the one
+and lose the other, so these handlers carry both over.
+"""
 
 from collections import ChainMap
 from collections.abc import Hashable, Mapping

@@ -1,4 +1,8 @@
-"""Mappings and sequences that do not inherit from a built-in container."""
+"""Mappings and sequences that do not inherit from a built-in container.
+
+There is no general way to make such a class from its items. Most keep them in an attribute, as `UserDict` does, so the
+handler looks for that attribute, and replaces it in a copy.
+"""
 
 from collections.abc import Mapping, MappingView, Sequence
 from typing import Any

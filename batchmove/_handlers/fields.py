@@ -1,4 +1,8 @@
-"""`Fields`: a handler for the attributes that the user names."""
+"""`Fields`: a handler for the attributes that the user names.
+
+A batch class may point at much that is no part of the batch, such as its corpus. `Fields("audio", "lengths")` says
+which attributes are, and spares the user writing a `Handler`.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any

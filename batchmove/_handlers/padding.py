@@ -1,4 +1,8 @@
-"""The `pad` option: bring the shards' tensors to one shape, so that they can be joined."""
+"""The `pad` option: bring the shards' tensors to one shape, so that they can be joined.
+
+Each shard may be padded to its own longest sample, so that one has the shape (2, 7) and the next (2, 9). With `pad=0`,
+the first is filled up to (2, 9).
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Objects that nothing else applies to, opened by `__dict__` and `__slots__`."""
+"""Objects that nothing else applies to, opened by `__dict__` and `__slots__`.
+
+A user's own batch class should move with no registration. Opening it is a guess, though, so this is the last thing that
+dispatch tries, and an object with `__del__` is never copied.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""Rebuild an object whose children are read through properties."""
+"""Rebuild an object whose children are read through properties.
+
+A property `x` may have no setter, and read `self._data[0]`. To give a copy a new `x`, the old value is looked for in
+what the object stores, and replaced there.
+"""
 
 import copy
 from collections.abc import Mapping

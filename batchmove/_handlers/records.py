@@ -1,4 +1,8 @@
-"""Records, whose children are their attributes: dataclasses, attrs, pydantic, msgspec and namespaces."""
+"""Records, whose children are their attributes: dataclasses, attrs, pydantic, msgspec and namespaces.
+
+Their constructors may validate or convert, and many are frozen. So a record is rebuilt as an empty instance that is
+given the new attributes.
+"""
 
 from types import SimpleNamespace
 from typing import Any

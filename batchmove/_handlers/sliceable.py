@@ -1,4 +1,8 @@
-"""Objects that have a length or a shape and can be sliced. Their own slicing knows what is per sample."""
+"""Objects that have a length or a shape and can be sliced. Their own slicing knows what is per sample.
+
+Cutting every tensor of such an object by rows could cut one that all its samples share. `obj[start:stop]` is the
+author's own answer, so it is used, and its result is checked.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence

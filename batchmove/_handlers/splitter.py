@@ -1,4 +1,8 @@
-"""`Splitter`: the base of handlers that add a way of cutting to a type that is opened in the usual way."""
+"""`Splitter`: the base of handlers that add a way of cutting to a type that is opened in the usual way.
+
+A batch of graphs moves like any object, but its samples are not the rows of its tensors. Its integration need only say
+how to count, cut and join it.
+"""
 
 from typing import Any
 

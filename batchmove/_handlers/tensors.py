@@ -1,4 +1,8 @@
-"""Cut and join the rows of tensors and arrays, in every layout."""
+"""Cut and join the rows of tensors and arrays, in every layout.
+
+Slicing and `torch.cat` serve for an ordinary tensor, but not for every sparse or nested one, and they lose the
+attributes of a subclass. `TensorRows` sends each of those to the module for its kind.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Users' handlers, functions and `.to` methods, adapted to what the traversals call."""
+"""Users' handlers, functions and `.to` methods, adapted to what the traversals call.
+
+A mistake in such code, like a `rebuild` that returns nothing, would show up far from its cause. So what it returns is
+checked here, where the message can name it.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Check a device once, and know how to copy to it."""
+"""Check a device once, and know how to copy to it.
+
+A wrong device should give one clear error, and the check should not be paid for on every step. `target(device)` gives a
+`Target`, which also says whether a copy there may safely be asynchronous.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,8 @@
-"""Warnings about parts that a move leaves alone, but that are not where the user would expect. Each is given once."""
+"""Warnings about parts that a move leaves alone, but that are not where the user would expect. Each is given once.
+
+A Module in a batch is shared state and is not moved, so it may be on another device than the tensors beside it. A part
+under `keep` may have been moved by something else already. Either would fail later, far from the cause.
+"""
 
 import itertools
 from collections.abc import Iterable

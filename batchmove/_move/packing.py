@@ -1,4 +1,8 @@
-"""Lay many tensors out in one byte buffer."""
+"""Lay many tensors out in one byte buffer.
+
+One copy of one buffer costs less than a copy of each of many small tensors. `plan` gives each tensor an aligned offset,
+and `write` puts its values there.
+"""
 
 import ctypes
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Pinned memory for copies to a device, and the bound on how much of it may wait for a busy one."""
+"""Pinned memory for copies to a device, and the bound on how much of it may wait for a busy one.
+
+A host that runs ahead of the device takes a new pinned buffer for each batch, and none is free again until its copy has
+run. `throttle` makes the host wait before that fills the memory.
+"""
 
 import torch
 

@@ -1,4 +1,8 @@
-"""`CopyQueue`: batches on their way to the device on a side stream, while an earlier one is in use."""
+"""`CopyQueue`: batches on their way to the device on a side stream, while an earlier one is in use.
+
+A copy on the caller's stream waits for the step before it, and the next step waits for the copy. On a side stream the
+two overlap. `put` starts a batch's copy, and `get` makes the caller's stream wait for it.
+"""
 
 import collections
 import functools

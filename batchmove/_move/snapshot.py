@@ -1,4 +1,8 @@
-"""The walk that copies what stays on the host, for a source that refills its buffers while we read ahead."""
+"""The walk that copies what stays on the host, for a source that refills its buffers while we read ahead.
+
+Such a source writes the next batch into the tensors of the last. A batch that is held for later must therefore have
+copies of its own.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""A wrapped module's arguments as one batch, and back."""
+"""A wrapped module's arguments as one batch, and back.
+
+`model(x, mask=m)` has two arguments, which must be cut at the same samples. As one dict, they are counted, split and
+moved together.
+"""
 
 import numbers
 from collections.abc import Mapping, Sequence

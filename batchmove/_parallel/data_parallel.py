@@ -1,4 +1,8 @@
-"""`DataParallel`, with scatter and gather done by the handlers."""
+"""`DataParallel`, with scatter and gather done by the handlers.
+
+torch's own scatter cuts only the tensors in tuples, lists and dicts. Every replica would get the whole of a dataclass,
+and of a list of captions.
+"""
 
 import threading
 import weakref

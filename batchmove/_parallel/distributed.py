@@ -1,4 +1,8 @@
-"""`DistributedDataParallel`, with the input move done by the handlers."""
+"""`DistributedDataParallel`, with the input move done by the handlers.
+
+torch's own input move knows no `keep` or `dtype` rule, and would move the lengths that must stay on the host. This
+class makes the move itself, and turns torch's off.
+"""
 
 from collections.abc import Callable
 from typing import Any

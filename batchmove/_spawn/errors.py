@@ -1,4 +1,8 @@
-"""Find the member that makes an object unpicklable, and name it in the error."""
+"""Find the member that makes an object unpicklable, and name it in the error.
+
+pickle says only what type it failed on, which may lie deep inside a large module. Following the members that fail too
+leads to the path that the user can act on.
+"""
 
 import io
 from typing import Any

@@ -1,4 +1,8 @@
-"""Tell which classes of the main script a spawned child has too, since it runs that script again."""
+"""Tell which classes of the main script a spawned child has too, since it runs that script again.
+
+cloudpickle sends a class of the main script as a copy, and that is not the class which the child's own run of the
+script makes: `isinstance` would fail there. Such a class must go by name.
+"""
 
 import ast
 import functools

@@ -1,4 +1,8 @@
-"""`Portable`: a base class whose instances survive `pickle`, spawning and `deepcopy`, whatever they hold."""
+"""`Portable`: a base class whose instances survive `pickle`, spawning and `deepcopy`, whatever they hold.
+
+Spawning pickles a loader or a module with a pickler that we do not choose, and that fails on a lambda. So the object
+itself wraps such attributes in `Sealed`.
+"""
 
 from typing import Any, Self, SupportsIndex
 

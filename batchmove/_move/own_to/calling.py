@@ -1,4 +1,8 @@
-"""Run a `.to` on a shield, and on a larger one if it turns out to use more of the object."""
+"""Run a `.to` on a shield, and on a larger one if it turns out to use more of the object.
+
+An object may link to a whole corpus, which is too much to copy for each move. So the copy starts small, and grows only
+if the `.to` touches a part that was left out.
+"""
 
 import dataclasses
 from collections.abc import Callable
