@@ -132,9 +132,8 @@ class _Dispatch:
     def _any_object(self, cls: type) -> Route:
         if issubclass(cls, VALUE_TYPES) or (issubclass(cls, TEXT_AND_NUMBERS) and not cls.__dictoffset__):
             return VALUE
-        if route := _opened_with_care(
-            cls, plain_objects.PlainObject(cls) if object_state.has_attributes(cls) else None
-        ):
+        handler = plain_objects.PlainObject(cls) if object_state.has_attributes(cls) else None
+        if route := _opened_with_care(cls, handler):
             return route
         can_move = user.owner_of_to(cls) or any(self._registrations.find(base) for base in cls.__mro__)
         return Route(Kind.OPAQUE, "opaque") if can_move else VALUE

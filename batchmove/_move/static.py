@@ -32,7 +32,7 @@ _form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 
 
 @dataclass
-class _Turn:
+class _PinnedTurn:
     buffer: torch.Tensor
     views: list[torch.Tensor]
     copied: Mark | None = None
@@ -49,7 +49,7 @@ class FixedTensors:
         self._first = [firsts.setdefault((id(slot.tensor), slot.dtype), n) for n, slot in enumerate(slots)]
         """For each slot, the first that holds the same tensor."""
         self._distinct = list(firsts.values())
-        self._turns: collections.deque[_Turn] = collections.deque()
+        self._turns: collections.deque[_PinnedTurn] = collections.deque()
         with torch.inference_mode(False):
             templates = [_template(slots[index]) for index in self._distinct]
             self._plain = self._allocate(templates, target)
@@ -68,7 +68,7 @@ class FixedTensors:
         offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
         for _ in range(_TURNS):
             host = pinned.empty(sum(sizes), self._buffer.device)
-            self._turns.append(_Turn(host, _parts(host, offsets, templates)))
+            self._turns.append(_PinnedTurn(host, _parts(host, offsets, templates)))
         return _parts(self._buffer, offsets, templates)
 
     def fill(self, found: list[Any]) -> None:

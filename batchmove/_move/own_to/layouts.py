@@ -90,7 +90,7 @@ class _PlainLayout(ClassLayout):
         return self.base(obj)
 
 
-class _PlainObject(ClassLayout):
+class _PlainObjectLayout(ClassLayout):
     """Nothing but its `__dict__`."""
 
     def parts(self, obj: Any) -> Sequence[Any]:
@@ -129,7 +129,7 @@ class _Pointer(_Uncopied):
         return MethodType(obj.__func__, new) if type(obj) is MethodType else weakref.ref(new)
 
 
-PLAIN_OBJECT = _PlainObject()
+PLAIN_OBJECT = _PlainObjectLayout()
 _FIXED: dict[type, ClassLayout] = {cls: _PlainLayout(cls) for cls in (list, dict, tuple)}
 _FIXED |= {Tripwire: _Uncopied(), MethodType: _Pointer(), weakref.ref: _Pointer()}
 
