@@ -97,7 +97,7 @@ def split(batch: T, parts: int | Sequence[int], **options: Unpack[Options]) -> l
 
 @public
 def concat(shards: Sequence[T], **options: Unpack[Options]) -> T:
-    """Join shards into one batch, which undoes `split`.
+    """Undo `split`: join shards into one batch.
 
     Args:
         shards: One or more batches of the same structure.

@@ -199,7 +199,7 @@ class Mover(SharedState):
         return operations.split(self._layout_reader, batch, checked)
 
     def concat(self, shards: Sequence[T]) -> T:
-        """Join shards into one batch, which undoes `split`.
+        """Undo `split`: join shards into one batch.
 
         Args:
             shards: One or more batches of the same structure.
