@@ -103,11 +103,11 @@ WRAPS = [lambda x: [x], lambda x: {"k": x}, Frozen, lambda x: Plain(x=x), lambda
 
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_every_operation_works_down_to_the_limit(wrap):
-    batch = nest(wrap, MAX_DEPTH)
+    batch = {"deep": nest(wrap, MAX_DEPTH - 1), "y": t(2)}  # alone, a list of one item has two readings
     moved = bm.move(bm.concat(bm.split(batch, 2)), "meta", dtype=torch.float16)
     for _ in range(MAX_DEPTH):
         moved = next(iter(members(moved).values()))
-    assert moved.is_meta and moved.shape == (2,) and "1 tensor" in bm.describe(batch)
+    assert moved.is_meta and moved.shape == (2,) and "2 tensors" in bm.describe(batch)
 
 
 @pytest.mark.parametrize("operation", [lambda b: bm.move(b, "meta"), lambda b: bm.split(b, 2), bm.describe])
