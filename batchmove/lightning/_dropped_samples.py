@@ -83,7 +83,11 @@ class RowEvidence:
         if all(given in array.shape[:2] for array in arrays):  # time-major, channel-first, or a list of views
             return False
         if any(array.shape == (rows,) for array in arrays):  # a label, a length or a path for each row
-            return True
+            # Or a grid of times beside time-major arrays. Only a full batch with a row for each sample rules that out.
+            wide = [array.shape for array in arrays if len(array.shape) > 1]
+            is_grid = all(array.holds_floats for array in arrays if array.shape == (rows,))
+            may_be_time_major = is_grid and bool(wide) and all(shape[1] == given for shape in wide)
+            return self._has_matched or not may_be_time_major
         if self._rows_are_samples is not None:
             return self._rows_are_samples
         has_samples_on_an_axis = any(given in array.shape for array in arrays)
@@ -103,7 +107,7 @@ def _count_on_other_axes(arrays: Iterator[Array], given: int) -> int:
     """For a batch whose rows disagree. Tokens of `(50, 7)` beside 7 lengths are 7 samples, and not the given 8."""
     shapes = []
     for array in arrays:
-        if array.shape == (given,) or array.list_length == given:
+        if given in array.shape[:2] or array.list_length == given:  # then a shorter vector is shared, as positions are
             return given
         shapes.append(array.shape)
     lengths = {shape[0] for shape in shapes if len(shape) == 1 and shape[0] < given}
