@@ -80,8 +80,9 @@ def _in_order(option: Any) -> Any:
 def _before_transfer(run: Run, hook: str, original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
     mover = run.rules().mover
     ruled = ruled_tensors(batch, mover) if has_rules(mover) else []
+    given = tensor_places(batch, mover) if ruled else []
     result = original(batch, *args, **kwargs)
-    _refuse_escapes(run, hook, ruled, result)
+    _refuse_escapes(run, hook, given, result)
     return result
 
 
@@ -90,11 +91,11 @@ def _own_transfer(run: Run, original: Callable[..., Any], batch: Any, *args: Any
     if not has_rules(mover):
         return original(batch, *args, **kwargs)
     ruled, hook = ruled_tensors(batch, mover), f"{type_name(run.overriding(HOOK)[0])}.{HOOK}"
-    calls = []
+    given, calls = tensor_places(batch, mover) if ruled else [], []
 
     def transfer(ours: Callable[..., Any], owner: Any, passed_on: Any, *arguments: Any) -> Any:
         calls.append(owner)
-        _refuse_escapes(run, hook, ruled, passed_on)
+        _refuse_escapes(run, hook, given, passed_on)
         return ours(owner, passed_on, *arguments)
 
     watch = Replacement(run, "transfer", transfer)
@@ -108,20 +109,36 @@ def _own_transfer(run: Run, original: Callable[..., Any], batch: Any, *args: Any
     return move_rules(mover).cast(moved)
 
 
-def _refuse_escapes(run: Run, hook: str, ruled: list[Place], batch: Any) -> None:
-    """Raise if a hook has put a tensor where its rule no longer finds it, and the transfer would treat it otherwise."""
-    if not ruled:
+def _refuse_escapes(run: Run, hook: str, given: list[Place], batch: Any) -> None:
+    """Raise if a hook has put a tensor where its rule no longer finds it, and the transfer would treat it otherwise.
+
+    Args:
+        given: The tensors that the hook was given.
+        batch: What it passes on.
+    """
+    if not given:
         return
     places = tensor_places(batch, run.rules().mover)
-    still_ruled = {id(place.obj) for place in places if is_ruled(place)}
-    new_paths = {id(place.obj): place.path for place in places if id(place.obj) not in still_ruled}
-    for place in ruled:
-        if id(place.obj) in new_paths and _needs_its_rule(run, place):
-            new_path = new_paths[id(place.obj)]
+    still_ruled = [place for place in places if is_ruled(place)]
+    ruled_ids, given_ids = {id(place.obj) for place in still_ruled}, {id(place.obj) for place in given}
+    unruled = [place for place in places if id(place.obj) not in ruled_ids]
+    made = [place for place in unruled if id(place.obj) not in given_ids]
+    for old in (place for place in given if is_ruled(place) and _needs_its_rule(run, place)):
+        is_gone = id(old.obj) not in ruled_ids and all(place.path != old.path for place in still_ruled)
+        heirs = [new for new in unruled if new.obj is old.obj]
+        heirs += [new for new in made if is_gone and _may_be_made_from(new.obj, old)]
+        if heirs:
+            path = heirs[0].path
+            cure = f"Give the rule the pattern {as_pattern(path)}." if path else "Pass the whole batch on, in one call."
             raise BatchMoveError(
-                f"the rule for {show(place.path)} in batch_mover cannot be obeyed: {hook} passes that tensor on as "
-                f"{show(new_path)}, which has no rule.\nGive the rule the pattern {as_pattern(new_path)}."
+                f"the rule for {show(old.path)} in batch_mover cannot be obeyed: {hook} passes that tensor on as "
+                f"{show(path)}, which has no rule.\n{cure}"
             )
+
+
+def _may_be_made_from(new: torch.Tensor, old: Place) -> bool:
+    """As by `unsqueeze`, `clone` or a change of unit. A kept one that reaches the device raises at its first use."""
+    return new.is_floating_point() and new.dtype is old.obj.dtype and new.numel() == old.obj.numel()
 
 
 def _needs_its_rule(run: Run, place: Place) -> bool:

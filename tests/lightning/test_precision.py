@@ -174,9 +174,10 @@ def test_a_hook_may_compute_from_a_tensor_that_has_a_rule_too(pl):
 
 @pytest.mark.parametrize("rules", TIME_RULES)
 @pytest.mark.parametrize("hook", ["transfer_batch_to_device", "on_before_batch_transfer"])
-def test_a_hook_that_takes_a_tensor_away_from_its_rule_is_an_error(pl, rules, hook):
+@pytest.mark.parametrize("change", [lambda time: time, lambda time: time.unsqueeze(-1) / 60], ids=["same", "computed"])
+def test_a_hook_that_takes_a_tensor_away_from_its_rule_is_an_error(pl, rules, hook, change):
     def rename(batch):
-        return {"stamp": batch["time"]}
+        return {"stamp": change(batch["time"])}
 
     hooks = {"transfer_batch_to_device": passing_on(rename), "on_before_batch_transfer": lambda _, b, i: rename(b)}
     module = recorder(pl, batch_mover=rules, **{hook: hooks[hook]})
