@@ -17,8 +17,8 @@ Path = tuple[Hashable, ...]
 
 _LONGEST_KEY = 200
 
-_FIELD_NAME = re.compile(r"(?!.*\d{4})[^\W\d][\w./:-]{0,63}")
-"""One word, with no long number in it."""
+_FIELD_NAME = re.compile(r"(?!.*\d{4})(?!.*\.\w{1,4}$)[^\W\d][\w./:-]{0,63}")
+"""One word, with no long number in it, that does not end as the name of a file or a host does."""
 _LARGEST_POSITION = 1023
 
 MAX_DEPTH = 256

@@ -47,6 +47,7 @@ PARTS = {
     "a namespace": types.SimpleNamespace(name="Roe"),
     "a property that raises": Failing(x=t(1)),
     "names as keys": {"Jane Roe": t(1), "roe@example.org": t(1)},
+    "files as keys": {"Roe.nii": t(1), "scans/Roe.png": t(1)},
     "ids as keys": {4711: t(1), "patient_4711": t(1), b"Roe": t(1), 0.4711: t(1)},
     "objects as keys": {Patient("Roe"): t(1), datetime.date(1961, 2, 3): t(1), ("Roe", 1): t(1)},
     "words as keys": {"Roe": 2, "positive": 1},
