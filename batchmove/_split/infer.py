@@ -85,6 +85,7 @@ class Inference:
         rules = self._rules(chosen)
         lost = [path for path in self._fitting if path not in chosen and path not in offsets]
         lost += [path for path in rules if not has_pattern(path)]
+        lost += self._from_other_samples(chosen)
         for path, length_varies in reversed(self._lists_of_fields.items()):
             keeps_its_numbers = not path and not length_varies  # so that they also fit a call `model(*batch)`
             if not keeps_its_numbers and not _use_a_wildcard(rules, path) and length_varies:
@@ -98,9 +99,25 @@ class Inference:
             "point at other rows or a total over the batch; or nothing in the batch says whose its rows are. Add each "
             "sample's number of rows to the batch, or register a Handler with size, take and concat."
         )
-        if all(self._fitting.get(path) for path in lost):
+        if all(self._fitting.get(path) and path not in chosen for path in lost):
             cause = f"several rules fit {names}. Give samples that differ more, or write that rule yourself."
         raise BatchMoveError(f"cannot infer dims: {cause}\nThe rules for the other parts are {dims!r:.600}.")
+
+    def _from_other_samples(self, chosen: Mapping[Path, _Candidate]) -> list[Path]:
+        """Parts whose pieces are right one by one, but do not stay together, as with `negatives = x.roll(1, 0)`."""
+        prober, trial = self._prober, self._prober.trials[0]
+        partners = [set(range(trial.again.size)) for _ in range(trial.base.size)]  # each sample's place in `again`
+        for path, choice in chosen.items():
+            is_in_both = trial.base.part(path).shape is not None and trial.again.part(path).shape is not None
+            if not is_in_both or prober.is_random(path):
+                continue
+            base, again = choice.pieces(trial.base), choice.pieces(trial.again)
+            if (len(base), len(again)) == (trial.base.size, trial.again.size):
+                pairs = zip(base, partners, strict=True)
+                partners = [{n for n in places if prober.same(piece, again[n])} for piece, places in pairs]
+            if not all(partners):
+                return [path]
+        return []
 
     def _rules(self, chosen: Mapping[Path, _Candidate]) -> dict[Path, int | Ragged | None]:
         keys = {choice.key for path, choice in chosen.items() if choice.key != path and choice.rule.lengths is None}

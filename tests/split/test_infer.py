@@ -211,3 +211,11 @@ class OneShot(data.IterableDataset):
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(bm.BatchMoveError, match=cause):
         bm.infer_dims(*arguments)
+
+
+def test_a_part_that_is_taken_from_other_samples_has_no_rule():
+    def with_negatives(samples):
+        return {"x": torch.stack(samples), "negatives": torch.stack(samples).roll(1, 0)}
+
+    with pytest.raises(bm.BatchMoveError, match="no rule describes 'negatives'"):
+        bm.infer_dims(with_negatives, list(torch.arange(16.0)[:, None]))
