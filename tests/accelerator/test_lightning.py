@@ -20,7 +20,9 @@ ROWS = [(" ".join(f"w{i * j % 7}" for j in range(1 + i % 5)), f"l{i % 3}") for i
 
 
 def assert_trains_as_on_the_cpu(model, on_device, loader=None):
+    torch.manual_seed(0)  # for the order of each fit's loader
     pl.Trainer(accelerator="cpu", max_epochs=2, **QUIET).fit(model, loader)
+    torch.manual_seed(0)
     trainer(pl, max_epochs=2).fit(on_device, loader)
     tolerance = {"atol": 1e-4, "rtol": 1e-4} if SIMULATED else {"atol": 2e-2, "rtol": 1e-2}
     torch.testing.assert_close(list(on_device.cpu().parameters()), list(model.parameters()), **tolerance)
@@ -122,9 +124,11 @@ def test_resuming_with_prefetch_is_exact(kind, tmp_path):
 def test_a_failure_with_prefetch_names_the_rows_in_use_and_the_cure():
     model = Classifier(ROWS, batch_size=8, width=4)
     model.batch_mover, model.prefetch_depth = None, 2
+    loader = model.train_dataloader()
+    model.train_dataloader = lambda: copy.deepcopy(loader)
     with pytest.raises(RuntimeError, match="lengths") as caught:
         trainer(pl).fit(model)
-    next(iter(loader := model.train_dataloader()))
+    next(iter(loader))
     assert 'keep=["text.1"]' in notes(caught.value) and loader_engine(loader).origin() in notes(caught.value)
 
 

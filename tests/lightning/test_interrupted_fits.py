@@ -137,7 +137,8 @@ def check_chain(kind, seed, path, make_trainer=cpu_trainer, prefetch_depth=0):
 
     def fit(model, resume, **limits):
         model.prefetch_depth = prefetch_depth
-        torch.manual_seed(0 if resume is None else rng.getrandbits(32))  # only the checkpoint knows the order
+        other_seed = rng.getrandbits(32) if resume else 0
+        torch.manual_seed(other_seed if resume and seen else 0)  # then only the checkpoint knows the order
         trainer = make_trainer(pl, callbacks=[SaveOnException()], **{"max_epochs": EPOCHS} | settings | limits)
         with contextlib.suppress(Killed, SystemExit):
             trainer.fit(model, val_dataloaders=validation, ckpt_path=resume)

@@ -29,7 +29,7 @@ class Devices(TorchFunctionMode):
 
 
 with Devices() as devices:
-    assert list(bm.IterableLoader(lambda: iter(range(3)))) == [0, 1, 2]
+    assert list(bm.IterableLoader(lambda: iter(range(3)), shard=False)) == [0, 1, 2]
     loader = bm.DatasetLoader(range(5), 2)
     assert bm.collect(list(loader), loader).tolist() == [0, 1, 2, 3, 4]
 assert devices.seen == {own}, devices.seen
