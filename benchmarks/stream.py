@@ -28,6 +28,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     stock = microseconds(torch.utils.data.DataLoader(torch.randn(32 * STEPS, 16), 32))
     print(f"A DataLoader takes {stock:.0f} µs for 32 rows of a tensor.")
-    for name, batch in BATCHES.items():
-        added = microseconds(bm.IterableLoader([batch] * STEPS))
+    sources = {f"a list of {name}": [batch] * STEPS for name, batch in BATCHES.items()}
+    sources["a function of two small tensors"] = lambda: iter(sources["a list of two small tensors"])
+    for name, source in sources.items():
+        added = microseconds(bm.IterableLoader(source))
         print(f"{name}: {added:.0f} µs a batch, {added / stock:.1f} times that")
