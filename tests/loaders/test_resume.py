@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 import batchmove as bm
 from tests.helpers import ROOT, bucket, text_dataset
-from tests.loaders.resumable import LOADERS, check_resume, identify
+from tests.loaders.resumable import LOADERS, Seekable, check_resume, identify
 
 
 @pytest.mark.parametrize("kind", LOADERS)
@@ -235,3 +235,15 @@ def test_a_state_from_a_numpy_with_other_random_numbers_is_refused_in_mid_epoch(
     next(iter(stopped := LOADERS["dataset"]()))
     with pytest.raises(bm.BatchMoveError, match="NumPy draws other random numbers"):
         LOADERS["dataset"]().load_state_dict(stopped.state_dict() | {"generator": [0] * 8})
+
+
+VERSION_2 = LOADERS | {"with a state of its own": lambda **ranks: bm.IterableLoader(Seekable(), shard=True, **ranks)}
+
+
+@pytest.mark.parametrize("kind", VERSION_2)
+def test_version_2_states_resume(kind):
+    """Each was saved by rank 0 of 2, with seed 5, after one batch of the second epoch."""
+    saved = json.loads((ROOT / "tests/fixtures/loader-states-v2.json").read_text())[kind]
+    loader = VERSION_2[kind](rank=0, world_size=2)
+    loader.load_state_dict(saved["state"])
+    assert [list(map(identify, loader)) for _ in range(2)] == saved["epochs"]
