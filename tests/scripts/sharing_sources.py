@@ -58,15 +58,15 @@ class Shuffling:
 class ItsOwnIterator:
     """And it refills one buffer."""
 
-    def __init__(self):
-        self.row = torch.tensor([-1])
+    def __init__(self, first=0, last=23):
+        self.row, self.first, self.last = torch.tensor([first - 1]), first, last
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        if self.row == 23:
-            self.row.fill_(-1)
+        if self.row == self.last:
+            self.row.fill_(self.first - 1)
             raise StopIteration
         return self.row.add_(1)
 
@@ -120,6 +120,8 @@ def own_sources_are_read_whole():
     assert own_rows(bm.IterableLoader(DataLoader(range(rank, 8, 2), 2, shuffle=True))) == list(range(8))
     floats = TensorDataset(torch.arange(4.0) + 4 * rank, torch.arange(4))
     assert own_rows(bm.IterableLoader(DataLoader(floats, 2)), lambda batch: batch[0].tolist()) == list(range(8))
+    loader = bm.IterableLoader(ItsOwnIterator(*[(0, 2), (3, 7)][rank]))
+    assert own_rows(loader) == own_rows(loader) == list(range(8))
     once = queue.SimpleQueue()
     for item in (rank, rank + 2, None):
         once.put(item)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchmove._core.inspect import places_in
+from batchmove._core.inspect import Place, places_in
 from batchmove._mover import PLAIN, routes_of
 
 Sketch = list[str]
@@ -36,17 +36,27 @@ def sketch(batch: Any, index: int) -> Sketch:
     """
     most, reads_devices = _VALUES_OF_OTHERS if index else _VALUES_OF_THE_FIRST, index.bit_count() <= 1
     try:
-        return _sketch_parts(batch, most, reads_devices) or _sketch_as_array(batch, most)
+        return _sketch_parts(batch, most, reads_devices, reads_tables=index > 0) or _sketch_as_array(batch, most)
     except Exception:
         return []
 
 
-def _sketch_parts(batch: Any, most: int, reads_devices: bool) -> Sketch:
+def _sketch_parts(batch: Any, most: int, reads_devices: bool, reads_tables: bool) -> Sketch:
+    """A DataFrame's attributes do not hold its values. It is read only in later batches, whose form is newer."""
+
+    def is_a_table(part: Any) -> bool:
+        return reads_tables and hasattr(type(part), "__array__") and hasattr(type(part), "columns")
+
+    def enter(place: Place) -> bool:
+        return not (isinstance(place.obj, Set) or is_a_table(place.obj))
+
     parts: Iterable[Any] = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
     if not all(type(part) is torch.Tensor for part in parts):  # the usual batch is spared the walk
-        places = places_in(batch, routes_of(PLAIN), enter=lambda place: not isinstance(place.obj, Set))
-        parts = (place.obj for place in itertools.islice(places, _MOST_PLACES))
-    digests = (_sketch_part(part, most, reads_devices) for part in parts)
+        parts = (place.obj for place in itertools.islice(places_in(batch, routes_of(PLAIN), enter=enter), _MOST_PLACES))
+    digests = (
+        "".join(_sketch_as_array(part, most)) if is_a_table(part) else _sketch_part(part, most, reads_devices)
+        for part in parts
+    )
     return list(itertools.islice(filter(None, digests), _MOST_PARTS))
 
 
@@ -56,7 +66,8 @@ def _sketch_as_array(batch: Any, most: int) -> Sketch:
         return []
     array = np.asarray(batch)
     values = [value for value in array.flat[:: 1 + array.size // most].tolist() if isinstance(value, _PLAIN)]
-    return [_INTEGERS + _digest(repr(values).encode())] if values else []
+    kind = _PIXELS if array.dtype.kind == "f" or array.dtype == np.uint8 else _INTEGERS
+    return [kind + _digest(repr(values).encode())] if values else []
 
 
 def _sketch_part(part: Any, most: int, reads_devices: bool) -> str | None:

@@ -77,6 +77,10 @@ class SourcePass:
         return None if self._states is None or self._held else self._states.take(self.source)
 
     @property
+    def is_its_own_iterator(self) -> bool:
+        return self._stream is self.source and not inspect.isgenerator(self.source)
+
+    @property
     def is_empty(self) -> bool:
         return bool(self._held) and self._held[0][0] is END
 
@@ -116,7 +120,7 @@ class SourcePass:
 
     def abandon(self) -> None:
         """A source that is its own iterator begins anew only after its end."""
-        if self._stream is self.source and (length := sources.exact_length(self.source)) is not None:
+        if self.is_its_own_iterator and (length := sources.exact_length(self.source)) is not None:
             self.read_to(length + 1)
 
     def _read_one(self) -> None:

@@ -12,6 +12,7 @@ gives the batches that were noted, and refuses if none does.
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import traceback
@@ -176,7 +177,9 @@ class SourceReader:
 
         def by_counting() -> SourcePass:
             while self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
-                self._open(notes, stand_in)
+                # Each under its own epoch's seed, for a source that shuffles one list in place again and again.
+                earlier = max(0, notes.epoch - (notes.passes_before - self._passes))
+                self._open(dataclasses.replace(notes, epoch=earlier), stand_in)
             return self._open(notes, stand_in)
 
         def by_loading() -> SourcePass:
@@ -207,7 +210,7 @@ class SourceReader:
         reading, self.unfinished = self.unfinished, None
         if reading is not None and not self.has_taken_over(reading):
             with contextlib.suppress(Exception):  # no batch of it is wanted
-                reading.read_to((sources.exact_length(reading.source) or 0) + 1)
+                reading.read_to((sources.exact_length(reading.source) or math.inf) + 1)
         if self.disturbed is None or self.disturbed[0].epoch >= epoch:
             return
         (notes, used), self.disturbed = self.disturbed, None

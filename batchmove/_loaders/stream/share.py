@@ -72,6 +72,8 @@ class SourceShare:
             has_any, reading = False, self.reader.begin(self.notes.another_pass(), self.stand_in)
             if sources.has_state(reading.source) and not self.is_peek:
                 self.reader.disturbed = self.notes, self.used + self.stride
+            elif reading.is_its_own_iterator:  # the next epoch would begin where the fillers end
+                self.reader.unfinished = reading
             for number in range(first, self.notes.total or self.used, self.stride):
                 reading.read_to(number)
                 drawn = reading.draw()

@@ -51,6 +51,15 @@ class Sized(CountsAtTheEnd):
         return ROWS // 2
 
 
+class ShufflesInPlace:
+    def __init__(self):
+        self.rows = list(range(ROWS))
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return batched(iter(self.rows))
+
+
 class ToldTheEpoch(IterableDataset):
     epoch = 0
 
@@ -103,6 +112,7 @@ SOURCES = {
     "counts at the start": lambda folder: CountsAtTheStart(),
     "counts at the end": lambda folder: CountsAtTheEnd(),
     "and has a length": lambda folder: Sized(),
+    "shuffles in place": lambda folder: ShufflesInPlace(),
     "shuffle buffer": lambda folder: shuffle_buffer,
     "persistent workers": lambda folder: DataLoader(ToldTheEpoch(), 2, num_workers=1, persistent_workers=True),
     "hugging face": lambda folder: hugging_face(False).batch(2),
@@ -111,6 +121,7 @@ SOURCES = {
     "webdataset": web,
     "litdata": lit,
 }
+STATELESS_COUNTERS = ("counts at the start", "shuffles in place", "webdataset")
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +181,7 @@ def test_dealt_out_with_fillers_every_epoch_is_whole(kind, folder):
         assert sorted(itertools.chain(*shares[0], *shares[1][:2], *shares[2][:2])) == list(range(ROWS))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind not in ("counts at the start", "webdataset")])
+@pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind not in STATELESS_COUNTERS])
 def test_a_peek_in_mid_epoch_changes_nothing(kind, folder):
     loader, seen = bm.IterableLoader(SOURCES[kind](folder), seed=1), []
     for _ in range(3):
@@ -208,6 +219,12 @@ def resumed_rows(before, after, steps=5):
     return list(resumed)
 
 
+def tables(order):
+    import pandas as pd
+
+    return lambda: (pd.DataFrame({"row": [row]}) for row in order)
+
+
 def with_positions(order):
     return lambda: ({"x": torch.tensor([row, 0.5]), "positions": torch.arange(2)} for row in order)
 
@@ -224,6 +241,7 @@ def with_positions(order):
         (range(9), [0, 1, 7, 3, 4, 5, 6, 2, 8], "other batches"),
         ([0.0, 1.0, 2.0, 3.0, 4.0, 5.0], [0.0, 1.0, 5.0, 3.0, 4.0, 2.0], "other batches"),
         (np.array([*"abcdef"])[:, None], np.array([*"fedcba"])[:, None], "other batches"),
+        (tables(range(9)), tables([0, 8, 7, 6, 5, 4, 3, 2, 1]), "other batches"),
         (with_positions(range(1, 10)), with_positions(range(9, 0, -1)), "other batches"),
         (DataLoader(range(18), 2), DataLoader(range(17, -1, -1), 2), "other batches"),
     ],
