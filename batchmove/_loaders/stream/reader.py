@@ -5,7 +5,7 @@ random generators, the source's own state, and the number of passes that it has 
 To get back to a saved place, `SourceReader` tries the ways below, from the cheapest on. It takes the first one that
 gives the batches that were noted, and refuses if none does.
 
-1. Load the source's own state from one batch earlier, and read that batch.
+1. Load the source's own state from one batch earlier for each of its workers, and read those batches.
 2. Begin the epoch, and skip what was used. A source with no state first begins as many passes as it had made.
 3. The same, after loading the source's state from the beginning of the epoch.
 """
@@ -77,6 +77,7 @@ class SourceReader:
         self._owner.had_batches |= not reading.is_empty
         notes.first_batch, notes.passes_before = reading.first_batch, self._passes - 1
         notes.first_state = reading.first_state if known is None else known.first_state
+        notes.workers = reading.source.num_workers if isinstance(reading.source, DataLoader) else 0
         notes.length = sources.exact_length(reading.source)
         if stand_in is None:
             self._remember(notes)
@@ -282,7 +283,8 @@ def _arrives_at(reading: SourcePass, place: AfterBatch, notes: PassNotes) -> boo
     reading.read_to(place.read)
     # The first batch shows which parts vary from one batch to the next.
     likeness = compare([notes.first_batch, reading.place.last_batch], [notes.first_batch, place.last_batch])
-    return likeness in ALIKE and reading.place.read == place.read
+    is_same_way = same_trail(reading.place.trail, place.trail, only_labels=likeness is not Likeness.SAME)
+    return likeness in ALIKE and is_same_way and reading.place.read == place.read
 
 
 def _agree_in_what_is_fixed(ours: list[Sketch], theirs: list[Sketch], again: list[Sketch]) -> bool:

@@ -292,3 +292,15 @@ def test_a_source_that_fails_on_its_own_state_is_read_and_skipped():
             raise ValueError("it has loaded only half of it")
 
     assert len(resumed_rows(Fails(), Fails())) == 2
+
+
+def test_the_state_of_each_worker_is_checked():
+    """After two batches only the first worker has a shuffle buffer to lose, and the second gave the last batch."""
+
+    def make():
+        return bm.IterableLoader(StatefulDataLoader(hugging_face(True), 2, num_workers=2), seed=0)
+
+    for steps in (2, 4):
+        list(itertools.islice(batches := iter(stopped := make()), steps))
+        (resumed := make()).load_state_dict(stopped.state_dict())
+        assert list(map(rows_of, resumed)) == list(map(rows_of, batches))
