@@ -123,6 +123,11 @@ def batches_received(iterator: object) -> int | None:
     return getattr(iterator, "_rcvd_idx", None)
 
 
+def rendezvous_store() -> Any:
+    """The store through which the ranks found each other. A process group gives it publicly only after torch 2.8."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and the values of a sparse tensor, which need not be coalesced."""
     return tensor._indices(), tensor._values()

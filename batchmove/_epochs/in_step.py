@@ -2,7 +2,7 @@
 
 It happens when only rank 0 finds the checkpoint, or takes a look at the loader and so uses up an epoch. The ranks
 would then repeat and lose samples. A collective cannot check this: a look on one rank would wait for the others.
-So each rank writes what it is reading into the group's store, where the first to write wins and nobody waits.
+So each rank writes what it is reading into the ranks' store, where the first to write wins and nobody waits.
 
 Passes are matched by counting, from the last `set_epoch` on, those that get to their second batch, and those that get
 to their last. A look at one batch is neither. A longer look on one rank is put right by the next `set_epoch`.
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
+from batchmove._torch_compat import rendezvous_store
 
 
 class InStep:
@@ -48,9 +49,8 @@ class InStep:
 
     def _compare(self, key: str, place: str, contents: str) -> None:
         first = f"{self._ranks.rank}|{place}|{contents}"
-        group = dist.group.WORLD if self._ranks.group is None else self._ranks.group
         with contextlib.suppress(dist.DistError):  # the rank that held the store has finished
-            first = group.get_group_store().compare_set(key, "", first).decode()  # type: ignore[union-attr]
+            first = rendezvous_store().compare_set(key, "", first).decode()
         rank, their_place, their_contents = first.split("|")
         if their_place != place:
             raise out_of_step({self._ranks.rank: place, int(rank): their_place})
