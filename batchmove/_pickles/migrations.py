@@ -73,7 +73,12 @@ def iterable_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     def told(own: Mapping[str, Any]) -> dict[str, Any]:
         places: list[Any] = [[own["read"], [], None, own["state"]]] if "state" in own else []
         notes = {"epoch": position["epoch"], "stretch": 0, "passes_before": 0, "length": None, "total": None}
-        notes |= {"first_batch": own.get("first batch", []), "first_state": None, "workers": 0, "places": places}
+        notes |= {
+            "first_batch": own.get("first batch", []),
+            "first_state": None,
+            "batches_to_check": 1,
+            "places": places,
+        }
         notes |= {"seeds_dataloaders_only": not state["shard"], "is_seeded_alike": False}
         seeds = {"generator seeds": own.get("generator seeds", []), "global seeds": []}
         return seeds | {"pass": None if position["finished"] else notes}

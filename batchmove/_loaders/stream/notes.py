@@ -43,8 +43,8 @@ class PassNotes:
     """The source's own state before the first batch."""
     passes_before: int = 0
     """How many passes had been begun before. Some sources count them, and shuffle by the count."""
-    workers: int = 0
-    """Each has a part of the source's state, and only a batch of its own shows whether that part is right."""
+    batches_to_check: int = 1
+    """How many are read again after the source's own state has been loaded."""
     length: int | None = None
     total: int | None = None
     """How many batches there were, if the source was read to its end."""
@@ -64,7 +64,7 @@ class PassNotes:
         """For a resume after `used` batches: a place with a state to load, and a later one to check that state by."""
         places = [place for place in self.places if place.read <= used]
         check = places.pop() if places and places[-1].last_batch else None
-        latest = used if check is None else check.read - max(1, self.workers)
+        latest = used if check is None else check.read - max(1, self.batches_to_check)
         loadable = (place for place in reversed(places) if place.state is not None and place.read <= latest)
         return next(loadable, None), check
 
@@ -81,7 +81,10 @@ class PassNotes:
 
     @classmethod
     def loaded(cls, saved: Mapping[str, Any]) -> "PassNotes":
-        counts = {name: require_int(name, saved[name], 0) for name in ("epoch", "stretch", "passes_before", "workers")}
+        counts = {
+            name: require_int(name, saved[name], 0)
+            for name in ("epoch", "stretch", "passes_before", "batches_to_check")
+        }
         sizes = {name: require_int(name, saved[name], 0) for name in ("length", "total") if saved[name] is not None}
         notes = cls(first_batch=_sketch(saved["first_batch"]), first_state=copy.deepcopy(saved["first_state"]), epoch=0)
         flags = {name: bool(saved[name]) for name in ("seeds_dataloaders_only", "is_seeded_alike")}

@@ -5,7 +5,7 @@ random generators, the source's own state, and the number of passes that it has 
 To get back to a saved place, `SourceReader` tries the ways below, from the cheapest on. It takes the first one that
 gives the batches that were noted, and refuses if none does.
 
-1. Load the source's own state from one batch earlier for each of its workers, and read those batches.
+1. Load the source's own state from a little earlier, and read the batches between again.
 2. Begin the epoch, and skip what was used. A source with no state first begins as many passes as it had made.
 3. The same, after loading the source's state from the beginning of the epoch.
 """
@@ -31,7 +31,7 @@ from batchmove._loaders.stream.notes import AfterBatch, PassNotes
 from batchmove._loaders.stream.one_pass import SourcePass
 
 PASS_THE_FUNCTION = "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
-_EPOCHS_KEPT = 4
+_EPOCHS_KEPT, _BATCHES_OF_A_PIPELINE = 4, 12
 
 
 class Owner(Protocol):
@@ -77,7 +77,7 @@ class SourceReader:
         self._owner.had_batches |= not reading.is_empty
         notes.first_batch, notes.passes_before = reading.first_batch, self._passes - 1
         notes.first_state = reading.first_state if known is None else known.first_state
-        notes.workers = reading.source.num_workers if isinstance(reading.source, DataLoader) else 0
+        notes.batches_to_check = _batches_to_check(reading)
         notes.length = sources.exact_length(reading.source)
         if stand_in is None:
             self._remember(notes)
@@ -277,6 +277,18 @@ class SourceReader:
             with OwnRandomness(seeds):
                 iter(source)
             self._owner.prepare(source, epoch)
+
+
+def _batches_to_check(reading: SourcePass) -> int:
+    """How many batches it takes to show that a source's own state is whole.
+
+    Each worker has a part of it, which only that worker's batches show. And the nested state of a pipeline often leaves
+    a shuffle buffer out, from which one batch may yet be right by chance.
+    """
+    source, state = reading.source, reading.first_state
+    workers = source.num_workers if isinstance(source, DataLoader) else 0
+    is_flat = isinstance(state, dict) and not any(isinstance(value, dict | list | tuple) for value in state.values())
+    return max(1, workers) * (1 if is_flat or sources.has_seeded_order(source) else _BATCHES_OF_A_PIPELINE)
 
 
 def _arrives_at(reading: SourcePass, place: AfterBatch, notes: PassNotes) -> bool:

@@ -304,3 +304,14 @@ def test_the_state_of_each_worker_is_checked():
         list(itertools.islice(batches := iter(stopped := make()), steps))
         (resumed := make()).load_state_dict(stopped.state_dict())
         assert list(map(rows_of, resumed)) == list(map(rows_of, batches))
+
+
+def test_a_small_shuffle_buffer_does_not_pass_the_check_by_chance():
+    import datasets
+
+    table = datasets.Dataset.from_dict({"row": range(40)})
+    stopped = bm.IterableLoader(table.to_iterable_dataset().shuffle(0, buffer_size=3))
+    rows, states = zip(*[(batch["row"], stopped.state_dict()) for batch in stopped], strict=True)
+    for done, state in enumerate(states[:-1], 1):
+        (resumed := bm.IterableLoader(table.to_iterable_dataset().shuffle(0, buffer_size=3))).load_state_dict(state)
+        assert tuple(batch["row"] for batch in resumed) == rows[done:], done
