@@ -61,6 +61,8 @@ class Stream(IterableDataset):
 class Varying:
     """A batch sampler that cuts the rows anew in each pass."""
 
+    sampler = None  # Lightning 2.5 expects one
+
     def __iter__(self):
         cuts = [0, *sorted(random.sample(range(1, 40), 4)), 40]
         return (list(range(*pair)) for pair in itertools.pairwise(cuts))
