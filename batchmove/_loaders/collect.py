@@ -4,7 +4,6 @@ A loader that shuffles, buckets or shards gives its samples in an order of its o
 rank takes the same number of steps. It knows each step's dataset rows, so the outputs can be put back, each once.
 """
 
-import io
 import itertools
 import pickle
 from collections.abc import Iterable, Mapping, Sized
@@ -24,7 +23,7 @@ from batchmove._loaders.planned import PlannedEngine
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
-from batchmove._spawn import Pickler, unpicklable
+from batchmove._spawn import pickled
 
 
 @public
@@ -64,7 +63,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     order = _order(shares)
     try:
         joined = _joined(mover, listed, done) if listed else None
-        parcel = _pickled(joined) if ranks.connected else joined
+        parcel = pickled(joined, "the outputs") if ranks.connected else joined
     except Exception as error:
         ranks.share_failure(error, "collect")
     ranks.share_failure(None, "collect")
@@ -145,14 +144,6 @@ def _may_have_samples(place: Place) -> bool:
     if place.route.kind is Kind.OPEN and not isinstance(place.obj, torch.Tensor | np.ndarray):
         return isinstance(place.obj, Sized) and not isinstance(place.obj, Mapping)
     return not isinstance(place.obj, str | float | int | None) and getattr(place.obj, "ndim", 1) > 0
-
-
-def _pickled(outputs: Any) -> bytes:
-    try:
-        Pickler(file := io.BytesIO()).dump(outputs)
-    except Exception as error:
-        raise unpicklable(outputs, "the outputs", error) from error
-    return file.getvalue()
 
 
 def _flat(steps: list[list[int]]) -> Rows:

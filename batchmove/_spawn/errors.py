@@ -33,3 +33,12 @@ def _fails(value: Any) -> bool:
     except Exception:
         return True
     return False
+
+
+def pickled(obj: Any, what: str) -> bytes:
+    """For another rank. If it cannot be pickled, the error calls it `what` and names the member at fault."""
+    try:
+        Pickler(file := io.BytesIO()).dump(obj)
+    except Exception as error:
+        raise unpicklable(obj, what, error) from error
+    return file.getvalue()

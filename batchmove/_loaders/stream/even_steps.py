@@ -4,7 +4,6 @@ A rank whose batches run out first would leave the others waiting in their next 
 its own batches again, from the start. With `uneven="drop"`, all ranks stop there instead.
 """
 
-import io
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol, Self
@@ -14,7 +13,7 @@ from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.engine import END
 from batchmove._loaders.stream.one_pass import Failure
-from batchmove._spawn import Pickler, unpicklable
+from batchmove._spawn import pickled
 
 _TALK_EVERY = 16
 """And at each of the first so many steps. It costs several times what asking does."""
@@ -158,7 +157,8 @@ class AskedSteps(Steps):
     def _lend_or_borrow(self, batch: Any) -> Any:
         """A rank with no batch at all has nothing to repeat, so the first rank that has one sends it a copy."""
         lender = self._ranks.exchange(batch is not END).index(True)
-        parcel = self._ranks.together(lambda: _pickled(batch) if self._ranks.rank == lender else b"")[lender]
+        what = "a batch for a rank that has none"
+        parcel = self._ranks.together(lambda: pickled(batch, what) if self._ranks.rank == lender else b"")[lender]
         if batch is not END:
             return batch
         self._borrowed = parcel
@@ -170,14 +170,6 @@ def _or_failure(draw: Callable[[], Any]) -> Any:
         return draw()
     except Exception as error:
         return Failure(error, used_a_batch=False)
-
-
-def _pickled(batch: Any) -> bytes:
-    try:
-        Pickler(file := io.BytesIO()).dump(batch)
-    except Exception as error:
-        raise unpicklable(batch, "a batch for a rank that has none", error) from error
-    return file.getvalue()
 
 
 def warn_of_early_end(lacking: int, ranks: Ranks) -> None:
