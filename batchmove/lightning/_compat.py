@@ -107,6 +107,7 @@ STEP_ORIGINS = Needs(
         "fetcher.batches",
         *(f"drawing_fetcher.{name}" for name in ("_batch", "_batch_idx", "_dataloader_idx")),
     ),
+    essential=True,  # a batch alone does not show its count if it is time-major
 )
 LOGGED_VALUES = Needs(
     "get logged values right on several ranks",

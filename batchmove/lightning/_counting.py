@@ -93,8 +93,7 @@ class Counter:
                 f"self.log cannot weigh this value: the step has drawn {step.batches} batches from dataloader_iter, "
                 f"and it is not known which the value is for. {_PASS_IT}."
             )
-        if not self._run.can(_compat.STEP_ORIGINS):
-            return self._count_unaided(step.batch)
+        self._run.require(_compat.STEP_ORIGINS)
         origins = origins_of(self._run.trainer, step.stage, step.dataloader_idx, step.batch_idx)
         by_path: dict[Path, int] = {}
         for origin in origins:
