@@ -16,6 +16,11 @@ def generator(seed: int, *stream: int) -> np.random.Generator:
     return np.random.default_rng([seed % 2**64, *stream])
 
 
+def derived_seed(seed: int, *stream: int) -> int:
+    """Another seed for each stream, such as an epoch. It decides orders, so it is part of the stored state's format."""
+    return int(generator(seed, *stream).integers(2**63))
+
+
 def generator_digest() -> list[int]:
     """NumPy does not promise the same random numbers across its releases. These show whether they have changed."""
     rng = generator(0, 0)

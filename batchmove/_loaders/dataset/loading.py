@@ -87,7 +87,7 @@ class RowLoader:
         must_tell_workers = self.dataloader.persistent_workers and datasets_with_epochs(self.dataloader.dataset)
         self._sampler.epoch_to_send = cursor.epoch if must_tell_workers else None
         place = cursor.epoch, len(cursor.earlier), cursor.step, rank
-        seed = int(plan.generator(draw_seed(self._generator), *place).integers(2**63))
+        seed = plan.derived_seed(draw_seed(self._generator), *place)
         self._seeds.manual_seed(seed)  # the workers' seeds come from it
         return iter(self.dataloader if self._sampler.batches else ()), seed
 

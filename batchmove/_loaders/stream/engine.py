@@ -9,6 +9,7 @@ from typing import Any
 
 from batchmove._core.errors import BatchMoveError, require_int
 from batchmove._core.paths import type_name
+from batchmove._epochs import plan
 from batchmove._epochs.in_step import out_of_step
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
@@ -20,7 +21,7 @@ from batchmove._loaders.stream.log import SourceLog
 from batchmove._loaders.stream.notes import PassNotes
 from batchmove._loaders.stream.one_pass import SourcePass
 from batchmove._loaders.stream.reader import SourceReader
-from batchmove._loaders.stream.seeds import SourceSeeds, in_epoch
+from batchmove._loaders.stream.seeds import SourceSeeds
 from batchmove._loaders.stream.share import SourceShare
 from batchmove._pickles import migrations
 
@@ -109,7 +110,7 @@ class IterableEngine(LoaderEngine):
                 stream = ranks.rank
             elif not notes.is_seeded_alike:
                 return self._seeds.for_own_source(self.chosen_seed, notes.epoch)
-        return [in_epoch(self.chosen_seed, notes.epoch, stream)] * 3
+        return [plan.derived_seed(self.chosen_seed, notes.epoch, stream)] * 3
 
     def prepare(self, source: Any, epoch: int) -> None:
         ranks, self._inner = self.find_ranks(), loader_engine(source)
@@ -221,12 +222,16 @@ class IterableEngine(LoaderEngine):
 
     def _take_begun(self, notes: PassNotes, is_at_start: bool) -> tuple[PassNotes, SourcePass | None]:
         """The pass that was begun to compare the ranks' sources, if this one can go on with it."""
+        if self._begun is None or self._begun[0].epoch != notes.epoch or not is_at_start:
+            self._abandon_begun()
+            return notes, None
         begun, self._begun = self._begun, None
-        if begun is not None and begun[0].epoch == notes.epoch and is_at_start:
-            return begun
+        return begun
+
+    def _abandon_begun(self) -> None:
+        begun, self._begun = self._begun, None
         if begun is not None:
             begun[1].abandon()
-        return notes, None
 
     def _compare_places(self, cursor: Cursor, ranks: Ranks) -> None:
         places = ranks.exchange(cursor.describe_start())
@@ -341,8 +346,7 @@ class IterableEngine(LoaderEngine):
         if not cursor.finished and (cursor.step or cursor.earlier):
             self._check_fits(state, cursor, ranks)
         self._log.load(state["source"])
-        if self._begun is not None:  # it was begun under another seed
-            self._take_begun(PassNotes(0), is_at_start=False)
+        self._abandon_begun()  # it was begun under another seed
         if seed != self.seed:
             self._reader.forget_seeding()
         self.seed = seed

@@ -1,6 +1,6 @@
 """What is noted about a pass over an `IterableLoader`'s source, so that a later run can get back to the same place.
 
-The notes say how the pass began, and hold a `AfterBatch` for each of its last batches. `reader.py` uses them to go
+The notes say how the pass began, and hold an `AfterBatch` for each of its last batches. `reader.py` uses them to go
 there, and to check that it has arrived.
 """
 
@@ -62,7 +62,7 @@ class PassNotes:
 
     def before(self, used: int) -> tuple[AfterBatch | None, AfterBatch | None]:
         """For a resume after `used` batches: a place with a state to load, and a later one to check that state by."""
-        places = [place for place in self.places if place.read <= used]
+        places = self.places_up_to(used)
         check = places.pop() if places and places[-1].last_batch else None
         latest = used if check is None else check.read - max(1, self.batches_to_check)
         loadable = (place for place in reversed(places) if place.state is not None and place.read <= latest)

@@ -36,7 +36,7 @@ class SourceSeeds:
         seeds are alike on the ranks just where the program's generators are.
         """
         self.of_globals = self.of_globals or draw_from_each()
-        return [in_epoch(seed, epoch, own) for own in self.of_globals]
+        return [plan.derived_seed(seed, epoch, own) for own in self.of_globals]
 
     def first_seeds(self, source: Any) -> list[int]:
         return self.of_generators or list(map(_seed_of, _generators_of(source)))
@@ -48,12 +48,7 @@ class SourceSeeds:
             own = list(map(_seed_of, generators))
             self.of_generators = own if common is None else [common % 2**62 + number for number in range(len(own))]
         for generator, seed in zip(generators, self.of_generators, strict=True):
-            _seed(generator, in_epoch(seed, epoch) if epoch else seed)
-
-
-def in_epoch(seed: int, *stream: int) -> int:
-    """Part of the stored state's format, since it decides the order."""
-    return int(plan.generator(seed, *stream).integers(2**63))
+            _seed(generator, plan.derived_seed(seed, epoch) if epoch else seed)
 
 
 def _generators_of(source: Any) -> list[Any]:

@@ -126,7 +126,7 @@ class ExampleEpochs(RowEpochs):
 
     def _epoch(self, seed: int, epoch: int, world_size: int) -> list[Rows]:
         if self._last_epoch[0] != (seed, epoch, world_size):
-            self._key_seed, self._keys_found = int(plan.generator(seed, epoch, 0, 1).integers(2**63)), None
+            self._key_seed, self._keys_found = plan.derived_seed(seed, epoch, 0, 1), None
             self._last_epoch = (seed, epoch, world_size), self._fitting_epoch(seed, epoch, world_size)
         return self._last_epoch[1]
 
