@@ -7,7 +7,7 @@ import torch
 
 import batchmove as bm
 from tests.helpers import Plain, t, text_batch
-from tests.ops.test_own_to import sentences
+from tests.move.test_own_to import sentences
 
 
 def line(text, path):
