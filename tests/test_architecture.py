@@ -82,7 +82,7 @@ def test_each_file_begins_by_saying_what_it_is_for():
 def test_no_two_classes_share_a_name():
     nodes = [node for path in SOURCES for node in ast.parse(path.read_text()).body]
     names = collections.Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert {name for name, count in names.items() if count > 1} <= {"Run"}  # a Trainer's, and one that `profile` times
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_planning_needs_only_numpy():

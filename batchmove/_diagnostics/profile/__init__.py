@@ -91,7 +91,9 @@ def profile(
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     # A Mover gives each warning once, and they are silenced here. So a copy moves, and the caller's still has them.
     own_mover = with_options(checked_mover("mover", mover))
-    run = measure(innermost(loader), devices.target(device), own_mover, step, count, CLOCK)
-    advice = advise(run, is_prefetched=isinstance(loader, Prefetcher))
-    first = run.timings[0]
-    return Profile(run.seconds, advice, len(run.warm), first.load + first.move + first.step, str(run.device))
+    measured = measure(innermost(loader), devices.target(device), own_mover, step, count, CLOCK)
+    advice = advise(measured, is_prefetched=isinstance(loader, Prefetcher))
+    first = measured.timings[0]
+    return Profile(
+        measured.seconds, advice, len(measured.warm), first.load + first.move + first.step, str(measured.device)
+    )

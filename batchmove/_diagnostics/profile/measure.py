@@ -1,7 +1,7 @@
 """Run a loader for a few batches, and time the loading, the move and the step of each.
 
 Plain means would mislead. The first batch pays for starting the workers and the device. While its step runs, the
-workers fill their queues, so the next few batches seem to cost nothing. `Run` leaves all those out.
+workers fill their queues, so the next few batches seem to cost nothing. `Measurement` leaves all those out.
 """
 
 import contextlib
@@ -57,7 +57,7 @@ class _Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class Measurement:
     """The timings of a few batches, with what is needed to try other settings on them."""
 
     loader: Any
@@ -139,7 +139,7 @@ def _unwrapped(loader: Any) -> Any:
 
 def measure(
     loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int, clock: Clock
-) -> Run:
+) -> Measurement:
     """Time up to `count` batches. A loader of ours is left at the position that it had."""
     timings: list[_Timing] = []
     last_two: list[Any] = []
@@ -168,4 +168,4 @@ def measure(
             del moved  # so that the device never holds two batches
     if not timings:
         raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
-    return Run(_unwrapped(loader), target, mover, clock, timings, last_two)
+    return Measurement(_unwrapped(loader), target, mover, clock, timings, last_two)
