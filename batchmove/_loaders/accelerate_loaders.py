@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._epochs.positions import Cursor
-from batchmove._move.snapshot import HostCopy
+from batchmove._move.host_copy import HostCopy
 from batchmove._mover import PLAIN, routes_of
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.

@@ -21,7 +21,7 @@ from batchmove._loaders.engine import END
 from batchmove._loaders.stream import batch_sketch
 from batchmove._loaders.stream.batch_sketch import Sketch
 from batchmove._loaders.stream.notes import AfterBatch, StateTaker
-from batchmove._move.snapshot import HostCopy
+from batchmove._move.host_copy import HostCopy
 from batchmove._mover import PLAIN, routes_of
 from batchmove._torch_compat import batches_received
 

@@ -18,13 +18,13 @@ from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
+from batchmove._loaders.prefetch.side_upload import SideUpload
 from batchmove._move import results
 from batchmove._move.devices import Target
+from batchmove._move.host_copy import HostCopy, copy_of
 from batchmove._move.marks import Mark, wait
 from batchmove._move.move import Move
 from batchmove._move.rules import MoveRules
-from batchmove._move.side_upload import SideUpload
-from batchmove._move.snapshot import HostCopy, copy_of
 from batchmove._move.upload import Casts
 
 

@@ -23,10 +23,10 @@ from batchmove._core.routes import SharedState
 from batchmove._epochs import ranks
 from batchmove._loaders import accelerate_loaders
 from batchmove._loaders.base import END, Loader, loader_engine
+from batchmove._loaders.prefetch.copy_queue import CopyQueue
 from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
-from batchmove._move.read_ahead import CopyQueue
 from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Portable

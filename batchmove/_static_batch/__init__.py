@@ -9,10 +9,10 @@ from batchmove._core.paths import Path
 from batchmove._core.routes import SharedState
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
-from batchmove._move.outline import Outline
-from batchmove._move.static import FixedTensors
 from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._pickles import public
+from batchmove._static_batch.fixed_tensors import FixedTensors
+from batchmove._static_batch.outline import Outline
 
 T = TypeVar("T")
 _TRACED = "a StaticBatch cannot be traced. Make it and load it outside, and pass in what load returns."

@@ -23,7 +23,7 @@ from batchmove._core.paths import Path, show, type_name
 from batchmove._move import pinned
 from batchmove._move.devices import Target
 from batchmove._move.marks import Mark, wait
-from batchmove._move.outline import FixedSlot, refuse
+from batchmove._static_batch.outline import FixedSlot, refuse
 
 _TURNS = 3
 _ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled kernels count on
