@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 import warnings
+from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
@@ -57,6 +58,35 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, BatchMoveWarning, stacklevel=level)
+
+
+class Seen:
+    """How often each thing has come up, so that a loop warns of it once and not on every step.
+
+    Python's own filter does not serve: it goes by the text, which may hold a size or an index, and pytest and notebooks
+    reset it. Whatever should warn once, such as a `Mover` or a loader, holds one of these.
+    """
+
+    _MOST = 1024
+    """Past this many, all are forgotten. A batch whose keys change at each step would otherwise fill the memory."""
+
+    def __init__(self) -> None:
+        self._times: dict[Hashable, int] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._times
+
+    def count(self, key: Hashable) -> int:
+        """Note that `key` has come up, and return how often it has."""
+        if key not in self._times and len(self._times) >= self._MOST:
+            self._times.clear()
+        times = self._times[key] = self._times.get(key, 0) + 1
+        return times
+
+    def warn_once(self, message: str, key: Hashable = None) -> None:
+        """Warn, unless `key` has come up before. By default the message is its own key."""
+        if self.count(message if key is None else key) == 1:
+            warn(message)
 
 
 def quoted(argument: object) -> str:

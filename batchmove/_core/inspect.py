@@ -9,12 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove._core.paths import MAX_DEPTH, Path, reraise, too_deep
+from batchmove._core.paths import Path, check_depth, reraise
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 
 
+_LARGEST_KEPT = 1024
+"""Items in a kept container, above which it is taken to be kept so as not to be walked, as a vocabulary is."""
+
+
 class Place(NamedTuple):
+    """One part of a batch, with what the `keep` and `dtype` rules say about it.
+
+    Whoever needs to know what a move does to a tensor asks here: it stays if it is `kept`, and otherwise it goes to the
+    device, as `dtype_after_move`.
+    """
+
     path: Path
     obj: Any
     route: Route
@@ -24,17 +34,44 @@ class Place(NamedTuple):
     first_seen: Path | None
     """For a container met before, where that was. It is not entered again."""
 
+    @property
+    def is_ruled(self) -> bool:
+        """Whether any rule speaks for this part, if only to say that it is not to be cast."""
+        return self.kept or (self.rule is not None and bool(self.rule.matched))
+
+    @property
+    def asked_dtype(self) -> torch.dtype | None:
+        """The dtype that a rule gives floating tensors here, or `None`. A kept part is never cast."""
+        return None if self.kept or self.rule is None else self.rule.dtype
+
+    @property
+    def dtype_after_move(self) -> torch.dtype:
+        """For a tensor: what it is cast to, or else its own dtype."""
+        cast = None if self.kept or self.rule is None else self.rule.cast_of(self.obj)
+        return cast or self.obj.dtype
+
+    @property
+    def is_large_and_kept(self) -> bool:
+        """Whether opening this part would cost the time that its `keep` rule is there to save."""
+        return self.kept and isinstance(self.obj, dict | list | tuple) and len(self.obj) > _LARGEST_KEPT
+
 
 def places_in(
     batch: Any,
     routes: Routes,
     rule: Rule | None = None,
     *,
-    enter: Callable[[Place], bool] | None = None,
+    enter: Callable[[Place], bool] = lambda place: True,
     prefix: Path = (),
     verb: str = "read",
 ) -> Iterator[Place]:
-    """Every part of the batch, parents first, entering those that `enter` accepts."""
+    """Every part of the batch, parents first.
+
+    Args:
+        enter: Says whether to go into a container, after that has been yielded. By default all are entered.
+        prefix: The path of `batch`, if it is part of a larger one.
+        verb: What an error says was being done.
+    """
     routes = routes.opening
     seen: dict[tuple[int, Rule | None], Place] = {}
     stack = [(prefix, batch, rule, False)]
@@ -45,10 +82,10 @@ def places_in(
         kept = kept or (rule is not None and rule.keep)
         place = Place(path, obj, route, rule, kept, None if earlier is None else earlier.path)
         yield place
-        if route.kind is not Kind.OPEN or earlier is not None or (enter is not None and not enter(place)):
+        is_new_container = route.kind is Kind.OPEN and earlier is None
+        if not is_new_container or not enter(place):
             continue
-        if len(path) >= MAX_DEPTH:
-            raise too_deep(verb, path)
+        check_depth(verb, path)
         seen[id(obj), rule] = place
         try:
             children = list(route.handler.flatten(obj).items())
@@ -60,3 +97,8 @@ def places_in(
 
 def tensors_in(batch: Any, routes: Routes, rule: Rule | None = None) -> Iterator[Place]:
     return (place for place in places_in(batch, routes, rule) if isinstance(place.obj, torch.Tensor))
+
+
+def moved_places(batch: Any, routes: Routes, rule: Rule | None) -> Iterator[Place]:
+    """The parts that no `keep` rule covers."""
+    return (place for place in places_in(batch, routes, rule, enter=lambda place: not place.kept) if not place.kept)

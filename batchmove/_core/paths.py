@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from batchmove._core.errors import BatchMoveError, Refusal
+from batchmove._pickles import lasting
 
 Path = tuple[Hashable, ...]
 
@@ -111,13 +112,20 @@ def type_name(obj: object) -> str:
     return escape(type(obj).__name__)
 
 
-class TooDeep(Exception):
-    """A recursive traversal has reached `MAX_DEPTH`. On the way out, `reraise` turns this into the user's error."""
+@lasting("TooDeep")
+class TooDeep(BatchMoveError):
+    """A batch is nested more deeply than `MAX_DEPTH`, or than what is left of Python's stack allows."""
 
 
-def too_deep(verb: str, path: Path) -> BatchMoveError:
+def check_depth(verb: str, path: Path) -> None:
+    """Every traversal calls this before it opens the container at `path`, so that all stop at the same depth."""
+    if len(path) >= MAX_DEPTH:
+        raise _too_deep(verb, path)
+
+
+def _too_deep(verb: str, path: Path) -> TooDeep:
     cure = "keep=[{}]" if verb in ("move", "pin", "cast") else "dims={{{}: None}}"
-    return BatchMoveError(
+    return TooDeep(
         f"cannot {verb} this batch: {show(path)} is nested too deeply. The limit is {MAX_DEPTH} levels, or "
         f"what is left of Python's stack.\nFlatten it, or skip it with {cure.format(as_pattern(path[:1]))}."
     )
@@ -127,8 +135,9 @@ def reraise(error: Exception, verb: str, path: Path) -> NoReturn:
     """Raise an exception caught at `path`. A foreign one keeps its type and gains a note."""
     if isinstance(error, Refusal):
         raise BatchMoveError(f"cannot {verb} {show(path)}: {error}") from error.__cause__
-    has_used_up_the_stack = isinstance(error, RecursionError) and len(path) > 16
-    if isinstance(error, TooDeep) or has_used_up_the_stack:
-        raise too_deep(verb, path) from None
+    if isinstance(error, TooDeep):
+        raise error
+    if isinstance(error, RecursionError) and len(path) > 16:  # higher up, the fault is in the user's own code
+        raise _too_deep(verb, path) from None
     error.add_note(f"batchmove: raised while trying to {verb} {show(without_data(path))}.")
     raise error

@@ -17,7 +17,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import CannotRebuild, warn
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import tensors_in
-from batchmove._core.paths import MAX_DEPTH, Path, TooDeep, as_pattern, reraise, show
+from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, check_depth, reraise, show
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 
@@ -198,8 +198,8 @@ class Walk:
             return self._loop_back(obj, route, rule)
         if self.skipped and ident in self.skipped:
             return obj
-        if len(trail) >= MAX_DEPTH:
-            raise TooDeep
+        if len(trail) >= MAX_DEPTH:  # the path is made only if it is needed
+            check_depth(self.verb, self.path)
 
         inline, plain = route.inline, self._plain
         pairs: Any

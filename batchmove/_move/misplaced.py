@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchmove._core.errors import warn
+from batchmove._core.errors import Seen, warn
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
 from batchmove._core.patterns import Rule, step_along
@@ -19,7 +19,6 @@ from batchmove._handlers.storage import STORAGE_ROUTES
 
 Parts = Iterable[tuple[Path, Any]]
 
-_MEMORY = 1024
 _LOOKS = 200
 """The most parts of a kept container to look at. It may be a vocabulary, kept so as not to be walked."""
 
@@ -29,14 +28,14 @@ class Misplaced:
 
     def __init__(self, rule: Rule | None) -> None:
         self._rule = rule
-        self._settled: set[tuple[str, Path, Any]] = set()
+        self._settled = Seen()
 
     def check_modules(self, modules: Parts, device: torch.device, is_shard: bool) -> None:
         """Warn if a Module in the batch is not on `device`, or is not of the dtype that a rule gives it."""
         for path, module in modules:
             key = "module", _place(path), type(module)
             if key not in self._settled and (fault := self._fault_of(module, path, device, is_shard)):
-                self._settle(key)
+                self._settled.count(key)
                 warn(
                     f"{show(path)} is a Module ({type_name(module)}) {fault[0]}. A Module is shared state, and is "
                     f"left as it is.\nCall its .to({fault[1]}) yourself; or, if each batch has its own, "
@@ -48,7 +47,7 @@ class Misplaced:
         for path, module in modules:
             key = "unpinned", _place(path), type(module)
             if key not in self._settled and any(t.is_cpu and not t.is_pinned() for t in _tensors_of(module)):
-                self._settle(key)
+                self._settled.count(key)
                 warn(
                     f"{show(path)} is a Module ({type_name(module)}), which is shared state, so it is not pinned. If "
                     f"each batch has its own, register a Handler for it. If not, pass keep=[{as_pattern(path)}]."
@@ -74,18 +73,13 @@ class Misplaced:
             rule = step_along(self._rule, path)
             is_late = rule is not None and rule.keep and _holds_tensor_on(part, device)  # not a type's own rule
             if is_late or not isinstance(part, torch.Tensor):  # a container is looked into only once
-                self._settle(key)
+                self._settled.count(key)
             if is_late:
                 warn(
                     f"keep comes too late for {show(path)}: it is on {device} already, because something moved it "
                     "first.\nLet batchmove make the first move: with accelerate, for example, prepare the loader with "
                     "device_placement=False. If it belongs on the device, drop the keep rule."
                 )
-
-    def _settle(self, key: tuple[str, Path, Any]) -> None:
-        if len(self._settled) >= _MEMORY:
-            self._settled.clear()
-        self._settled.add(key)
 
 
 def _place(path: Path) -> Path:

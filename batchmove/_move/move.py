@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.inspect import places_in
+from batchmove._core.inspect import moved_places, places_in
 from batchmove._core.paths import Path, as_pattern, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
@@ -266,12 +266,10 @@ class Pin(Walk):
 
 def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Exception) -> None:
     """Explain a failed move to MPS, if a float64 tensor is the reason."""
-    for place in places_in(batch, routes, rule, enter=lambda place: not place.kept):
-        if isinstance(place.obj, torch.Tensor) and not place.kept:
-            cast = place.rule.cast_of(place.obj) if place.rule else None
-            if (cast or place.obj.dtype) is torch.float64:
-                pattern = as_pattern(place.path)
-                raise BatchMoveError(
-                    f"cannot move {show(place.path)} to MPS, which has no float64.\n"
-                    f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
-                ) from cause
+    for place in moved_places(batch, routes, rule):
+        if isinstance(place.obj, torch.Tensor) and place.dtype_after_move is torch.float64:
+            pattern = as_pattern(place.path)
+            raise BatchMoveError(
+                f"cannot move {show(place.path)} to MPS, which has no float64.\n"
+                f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
+            ) from cause

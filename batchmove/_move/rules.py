@@ -114,7 +114,7 @@ def warn_uncastable(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> 
         places = list(places_in(batch, routes, compile_rule([*keeps, pattern]), enter=_is_covered))
         if any(routes[type(place.obj)].call for place in places if _is_covered(place)):
             continue  # a function or a `.to` runs first, and may make floats
-        tensors = [p for p in places if isinstance(p.obj, torch.Tensor) and _is_covered(p) and p.rule and p.rule.dtype]
+        tensors = [place for place in places if isinstance(place.obj, torch.Tensor) and place.asked_dtype]
         if tensors and not any(place.obj.is_floating_point() for place in tensors):
             warn(
                 f"the dtype rule for {as_pattern(pattern.steps)} casts nothing: {show(tensors[0].path)} is "

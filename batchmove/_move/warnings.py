@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove._core.errors import BatchMoveWarning, warn
+from batchmove._core.errors import BatchMoveWarning, Seen, warn
 from batchmove._core.inspect import Place, places_in, tensors_in
 from batchmove._core.paths import Path, as_pattern, show, type_name
 from batchmove._core.routes import Kind, Routes
@@ -78,18 +78,15 @@ class RepeatedWaste:
     """What one `Mover` has seen happen again and again. It warns of each part once."""
 
     def __init__(self) -> None:
-        self._walked: dict[tuple[Path, type, int], int] = {}
+        self._seen = Seen()
         self._uploaded: dict[Path, tuple[weakref.ref[torch.Tensor], int]] = {}
 
     def walked_in_vain(self, batch: Any, parts: list[tuple[Path, Any, int]], routes: Routes) -> None:
         """`parts` are the huge ones that a move left unchanged, innermost first, each with its number of items."""
-        if len(self._walked) > _MEMORY:
-            self._walked = {key: times for key, times in self._walked.items() if times >= _OFTEN}
         reported: list[Path] = []
         for path, obj, items in reversed(parts):
             # Not by identity: a batch from a DataLoader worker brings a new copy of the object each time.
-            key = path, type(obj), items
-            times = self._walked[key] = self._walked.get(key, 0) + 1
+            times = self._seen.count((path, type(obj), items))
             if not path or times != _OFTEN:  # the batch itself cannot be kept
                 continue
             is_reported = any(_is_within(path, outer) for outer in reported)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Along, ExtendedHandler, Samples
-from batchmove._core.paths import MAX_DEPTH, Argument, Path, TooDeep, as_pattern, has_pattern, reraise
+from batchmove._core.paths import Argument, Path, TooDeep, as_pattern, check_depth, has_pattern, reraise
 from batchmove._core.patterns import UNSET, Rule, merge
 from batchmove._core.ragged import Ragged
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
@@ -41,20 +41,20 @@ class _Context(NamedTuple):
 
 
 def scan(batch: Any, routes: Routes, rule: Rule | None, along: Along, verb: str) -> PartTree:
-    return _Scan(PartTree(batch), routes.opening, along).run(rule, verb)
+    return _Scan(PartTree(batch), routes.opening, along, verb).run(rule)
 
 
 class _Scan:
     """A level of nesting costs three stack frames: `_visit`, `_open` and `_fill`."""
 
-    def __init__(self, tree: PartTree, routes: Routes, along: Along) -> None:
-        self._tree, self._routes, self._along = tree, routes, along
+    def __init__(self, tree: PartTree, routes: Routes, along: Along, verb: str) -> None:
+        self._tree, self._routes, self._along, self._verb = tree, routes, along, verb
         self._seen: dict[Any, Part] = {}
         self._ancestors: dict[int, Container] = {}
         self._at: Path = ()
         self._outermost = _Context(along.axis, {})
 
-    def run(self, rule: Rule | None, verb: str) -> PartTree:
+    def run(self, rule: Rule | None) -> PartTree:
         tree = self._tree
         try:
             if rule is None or rule.axis is not None:
@@ -62,7 +62,7 @@ class _Scan:
         except Exception as error:
             if type(error) is BatchMoveError:
                 raise
-            reraise(error, verb, self._at)
+            reraise(error, self._verb, self._at)
         tree.groups = [group for group in tree.groups if group.flats or isinstance(group.key, Key)]
         return tree
 
@@ -145,8 +145,7 @@ class _Scan:
         return None
 
     def _open(self, obj: Any, path: Path, handler: ExtendedHandler, along: Along, context: _Context) -> Container:
-        if len(path) >= MAX_DEPTH:
-            raise TooDeep
+        check_depth(self._verb, path)
         items = handler.items(obj)
         if items is not None and handler.traits.inline is None and len(handler.flatten(obj)) > len(items):
             handler, items = ItemsAndAttributes(handler), None

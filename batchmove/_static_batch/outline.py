@@ -13,7 +13,7 @@ import torch
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import MAX_DEPTH, Path, as_pattern, reraise, show, too_deep, type_name
+from batchmove._core.paths import Path, as_pattern, check_depth, reraise, show, type_name
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 from batchmove._core.walk import StandIns, Walk, can_fill_later
@@ -153,8 +153,7 @@ class Outline:
             raise BatchMoveError(f"cannot open {show(path)}, a {type_name(obj)}. Register a Handler for it.")
         if route.kind is not Kind.OPEN or _NoTensor(routes, path).passes(obj, rule):
             return None
-        if len(path) >= MAX_DEPTH:
-            raise too_deep("load", path)
+        check_depth("load", path)
         children, rule = route.handler.flatten(obj), merge(rule, route.handler.traits.keep)
         holder = _Holder(path, type(obj), route.handler, set(children), rule)
         self._note_children(holder, children, rule, routes, around | {id(obj): holder})

@@ -133,9 +133,8 @@ class Tree:
                 return "the same object as one above"
             return f"the same object as {attempt(lambda: dotted(place.first_seen or ()), '?') or 'batch'}"
         if route.kind is Kind.TENSOR:
-            dtype = place.rule and place.rule.dtype
-            casts = dtype and attempt(lambda: obj.is_floating_point() and dtype is not obj.dtype)
-            return f"cast to {str(dtype).removeprefix('torch.')}" if casts else ""
+            is_cast = attempt(lambda: place.dtype_after_move is not obj.dtype)
+            return f"cast to {str(place.asked_dtype).removeprefix('torch.')}" if is_cast else ""
         return _ALWAYS_STAYS.get(route.kind) or f"handler: {route.name}"
 
 
