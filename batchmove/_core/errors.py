@@ -9,7 +9,6 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Hashable
 from types import FrameType
 from typing import Any
 
@@ -67,23 +66,23 @@ class Seen:
     reset it. Whatever should warn once, such as a `Mover` or a loader, holds one of these.
     """
 
-    _MOST = 1024
+    MOST = 1024
     """Past this many, all are forgotten. A batch whose keys change at each step would otherwise fill the memory."""
 
     def __init__(self) -> None:
-        self._times: dict[Hashable, int] = {}
+        self._times: dict[object, int] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._times
 
-    def count(self, key: Hashable) -> int:
+    def count(self, key: object) -> int:
         """Note that `key` has come up, and return how often it has."""
-        if key not in self._times and len(self._times) >= self._MOST:
+        if key not in self._times and len(self._times) >= self.MOST:
             self._times.clear()
         times = self._times[key] = self._times.get(key, 0) + 1
         return times
 
-    def warn_once(self, message: str, key: Hashable = None) -> None:
+    def warn_once(self, message: str, key: object = None) -> None:
         """Warn, unless `key` has come up before. By default the message is its own key."""
         if self.count(message if key is None else key) == 1:
             warn(message)

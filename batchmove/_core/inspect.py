@@ -13,7 +13,6 @@ from batchmove._core.paths import Path, check_depth, reraise
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 
-
 _LARGEST_KEPT = 1024
 """Items in a kept container, above which it is taken to be kept so as not to be walked, as a vocabulary is."""
 

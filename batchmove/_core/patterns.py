@@ -33,6 +33,10 @@ class Pattern(NamedTuple):
         return self.steps == ("**",)
 
     @property
+    def has_wildcard(self) -> bool:
+        return "*" in self.steps or "**" in self.steps
+
+    @property
     def source(self) -> PatternLike:
         """What `parse` would make this from."""
         names = [step for step in self.steps if isinstance(step, str) and step and "." not in step]
@@ -93,7 +97,7 @@ def parse_dims(dims: object) -> tuple[Pattern, ...]:
     raggeds = dict.fromkeys(value for value in dims.values() if isinstance(value, Ragged))
     keys = [parse("Ragged", path, ragged) for ragged in raggeds if (path := key_path(ragged)) is not None]
     for key in keys:
-        if {"*", "**"} & set(key.steps):
+        if key.has_wildcard:
             raise UsageError(f"{key.value!r} must name one part, so its path cannot hold a wildcard.")
     return (*(parse("dims", pattern, axis) for pattern, axis in dims.items()), *keys)
 

@@ -119,7 +119,7 @@ def refuse_idle_rules(layout: Layout, was_cut: Collection[Part], patterns: Colle
             is_absent = child is None or (isinstance(child, Mapping | list | tuple) and not child)
             if rule is None or rule.axis is None or is_absent or container.parts.get(name) in was_cut:
                 continue
-            if any(pattern in patterns and not {"*", "**"} & set(pattern.steps) for pattern in rule.matched):
+            if any(pattern in patterns and not pattern.has_wildcard for pattern in rule.matched):
                 raise BatchMoveError(
                     f"cannot split {show((*container.path, name))}: its dims rule is {rule.axis!r}, but this "
                     f"{type_name(child)} has no rows to cut. Remove the rule, or register {_HANDLER} for it."

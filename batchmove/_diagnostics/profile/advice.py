@@ -14,7 +14,7 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.integration import library_of
 from batchmove._diagnostics.profile.measure import Measurement
-from batchmove._move.warnings import dense_on_host, waste_in
+from batchmove._diagnostics.profile.waste import dense_on_host, waste_in
 from batchmove._mover import move_rules, options_of, routes_of, with_options
 from batchmove._workers import parcel
 from batchmove._workers.collate import PackedCollate
