@@ -15,11 +15,12 @@ import math
 import operator
 import sys
 from collections.abc import Iterator
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import Path
+from batchmove._loaders.prefetch import innermost
 
 _TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _PACKAGES = tuple(f"{name}." for name in (*_TRAINER_PACKAGES, "lightning.fabric", "lightning_fabric"))
@@ -52,7 +53,15 @@ DATAMODULE = Needs(
     "tell which DataModule is in use", ("trainer._data_connector._datahook_selector.datamodule",), essential=True
 )
 FAILURE_NOTES = Needs("explain and save a batch whose step raises", (*_LOADERS, *_paths(_LOOPS, ("run",))))
-PREFETCHING = Needs("prefetch", _LOADERS)
+PREFETCHING = Needs(
+    "prefetch",
+    (
+        *_LOADERS,
+        "combined._flattened",
+        "trainer.fit_loop._load_combined_loader_states",
+        *_paths(_LOOPS[1:], ("reset",)),
+    ),
+)
 HIDDEN_SAMPLER = Needs(
     "check that a Prefetcher hides no DataLoader from the DistributedSampler",
     ("trainer._accelerator_connector.use_distributed_sampler",),
@@ -177,10 +186,6 @@ def method(trainer: Any, obj: Any, name: str) -> Any:
 def is_lightnings(thing: Any) -> bool:
     """Whether a class or function is Lightning's own."""
     return str(getattr(thing, "__module__", "")).startswith(_PACKAGES)
-
-
-def is_lightnings_code(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(_PACKAGES)
 
 
 def datamodule_in_use(trainer: Any) -> Any:
@@ -374,7 +379,7 @@ def cycles(combined: Any) -> bool:
 def has_run_out(combined: Any, loader: Any) -> bool:
     """Whether a cycled loader has been started again."""
     ran_out = zip(combined.flattened, combined._iterator._consumed, strict=True) if cycles(combined) else ()
-    return any(has for other, has in ran_out if other is loader)
+    return any(has for other, has in ran_out if innermost(other) is innermost(loader))
 
 
 def is_sequential(combined: Any) -> bool:
@@ -391,12 +396,23 @@ def limit_of(trainer: Any, loader: Any) -> float:
     return float(min((n for other, n in limits if other is loader or combined._mode == "min_size"), default=math.inf))
 
 
-def batch_parts(trainer: Any) -> list[tuple[Path, Any]]:
-    """If each batch is put together from all the running loaders, where each one's part lies in it."""
-    return parts_of(combined_loader(trainer))
+def last_calls_before_drawing(trainer: Any) -> list[tuple[Any, str]]:
+    """Each loop, with the method that it calls when its loaders are set up, and before it makes their iterators."""
+    return [(loop, LOAD_LOADER_STATES if loop is trainer.fit_loop else "reset") for loop in loops(trainer)]
+
+
+def loaders_of_loop(loop: Any) -> Any:
+    return loop._combined_loader
+
+
+def draw_from(combined: Any, loaders: list[Any]) -> None:
+    """Replace what the loop draws from. Unlike setting `flattened`, it leaves what `trainer.train_dataloader` gives."""
+    combined._flattened = loaders
 
 
 def parts_of(combined: Any) -> list[tuple[Path, Any]]:
+    """If each batch is put together from all the loaders, where each one's part lies in it."""
+
     def find(iterables: Any, path: Path) -> list[tuple[Path, Any]]:
         if type(iterables) not in (dict, list, tuple, collections.OrderedDict):
             return [(path, iterables)]

@@ -1,14 +1,17 @@
-"""`prefetch_depth`: put a prefetcher around each loader."""
+"""`prefetch_depth`: have Lightning's loops draw through a Prefetcher, while everyone else sees the user's loader.
+
+Lightning works on a loader before it draws from it: it adds a sampler, seeds the workers and gives advice. Users' hooks
+read `trainer.train_dataloader`. None of that would work on a wrapper. So the Prefetcher is put in only when the loader
+is ready, and only into the list that the loop draws from.
+"""
 
 import collections
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from batchmove._core.errors import require_int, warn
 from batchmove._core.paths import Path
@@ -16,50 +19,36 @@ from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resu
 from batchmove._move import devices
 from batchmove._mover import Mover, move_rules
 from batchmove._pickles import lasting
+from batchmove._torch_compat import WORKERS
 from batchmove.lightning import _compat
 from batchmove.lightning._precision import has_own_cast
 from batchmove.lightning._run import Run
 
 
 class Ahead(Prefetcher):
-    """The mixin's prefetcher, which stands in for its loader in all but timing.
+    """The mixin's Prefetcher. `path` is where its batches lie in the batch of all the loop's loaders."""
 
-    Lightning goes on working on a loader after we have wrapped it. It sets `worker_init_fn` to seed the workers, asks
-    whether it is a DataLoader, and ends its persistent workers. So every attribute is the loader's.
-    """
-
-    def __init__(self, loader: Any, run: Run, depth: int) -> None:
+    def __init__(self, loader: Any, run: Run, depth: int, path: Path) -> None:
         super().__init__(loader, run.trainer.strategy.root_device, depth=depth, mover=run.mover())
         self.handed: collections.deque[dict[int, Any]] = collections.deque(maxlen=2)
         """By id, what users' code made that has yet to reach the hook: for this batch, and one Lightning read ahead."""
-        self._run: Run | None = run  # the last attribute of our own: see `__setattr__`
+        self._trainer, self._path = run.trainer, path
 
     def retire(self) -> None:
         """The run is over. The Trainer keeps us, since a checkpoint must still count only the used batches."""
         stop(self)
         self.handed.clear()
-        self._run = None
+        self._trainer = None
 
     def __iter__(self) -> Iterator[Any]:
-        """Only Lightning's loop gets batches on the device. A step or a hook that has a look gets the loader's."""
-        is_lightnings = self._run is not None and _compat.is_lightnings_code(sys._getframe(1))
-        return super().__iter__() if is_lightnings else iter(self.loader)
+        return iter(self.loader) if self._trainer is None else super().__iter__()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.loader, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or "_run" not in vars(self):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.loader, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`isinstance` then takes us for the DataLoader too. A later run must not, since it may rebuild one."""
-        return self.loader.__class__ if self._run is not None and isinstance(self.loader, DataLoader) else type(self)
+    # Lightning ends a loader's persistent workers by setting or deleting this attribute.
+    _iterator = property(
+        lambda self: getattr(self.loader, WORKERS),
+        lambda self, workers: setattr(self.loader, WORKERS, workers),
+        lambda self: delattr(self.loader, WORKERS),
+    )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _itself, (self.loader,)  # a later run wraps it again
@@ -69,12 +58,10 @@ class Ahead(Prefetcher):
 
     def _batches_wanted(self) -> float:
         """Reading past `limit_train_batches` would cost a stream some batches, and a dataset some random numbers."""
-        assert self._run is not None
-        return _compat.limit_of(self._run.trainer, self)
+        return _compat.limit_of(self._trainer, self)
 
     def _prefix(self) -> Path:
-        assert self._run is not None
-        return next((path for path, loader in _compat.batch_parts(self._run.trainer) if loader is self), ())
+        return self._path
 
     def _handing_over(self, returned: list[Any]) -> None:
         self.handed.append({id(part): part for part in returned})
@@ -92,18 +79,26 @@ def _itself(loader: Any) -> Any:
 def attach(run: Run) -> None:
     wrapped: weakref.WeakSet[Ahead] = weakref.WeakSet()
 
+    def wrap_loaders(loop: Any) -> None:
+        depth, combined = _depth_for(run), _compat.loaders_of_loop(loop)
+        loaders, parts = list(combined.flattened), _compat.parts_of(combined)
+        for index, loader in enumerate(loaders):
+            if depth and not isinstance(loader, Prefetcher):
+                cls = ResumableAhead if is_resumable(loader) else Ahead
+                loaders[index] = ahead = cls(loader, run, depth, _take_path(parts, loader))
+                wrapped.add(ahead)
+        _compat.draw_from(combined, loaders)
+
     @functools.cache  # once
-    def wrap_move() -> None:
+    def begin() -> None:
         run.wrap(run, "move", lambda original, *arguments: _move_the_rest(wrapped, *arguments))
+        for loop, method in _compat.last_calls_before_drawing(run.trainer):
+            run.before(loop, method, functools.partial(wrap_loaders, loop))
 
     def process(original: Callable[[Any], Any], loader: Any) -> Any:
-        loader = original(loader.loader if isinstance(loader, Ahead) else loader)
-        if not (depth := _depth_for(run, loader)):
-            return loader
-        ahead = (ResumableAhead if is_resumable(loader) else Ahead)(loader, run, depth)
-        wrap_move()
-        wrapped.add(ahead)
-        return ahead
+        if _depth_for(run):
+            begin()
+        return original(loader.loader if isinstance(loader, Ahead) else loader)  # a CombinedLoader may come again
 
     def release() -> None:
         for ahead in list(wrapped):
@@ -113,9 +108,15 @@ def attach(run: Run) -> None:
     run.on_end(release)
 
 
-def _depth_for(run: Run, loader: Any) -> int:
+def _take_path(parts: list[tuple[Path, Any]], loader: Any) -> Path:
+    """Remove the loader's first place from `parts`, and return its path. One loader may be in several places."""
+    index = next((index for index, (_, other) in enumerate(parts) if other is loader), None)
+    return () if index is None else parts.pop(index)[0]
+
+
+def _depth_for(run: Run) -> int:
     depth = require_int("prefetch_depth", run.setting("prefetch_depth") or 0, 0)
-    if not depth or isinstance(loader, Prefetcher) or run.hands_over_iterator():
+    if not depth or run.hands_over_iterator():
         return 0
     if not devices.target(run.trainer.strategy.root_device).streams:
         return 0

@@ -29,7 +29,7 @@ PUBLIC = {
     "predict_loop",
     "datamodule",
 }
-ELSEWHERE = (_compat.PREDICTION_INDICES, _compat.PREDICTIONS, _compat.LOGGED_VALUES)
+ELSEWHERE = (_compat.PREDICTION_INDICES, _compat.PREDICTIONS, _compat.LOGGED_VALUES, _compat.PREFETCHING)
 IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in ELSEWHERE]
 NAMES = sorted({step for needs in IN_A_FIT for name in needs.names for step in name.split(".")} - PUBLIC)
 

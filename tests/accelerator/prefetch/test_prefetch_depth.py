@@ -196,3 +196,30 @@ def test_a_hook_that_reads_the_trainers_loader_gets_batches_on_the_host():
         return run_stage(trainer(pl), "fit", make(on_train_epoch_end=on_train_epoch_end), DataLoader(range(2), 2))
 
     assert at_both_depths(experiment) == [[0, 1], True]
+
+
+@pytest.mark.parametrize("stage", ["fit", "test"])
+def test_the_trainers_loader_is_the_users_own(stage):
+    def look(module, batch):
+        return loader is (module.trainer.train_dataloader if stage == "fit" else module.trainer.test_dataloaders)
+
+    loader = DataLoader(range(2), 2)
+    assert at_both_depths(lambda make: run_stage(trainer(pl), stage, make(look), loader)) == [True]
+
+
+def test_workers_end_under_a_lightning_that_deletes_their_attribute(monkeypatch):
+    def end_workers(loader):
+        if hasattr(loader, "_iterator"):
+            del loader._iterator
+            loader._iterator = None
+
+    monkeypatch.setattr(pl.utilities.combined_loader, "_shutdown_workers_and_reset_iterator", end_workers)
+    test_persistent_workers_end_with_the_fit()
+
+
+def test_one_loader_in_two_places_gets_the_rules_of_each():
+    def experiment(make):
+        module = make(lambda module, batch: [part.is_cpu for part in batch.values()], batch_mover={"keep": ["b"]})
+        return run_stage(trainer(pl), "fit", module, dict.fromkeys("ab", DataLoader(range(2), 2)))
+
+    assert at_both_depths(experiment) == [[False, True]]
