@@ -41,6 +41,13 @@ class Cursor:
     def finished(self) -> bool:
         return self.exhausted or self.step == self.steps
 
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return not self.finished and bool(self.step or self.earlier)
+
+    def is_filler(self, step: int) -> bool:
+        return self.own_steps is not None and step >= self.own_steps
+
     def skip(self) -> None:
         """Count a batch that raised as used."""
         self.step += 1

@@ -77,6 +77,10 @@ class RowEpochs(abc.ABC):
         cursor.steps = len(share)
         return share
 
+    def samples_before(self, seed: int, cursor: Cursor, rank: int) -> int | None:
+        share = self.share(seed, cursor, rank)
+        return len(share[cursor.step - 1]) if 0 < cursor.step <= len(share) else None
+
     def in_batch_order(self, rows: Rows) -> Rows:
         return rows
 

@@ -5,6 +5,7 @@ Datasets and generator functions shuffle and augment with the global generators 
 """
 
 import copy
+import dataclasses
 import os
 import random
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import torch
 from batchmove._core.errors import require_int
 
 _numpy: Any = np.random  # its stubs lack two public functions
+_PICKLED_AS = ("_seed", "_seed_is_given", "_drawn_seed", "_drawn_under")
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -24,14 +26,50 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def seed_fields(seed: int | None, generator: torch.Generator | None = None) -> dict[str, Any]:
-    """A loader's `seed` argument, as its engine takes it."""
-    if seed is not None:
-        return {"seed": require_int("seed", seed, -(2**63)), "seed_is_given": True}
-    return {"drawn_seed": draw_seed(generator), "drawn_under": torch.initial_seed() if generator is None else None}
+@dataclasses.dataclass
+class LoaderSeed:
+    """A loader's seed. Unless it was given, it is drawn as the loader is made, and chosen at the first use."""
+
+    value: int | None = None
+    is_given: bool = False
+    drawn: int | None = None
+    drawn_under: int | None = None
+    """torch's own seed at the draw. If the program sets another before the first use, we draw again."""
+
+    @classmethod
+    def from_argument(cls, seed: int | None, generator: torch.Generator | None = None) -> "LoaderSeed":
+        if seed is not None:
+            return cls(require_int("seed", seed, -(2**63)), is_given=True)
+        return cls(drawn=draw_seed(generator), drawn_under=torch.initial_seed() if generator is None else None)
+
+    def own(self) -> int:
+        """The seed that this process would take if it were alone."""
+        if self.value is not None:
+            return self.value
+        if self.drawn_under not in (None, torch.initial_seed()):
+            self.drawn = draw_seed()
+        self.drawn_under = None
+        return _common_seed() if self.drawn is None else self.drawn
+
+    def choose(self, own: bool) -> int:
+        self.value = self.own() if own else _common_seed()
+        return self.value
+
+    def inherit(self, seed: int) -> None:
+        if not self.is_given:
+            self.value = require_int("seed", seed, -(2**63))
+
+    def pickled(self) -> dict[str, Any]:
+        self.own()  # so that the copy draws no other
+        return dict(zip(_PICKLED_AS, dataclasses.astuple(self), strict=True))
+
+    @classmethod
+    def unpickled(cls, entries: dict[str, Any]) -> "LoaderSeed":
+        """It takes its own entries out. Older pickles have only the first."""
+        return cls(*(entries.pop(name) for name in _PICKLED_AS if name in entries))
 
 
-def common_seed() -> int:
+def _common_seed() -> int:
     """A seed that ranks share without talking: what Lightning's `seed_everything` was given, or else 0."""
     text = os.environ.get("PL_GLOBAL_SEED", "")
     return int(text) if text.isdecimal() else 0

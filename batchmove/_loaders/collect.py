@@ -18,8 +18,7 @@ from batchmove._core.paths import type_name
 from batchmove._core.routes import Kind
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.ranks import Ranks
-from batchmove._loaders.base import loader_engine
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.planned import PlannedLoader, ranks_of
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
@@ -50,7 +49,7 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     ['A', 'CCC', 'BB']
     """
     planned, mover = _planned(loader), mover_for(options)
-    ranks = planned.current()[1]
+    ranks = ranks_of(planned)
     _check_ranks(ranks, dst)
     try:
         steps = planned.rows()
@@ -86,14 +85,14 @@ class _RanksOutputs(NamedTuple):
     """How many of `rows` its outputs stand for."""
 
 
-def _planned(loader: Any) -> PlannedEngine:
-    engine = loader_engine(innermost(loader))
-    if not isinstance(engine, PlannedEngine):
+def _planned(loader: Any) -> PlannedLoader:
+    loader = innermost(loader)
+    if not isinstance(loader, PlannedLoader):
         raise UsageError(
-            f"collect needs to know each step's dataset rows, which a {type_name(innermost(loader))} does not tell. "
+            f"collect needs to know each step's dataset rows, which a {type_name(loader)} does not tell. "
             "Use a DatasetLoader or a TorchtextLoader; or, to join outputs as they came, batchmove.concat."
         )
-    return engine
+    return loader
 
 
 def _check_ranks(ranks: Ranks, dst: int | None) -> None:

@@ -13,9 +13,6 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from batchmove._core import object_state
-from batchmove._epochs.positions import Cursor
-from batchmove._epochs.row_epochs import RowEpochs
-from batchmove._loaders.planned import PlannedEngine
 from batchmove._torch_compat import BATCHES_GIVEN, LOAD_NEXT_BATCH, MAKE_ITERATOR
 
 _BATCHES_KEPT = 4096
@@ -23,32 +20,6 @@ _BATCHES_KEPT = 4096
 _PASSES_KEPT = 8
 _EXACT_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 """These give as many rows as their length says."""
-
-
-class PlannedCounts:
-    """Those of one `DatasetLoader` or `TorchtextLoader`. Its plan is asked once in each pass, and not at each step."""
-
-    def __init__(self) -> None:
-        self._pass: Any = None
-        self._step = 0
-        self._counts: list[int] = []
-
-    def last_before(self, engine: PlannedEngine, cursor: Cursor) -> int | None:
-        """The samples in the last batch before `cursor`."""
-        this_pass = cursor.epoch, cursor.world_size, len(cursor.earlier)
-        if this_pass != self._pass or cursor.step <= self._step:
-            self._counts = _planned_counts(engine, cursor)
-        self._pass, self._step = this_pass, cursor.step
-        return self._counts[cursor.step - 1] if 0 < cursor.step <= len(self._counts) else None
-
-
-def _planned_counts(engine: PlannedEngine, cursor: Cursor) -> list[int]:
-    plan, rank = engine.plan(), engine.current()[1].rank
-    if isinstance(plan, RowEpochs):
-        return [len(rows) for rows in plan.share(engine.chosen_seed, cursor, rank)]
-    # The windows of one long text have a sample for each of this rank's streams.
-    streams, size = engine.source.batch_size, cursor.world_size
-    return [max(1, (rank + 1) * streams // size - rank * streams // size)] * plan.steps(size)
 
 
 def count_in_epoch(loader: Any, index: int) -> int | None:

@@ -17,8 +17,8 @@ from torch.utils.data import (
 
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
-from batchmove._loaders.base import loader_engine
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.base import Loader, source_of, tracker_of
+from batchmove._loaders.planned import PlannedLoader
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator, reseeded
 from batchmove._torch_compat import WORKERS
 
@@ -119,8 +119,8 @@ def is_unsharded_dataloader(source: Any) -> bool:
 
 def own_share(source: Any) -> tuple[int, int] | None:
     """The rank and the world size by which the source is seen to shard itself."""
-    if isinstance(engine := loader_engine(source), PlannedEngine):
-        return engine.find_ranks()[:2] if engine.shard else None
+    if isinstance(source, PlannedLoader):
+        return None if tracker_of(source).works_alone else tracker_of(source).find_ranks()[:2]
     # Those of torch's DistributedSampler, of accelerate's samplers, and of Hugging Face's `split_dataset_by_node`.
     suspects = [(sampler, "rank", "num_replicas") for sampler in samplers_of(source)]
     suspects += [(sampler, "process_index", "num_processes") for sampler in samplers_of(source)]
@@ -139,7 +139,7 @@ def exact_length(source: Any) -> int | None:
 def is_as_long_on_every_rank(source: Any) -> bool:
     if isinstance(source, DataLoader) and isinstance(source.batch_sampler, BatchSampler | None):
         return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(source))
-    return isinstance(engine := loader_engine(source), PlannedEngine) and bool(engine.shard)
+    return isinstance(source, PlannedLoader) and not tracker_of(source).works_alone
 
 
 def keeps_workers(source: Any) -> bool:
@@ -173,21 +173,13 @@ def on_host(source: Any) -> Iterator[None]:
 
     A torchtext iterator with `device="cuda"` would otherwise copy each field there itself.
     """
-    if (engine := loader_engine(source)) is not None:
-        owner, name, value = engine, "builds_on_host", True
-    elif is_torchtext_iterator(source):
-        owner, name, value = source, "device", None
-    else:
+    with contextlib.ExitStack() as undo:
+        if is_torchtext_iterator(source):
+            undo.callback(setattr, source, "device", source.device)
+            source.device = None
+        while isinstance(source, Loader):  # an IterableLoader may wrap another
+            tracker, source = tracker_of(source), source_of(source)
+            undo.callback(setattr, tracker, "builds_on_host", tracker.builds_on_host)
+            tracker.builds_on_host = True
+        del source  # the context may outlast it
         yield
-        return
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        with contextlib.nullcontext() if engine is None else _on_host_if_ours(engine.source):
-            yield
-    finally:
-        setattr(owner, name, before)
-
-
-def _on_host_if_ours(source: Any) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if loader_engine(source) is None else on_host(source)

@@ -20,10 +20,11 @@ from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, show
 from batchmove._core.routes import Kind, Routes
 from batchmove._loaders import counts
-from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.base import Loader, tracker_of
+from batchmove._loaders.planned import PlannedLoader, samples_before, samples_in_step
 from batchmove._loaders.prefetch import innermost
-from batchmove._loaders.stream.engine import IterableEngine
+from batchmove._loaders.stream.loader import IterableLoader, sharing_of
+from batchmove._loaders.stream.sharing import Sharing
 from batchmove._mover import routes_of
 from batchmove.lightning import _compat
 from batchmove.lightning._dropped_samples import RowEvidence, arrays_in
@@ -39,7 +40,6 @@ _LOST: Any = object()
 class _History:
     """What is kept about one loader."""
 
-    planned: counts.PlannedCounts = dataclasses.field(default_factory=counts.PlannedCounts)
     sources: collections.deque[Any] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=2))
     """An IterableLoader's, newest first. Its function may have made another while a batch was still on its way."""
     rows: RowEvidence = dataclasses.field(default_factory=RowEvidence)
@@ -55,15 +55,16 @@ class Counter:
             run.on_end(self._stop_tallies)
 
     def _watch(self, wrapped: Any) -> None:
-        engine = loader_engine(loader := innermost(wrapped))
-        if engine is None and not isinstance(loader, DataLoader):
+        loader = innermost(wrapped)
+        if not isinstance(loader, Loader | DataLoader):
             return
         if id(loader) not in self._histories:
-            self._run.stay_in(self._keeping_history(id(loader), engine), loader)
+            sharing = sharing_of(loader) if isinstance(loader, IterableLoader) else None
+            self._run.stay_in(self._keeping_history(id(loader), sharing), loader)
         self._tally(loader)
 
     @contextlib.contextmanager
-    def _keeping_history(self, key: int, engine: LoaderEngine | None) -> Iterator[None]:
+    def _keeping_history(self, key: int, sharing: Sharing | None) -> Iterator[None]:
         history = self._histories[key] = _History()
 
         def prepare(original: Callable[..., None], source: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,8 +74,8 @@ class Counter:
 
         with contextlib.ExitStack() as scope:
             scope.callback(self._histories.pop, key)
-            if isinstance(engine, IterableEngine):
-                scope.callback(Replacement(engine, "prepare", prepare).undo)
+            if sharing is not None:
+                scope.callback(Replacement(sharing, "prepare", prepare).undo)
             yield
 
     def _tally(self, loader: Any) -> None:
@@ -147,17 +148,19 @@ class Counter:
 
 
 def _loaders_count(origin: Origin, history: _History) -> int | None:
-    engine, batch_idx = origin.engine, origin.batch_idx
+    loader, batch_idx = origin.loader, origin.batch_idx
     if batch_idx is None:
         return None
-    if isinstance(engine, PlannedEngine):
-        return history.planned.last_before(engine, engine.epochs.in_hand(batch_idx, 0))
-    if not isinstance(engine, IterableEngine):
-        return counts.count_in_pass(origin.loader, batch_idx)
-    index = engine.source_index(batch_idx)
-    for source in history.sources if index is not None else ():
-        if isinstance(inner := loader_engine(source), PlannedEngine):
-            return history.planned.last_before(inner, inner.current()[0].at(index + 1))
+    if not isinstance(loader, Loader):
+        return counts.count_in_pass(loader, batch_idx)
+    cursor = tracker_of(loader).epochs.in_hand(batch_idx, 0)
+    if isinstance(loader, PlannedLoader):
+        return samples_before(loader, cursor)
+    assert isinstance(loader, IterableLoader)
+    index = sharing_of(loader).index_before(cursor)
+    for source in history.sources:
+        if isinstance(source, PlannedLoader):
+            return samples_in_step(source, index)
         if (count := counts.count_in_epoch(source, index)) is not None:
             return count
     return None

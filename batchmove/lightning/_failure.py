@@ -12,7 +12,7 @@ from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import Loader, describe_step
 from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover, routes_of
 from batchmove.lightning import _compat
@@ -94,8 +94,8 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
 def _origins(trainer: Any, step: Step) -> list[str]:
     combined = _compat.combined_loader(trainer)
     loaders = [combined.flattened[step.dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened
-    engines = [(loader_engine(innermost(loader)), batches_ahead(loader)) for loader in loaders]
-    return [engine.origin(step.batch_idx, ahead) for engine, ahead in engines if engine is not None]
+    ours = [loader for loader in loaders if isinstance(innermost(loader), Loader)]
+    return [describe_step(innermost(loader), step.batch_idx, batches_ahead(loader)) for loader in ours]
 
 
 def _save(batch: Any, host_batch: Any, directory: pathlib.Path, context: dict[str, Any]) -> str:

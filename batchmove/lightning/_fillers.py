@@ -14,9 +14,9 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs import ranks
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import Loader, tracker_of
 from batchmove._loaders.prefetch import innermost
-from batchmove._loaders.stream.engine import IterableEngine
+from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
 from batchmove.lightning import _compat, _metric_search, _metrics, _steps
 from batchmove.lightning._logs_compat import Entry
 from batchmove.lightning._origins import origins_of
@@ -27,13 +27,13 @@ def attach(run: Run) -> None:
     expect_fillers = functools.cache(lambda: _Fillers(run))  # a run on one rank is spared the cost
 
     def look_at(wrapped: Any) -> None:
-        engine = loader_engine(loader := innermost(wrapped))
-        if engine is None:
+        loader = innermost(wrapped)
+        if not isinstance(loader, Loader):
             return
-        if engine.find_ranks().world_size > 1:
+        if tracker_of(loader).find_ranks().world_size > 1:
             expect_fillers()
-        if isinstance(engine, IterableEngine) and run.trainer.world_size > 1:
-            run.stay_in(engine.with_agreed_length(), loader)
+        if isinstance(loader, IterableLoader) and run.trainer.world_size > 1:
+            run.stay_in(with_agreed_length(loader), loader)
 
     run.on_loader(look_at)
 

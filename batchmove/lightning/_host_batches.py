@@ -1,9 +1,8 @@
 """Have torchtext build its batches on the host, whatever its iterator's `device`, so that the rules can act on them."""
 
-import weakref
 from typing import Any
 
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import Loader
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import on_host
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
@@ -14,9 +13,8 @@ def attach(run: Run) -> None:
     def build_on_host(loader: Any) -> None:
         if run.hands_over_iterator() or run.has_own_transfer():  # then it may be that nothing moves the batch
             return
-        if loader_engine(inner := innermost(loader)):
-            run.stay_in(on_host(weakref.proxy(inner)), inner)  # so that the context does not keep it alive
-        elif is_torchtext_iterator(inner) and inner.device is not None:
+        inner = innermost(loader)
+        if isinstance(inner, Loader) or (is_torchtext_iterator(inner) and inner.device is not None):
             run.stay_in(on_host(inner), inner)
 
     run.on_loader(build_on_host)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core.paths import Path
-from batchmove._loaders.base import LoaderEngine, loader_engine
+from batchmove._loaders.base import Loader, is_filler
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import length_of
 from batchmove.lightning import _compat
@@ -24,16 +24,15 @@ _WRAPPED_BY_STRATEGY = WeakIdKeyDictionary()
 class Origin(NamedTuple):
     loader: Any
     """Without the Prefetchers or the strategy's wrapper around it."""
-    engine: LoaderEngine | None
     path: Path
     """Where its part lies in the step's batch."""
     batch_idx: int | None
-    """For our loaders, the number that their engines go by; for others, that within the pass. `None` if not known."""
+    """For our loaders, the number of the step; for others, that within the pass. `None` if not known."""
     is_outlasted: bool = False
     """Whether a longer loader makes its part `None` in this step, or has it cycled. Its fillers then do not matter."""
 
     def is_filler(self) -> bool:
-        return self.engine is not None and self.batch_idx is not None and self.engine.is_filler(self.batch_idx)
+        return isinstance(self.loader, Loader) and self.batch_idx is not None and is_filler(self.loader, self.batch_idx)
 
 
 def attach(run: Run) -> None:
@@ -62,25 +61,24 @@ def origins_of(trainer: Any, stage: str | None, dataloader_idx: int, batch_idx: 
     combined = _compat.loaders_of(trainer, stage)
     if _compat.is_sequential(combined):
         loader = _unwrapped(combined.flattened[dataloader_idx])
-        return [Origin(loader, loader_engine(loader), (), batch_idx)]
+        return [Origin(loader, (), batch_idx)]
     parts = _compat.parts_of(combined)
     return [_origin(trainer, stage == "train", combined, path, loader, batch_idx) for path, loader in parts]
 
 
 def _origin(trainer: Any, is_training: bool, combined: Any, path: Path, wrapped: Any, batch_idx: int) -> Origin:
     loader = _unwrapped(wrapped)
-    engine = loader_engine(loader)
-    if is_training and engine is not None:  # it follows the fit, through its cycles and resumes
-        return Origin(loader, engine, path, batch_idx)
+    if is_training and isinstance(loader, Loader):  # it follows the fit, through its cycles and resumes
+        return Origin(loader, path, batch_idx)
     if is_training:
         batch_idx = _compat.training_batches_handed_over(trainer) - 1
     if len(combined.flattened) == 1:
-        return Origin(loader, engine, path, batch_idx)
+        return Origin(loader, path, batch_idx)
     length, cycles = length_of(loader), _compat.cycles(combined)
     if not length:
         has_run_out = _compat.has_run_out(combined, wrapped)
-        return Origin(loader, engine, path, None if has_run_out else batch_idx, is_outlasted=has_run_out)
+        return Origin(loader, path, None if has_run_out else batch_idx, is_outlasted=has_run_out)
     if cycles:
         longest = max(length_of(other) or 0 for other in combined.flattened)
-        return Origin(loader, engine, path, batch_idx % length, is_outlasted=length < longest or batch_idx >= length)
-    return Origin(loader, engine, path, batch_idx if batch_idx < length else None, is_outlasted=batch_idx >= length)
+        return Origin(loader, path, batch_idx % length, is_outlasted=length < longest or batch_idx >= length)
+    return Origin(loader, path, batch_idx if batch_idx < length else None, is_outlasted=batch_idx >= length)

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders.base import loader_engine
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.planned import PlannedLoader, has_rows
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import mover_for, options_of
 from batchmove._torch_compat import collectives_so_far
@@ -28,13 +27,13 @@ def attach(run: Run) -> None:
 
 
 def _tell_rows(run: Run, loader: Any) -> None:
-    engine = loader_engine(innermost(loader))
-    if not (engine is not None and run.can(_compat.PREDICTION_INDICES) and isinstance(engine, PlannedEngine)):
+    planned = innermost(loader)
+    if not (isinstance(planned, PlannedLoader) and run.can(_compat.PREDICTION_INDICES)):
         return
-    rows = functools.cache(engine.rows)  # Lightning asks at each step for the indices of all steps
+    rows = functools.cache(planned.rows)  # Lightning asks at each step for the indices of all steps
 
     def indices(original: Callable[[Any], Any], asked: Any) -> Any:
-        return rows() if innermost(asked) is innermost(loader) and engine.has_rows else original(asked)
+        return rows() if innermost(asked) is planned and has_rows(planned) else original(asked)
 
     run.wrap(run.trainer.predict_loop, _compat.BATCH_INDICES, indices)
 

@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchmove._epochs.trainer_epochs import FollowedEpochs, Progress
-from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.engine import saved_position
+from batchmove._loaders.base import Loader, inherit, saved_position, state_at, steps_left, tracker_of
 from batchmove._loaders.planned import OtherSplit
 from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
@@ -30,7 +29,7 @@ def attach(run: Run) -> None:
 
 
 def _report_missing_names(run: Run, loader: Any) -> None:
-    if run.trainer.training and loader_engine(innermost(loader)):
+    if run.trainer.training and isinstance(innermost(loader), Loader):
         # A fit from the start is right without this feature. A resumed one would lose or repeat samples.
         run.can(_compat.RESUMING._replace(essential=run.trainer.ckpt_path is not None))
 
@@ -41,7 +40,7 @@ class _FollowedFit:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._loop = run, run.trainer, run.trainer.fit_loop
         self._batches = self._loop.epoch_loop.batch_progress
-        self._followed: dict[int, tuple[LoaderEngine, FollowedEpochs]] = {}  # by the index among the loaders
+        self._followed: dict[int, tuple[Loader, FollowedEpochs]] = {}  # by the index among the loaders
         self._resuming: Stopped | None = None
         self._nothing_left = False
         self._is_setting_up = False
@@ -141,7 +140,7 @@ class _FollowedFit:
             self._loop.setup_data()
         else:
             self._set_up_as_before(self._resuming)
-        if not self._followed and self._engines():
+        if not self._followed and self._ours():
             # Reading `estimated_stepping_batches` started the loaders before the checkpoint was restored.
             self._set_up(functools.partial(_compat.start_train_loaders_again, self._trainer))
         place, self._resuming = self._resuming, None
@@ -166,13 +165,13 @@ class _FollowedFit:
         combined = _compat.train_loaders(self._trainer)
         return [] if combined is None else combined.flattened
 
-    def _engines(self) -> dict[int, LoaderEngine]:
-        engines = enumerate(loader_engine(innermost(loader)) for loader in self._loaders())
-        return {index: engine for index, engine in engines if engine is not None}
+    def _ours(self) -> dict[int, Loader]:
+        loaders = enumerate(map(innermost, self._loaders()))
+        return {index: loader for index, loader in loaders if isinstance(loader, Loader)}
 
     def _load_states(self, original: Callable[[], None]) -> None:
         """Lightning calls this whenever it has new training loaders, just before it begins to iterate them."""
-        earlier = {index: engine.state() for index, (engine, _) in self._followed.items()}
+        earlier = {index: state_at(loader, None) for index, (loader, _) in self._followed.items()}
         self._release()
         place = self._resuming
         if place is None:
@@ -185,9 +184,9 @@ class _FollowedFit:
         self._loaded_in = self._loop.epoch_progress.current.processed
         label = self._loaded_in if place is None else place.epoch
         self._learnt.begin_at(label, 0 if place is None else self._batches.current.ready)
-        for index, engine in self._engines().items():
-            epochs = engine.follow(self, repeats_first_epoch=self._trainer.overfit_batches > 0)
-            self._followed[index] = engine, epochs
+        for index, loader in self._ours().items():
+            epochs = tracker_of(loader).follow(self, repeats_first_epoch=self._trainer.overfit_batches > 0)
+            self._followed[index] = loader, epochs
             if place is None and epochs.position.is_waiting_to_resume:
                 epochs.enter_as_loaded(label)
             elif place is None or place.stop is Stop.BETWEEN_EPOCHS:
@@ -200,8 +199,8 @@ class _FollowedFit:
 
     def _pass_seeds_on(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         """Reloaded loaders keep their forerunners' seeds. Those drawn after a resume would be other ones."""
-        for index, engine in self._engines().items() if states else ():
-            engine.inherit(states.get(index) or {"seed": states[min(states)]["seed"] // 2 + index})
+        for index, loader in self._ours().items() if states else ():
+            inherit(loader, states.get(index) or {"seed": states[min(states)]["seed"] // 2 + index})
 
     def _load_or_move_on(self, load: Callable[[], None], place: Stopped) -> None:
         """Between epochs a fit may go on with other data: reloaded, or for fine-tuning. Within one, it may not."""
@@ -229,10 +228,13 @@ class _FollowedFit:
             return
         pick = min if _compat.ends_with_shortest(_compat.train_loaders(self._trainer)) else max
         whole = pick(filter(None, lengths), default=0)
-        deciding = [(engine, epochs.start) for i, (engine, epochs) in self._followed.items() if lengths[i] == whole]
-        if not any(start.earlier or start.world_size != engine.find_ranks().world_size for engine, start in deciding):
+        deciding = [(loader, epochs.start) for i, (loader, epochs) in self._followed.items() if lengths[i] == whole]
+        if not any(
+            start.earlier or start.world_size != tracker_of(loader).find_ranks().world_size
+            for loader, start in deciding
+        ):
             return
-        left = pick(engine.steps_left(start) or 0 for engine, start in deciding)
+        left = pick(steps_left(loader, start) or 0 for loader, start in deciding)
         if total < whole:  # under `limit_train_batches`, the steps so far still count
             left = min(left, max(1, total - done))
         _fit_progress.set_steps_done(self._loop, max(0, total - left))
@@ -264,6 +266,6 @@ class _FollowedFit:
             learnt.running = None
 
     def _release(self) -> None:
-        for engine, _ in self._followed.values():
-            engine.release()
+        for loader, _ in self._followed.values():
+            tracker_of(loader).release()
         self._followed, self._learnt.running = {}, None

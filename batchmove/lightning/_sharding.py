@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
+from batchmove._epochs.seeding import LoaderSeed
 from batchmove._integrations.torchtext.classes import is_stock
-from batchmove._loaders.base import LoaderEngine, loader_engine
-from batchmove._loaders.engine import saved_position
+from batchmove._loaders.base import Loader, saved_position, source_of, tracker_of
 from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
 from batchmove._loaders.sources import length_of
 from batchmove._loaders.stream.loader import IterableLoader
@@ -34,10 +34,11 @@ def attach(run: Run) -> None:
         trainer, ranks = run.trainer, _data_ranks(run.trainer)
         if is_torchtext_iterator(loader):
             loader = _shared_out(run, loader, ranks.size)
-        for ours, engine in _ours_in(loader):
-            run.stay_in(engine.placed(*ranks, trainer.strategy.root_device), ours)
-            if trainer.world_size > 1 and engine.placement.is_default and not engine.ranks_can_agree():
-                _agree_on_seed(trainer.strategy, engine)
+        for ours in _ours_in(loader):
+            tracker = tracker_of(ours)
+            run.stay_in(tracker.placed(*ranks, trainer.strategy.root_device), ours)
+            if trainer.world_size > 1 and tracker.placement.is_default and not tracker.ranks_can_agree():
+                _agree_on_seed(trainer.strategy, tracker.seed)
         if ranks.size > 1:
             _check(run, loader, ranks.size)
         return original(loader)
@@ -73,17 +74,17 @@ def _data_ranks(trainer: Any) -> DataRanks:
     return DataRanks(given["rank"], given["num_replicas"], mesh.get_group("data_parallel") if has_own_group else None)
 
 
-def _ours_in(loader: Any) -> Iterator[tuple[Any, LoaderEngine]]:
+def _ours_in(loader: Any) -> Iterator[Loader]:
     """Each of our loaders, from the outside in: an IterableLoader may wrap another."""
-    while (engine := loader_engine(loader := innermost(loader))) is not None:
-        yield loader, engine
-        loader = engine.source
+    while isinstance(loader := innermost(loader), Loader):
+        yield loader
+        loader = source_of(loader)
 
 
-def _agree_on_seed(strategy: Any, engine: LoaderEngine) -> None:
+def _agree_on_seed(strategy: Any, seed: LoaderSeed) -> None:
     """Loaders settle this within their group. Ranks outside it, or with none as under XLA, must shuffle alike too."""
-    if not engine.seed_is_given:
-        engine.seed = strategy.broadcast(engine.own_seed())
+    if not seed.is_given:
+        seed.value = strategy.broadcast(seed.own())
 
 
 def _check(run: Run, loader: Any, ranks: int) -> None:
@@ -99,5 +100,5 @@ def _check(run: Run, loader: Any, ranks: int) -> None:
                 f"a Prefetcher hides its DataLoader from Lightning, which adds no DistributedSampler, so each of the "
                 f"{ranks} ranks would get all the data. Return the plain DataLoader and set prefetch_depth = 2."
             )
-    elif (engine := loader_engine(inner)) and not engine.equal_steps and trainer.training:
+    elif isinstance(inner, Loader) and not tracker_of(inner).equal_steps and trainer.training:
         warn('training with uneven="allow" hangs if the ranks take different numbers of steps. Leave it out.')

@@ -6,7 +6,7 @@ import torch
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import describe_step
 from examples.graph_classifier import GraphClassifier, make_graphs
 from examples.text_classifier import Classifier
 from tests.accelerator.device import DEVICE, SIMULATED, costs
@@ -129,7 +129,7 @@ def test_a_failure_with_prefetch_names_the_rows_in_use_and_the_cure():
     with pytest.raises(RuntimeError, match="lengths") as caught:
         trainer(pl).fit(model)
     next(iter(loader))
-    assert 'keep=["text.1"]' in notes(caught.value) and loader_engine(loader).origin() in notes(caught.value)
+    assert 'keep=["text.1"]' in notes(caught.value) and describe_step(loader) in notes(caught.value)
 
 
 def test_prefetch_when_the_optimizer_asks_for_the_number_of_steps():

@@ -12,7 +12,7 @@ import pytest
 
 import batchmove as bm
 from batchmove._epochs.trainer_epochs import Phase, Progress
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import tracker_of
 
 
 class Steps:
@@ -72,7 +72,7 @@ ANNOUNCED = {
 def test_a_trainer_that_only_announces(name):
     calls, phase = ANNOUNCED[name]
     play(loader := bm.IterableLoader(Steps()), calls)
-    assert loader_engine(loader).epochs.phase is phase
+    assert tracker_of(loader).epochs.phase is phase
 
 
 @pytest.mark.parametrize("calls", ["load:1.1 iter 2", "load:1.1 iter 1.1 2"])
@@ -112,7 +112,7 @@ class Trainer:
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_a_trainer_that_is_followed(name):
     loader, trainer = bm.IterableLoader(Steps()), Trainer()
-    epochs = loader_engine(loader).follow(trainer, repeats_first_epoch=False)
+    epochs = tracker_of(loader).follow(trainer, repeats_first_epoch=False)
 
     def start(first, then=contextlib.nullcontext):
         trainer.trained = int(first)
@@ -129,13 +129,13 @@ def test_a_trainer_that_is_followed(name):
         "again": lambda wanted: start(0, lambda: play(loader, f"iter {wanted}")),
         "peek": peek,
         "trained": lambda _: setattr(trainer, "trained", trainer.trained + 1),
-        "release": lambda _: loader_engine(loader).release(),
+        "release": lambda _: tracker_of(loader).release(),
     }
     play(loader, FOLLOWED[name], more)
 
 
 def test_reading_aside_leaves_a_loaded_state_alone():
     play(loader := bm.IterableLoader(Steps()), "load:1.2")
-    with loader_engine(loader).aside():
+    with tracker_of(loader).aside():
         play(loader, "iter 1.0 1.1 iter 1.0 =1.2")
     play(loader, "iter 1.2 end")

@@ -50,7 +50,7 @@ def checkpoints_at_every_line(trainer, fit):
 
     def at_call(frame, event, argument):
         module = frame.f_globals.get("__name__", "")
-        is_traced = module.endswith(("fit_loop", "epoch_loop", "_resume", "trainer_epochs", "_loaders.engine"))
+        is_traced = module.endswith(("fit_loop", "epoch_loop", "_resume", "trainer_epochs", "_loaders.base", "tracker"))
         return at_line if is_traced else None
 
     sys.settrace(at_call)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import tracker_of
 from tests.helpers import assert_same, graph, notes, t, text_dataset
 
 
@@ -176,7 +176,7 @@ def test_persistent_workers_follow_each_epoch_a_peek_and_a_resume(collate_fn):
             pids.update(pid.tolist())
             if len(seen) == 2:
                 state = loader.state_dict()
-                with loader_engine(loader).aside():
+                with tracker_of(loader).aside():
                     next(iter(loader))
         assert seen == [found.tolist() for found, _ in alone]
     loader.load_state_dict(state)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torchtext import data
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import is_filler
 from batchmove._spawn import Sealed
 from tests.helpers import assert_same, bucket, notes, stream_dataset, text_dataset
 
@@ -203,7 +203,7 @@ def test_bptt_with_fewer_streams_than_ranks_repeats_a_stream_as_a_filler():
     ranks = [bm.TorchtextLoader(iterator, rank=rank, world_size=3) for rank in range(3)]
     first, _, third = map(list, ranks)
     assert_same(first, third)
-    assert [loader_engine(loader).is_filler(1) for loader in ranks] == [False, False, True]
+    assert [is_filler(loader, 1) for loader in ranks] == [False, False, True]
 
 
 def test_bptt_refuses_several_documents_and_names_a_cure_that_works():

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import is_filler
 from tests.helpers import ROOT, bucket, text_dataset
 from tests.loaders.resumable import Seekable, identify
 from tests.loaders.stream.test_streams import Augmented, CountsAtTheEnd, CountsAtTheStart
@@ -32,7 +32,7 @@ def everyones(value):
 
 def own_rows(loader, read=identify):
     """Of all ranks, without the fillers. Every rank takes as many steps."""
-    steps = [(read(batch), loader_engine(loader).is_filler(step)) for step, batch in enumerate(loader)]
+    steps = [(read(batch), is_filler(loader, step)) for step, batch in enumerate(loader)]
     first, second = everyones(steps)
     assert len(first) == len(second)
     return sorted(row for rows, is_filler in first + second if not is_filler for row in rows)

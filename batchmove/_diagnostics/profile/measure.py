@@ -16,7 +16,7 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._diagnostics import with_progress
-from batchmove._loaders.base import END, loader_engine
+from batchmove._loaders.base import END, Loader, tracker_of
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import on_host
 from batchmove._loaders.stream.loader import IterableLoader
@@ -144,8 +144,8 @@ def measure(
     timings: list[_Timing] = []
     last_two: list[Any] = []
     with contextlib.ExitStack() as stack:
-        if (engine := loader_engine(loader)) is not None:
-            stack.enter_context(engine.aside())
+        if isinstance(loader, Loader):
+            stack.enter_context(tracker_of(loader).aside())
         stack.enter_context(on_host(loader))
         stack.enter_context(without_waste_warnings())
         source = None

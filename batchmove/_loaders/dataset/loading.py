@@ -19,8 +19,8 @@ from batchmove._epochs import plan
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.seeding import OwnRandomness, draw_seed, seeded
+from batchmove._loaders.base import END
 from batchmove._loaders.dataset.default_collate import chosen_collate
-from batchmove._loaders.engine import END
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 

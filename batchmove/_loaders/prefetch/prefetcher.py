@@ -22,7 +22,7 @@ from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
 from batchmove._epochs import ranks
 from batchmove._loaders import accelerate_loaders
-from batchmove._loaders.base import END, Loader, loader_engine
+from batchmove._loaders.base import END, Loader, makes_new_batches, state_at, tracker_of
 from batchmove._loaders.prefetch.copy_queue import CopyQueue
 from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
@@ -67,8 +67,8 @@ class _Unqueued:
 def _may_refill(loader: object) -> bool:
     """Whether the loader may overwrite a batch when it makes the next. A list or a worker process cannot."""
     iterated_by = object_state.definer(type(loader), "__iter__")  # a subclass's own may do anything
-    if iterated_by is Loader and (engine := loader_engine(loader)) is not None:
-        return not engine.makes_new_batches
+    if iterated_by is Loader and isinstance(loader, Loader):
+        return not makes_new_batches(loader)
     if isinstance(loader, DataLoader) and (iterated_by is DataLoader or accelerate_loaders.is_prepared(loader)):
         return not loader.num_workers
     return iterated_by not in (list, tuple)
@@ -137,18 +137,19 @@ class _ReadingAhead:
 
     def _draw_in_turn(self) -> None:
         """Until this batch is handed over, the state is that from before it."""
-        owner, engine = self._owner, loader_engine(self._owner.loader)
+        owner = self._owner
         owner._consumed = owner._snapshot()
-        if self._has_begun or engine is None:
+        if self._has_begun or not isinstance(owner.loader, Loader):
             self._draw()
             return
-        before = engine.mark()
+        tracker = tracker_of(owner.loader)
+        before = tracker.cursor
         try:
             self._draw()
         finally:  # our loaders choose their epoch at the first draw
-            self._has_begun = engine.mark().cursor is not before.cursor
+            self._has_begun = tracker.cursor is not before
             if self._has_begun:
-                owner._consumed = engine.mark_at_start()
+                owner._consumed = tracker.mark_at_start()
 
     def _draw(self) -> None:
         assert self._source is not None
@@ -293,16 +294,17 @@ class ResumablePrefetcher(Prefetcher):
     loader: Any
 
     def _snapshot(self) -> Any:
-        engine = loader_engine(self.loader)
-        return copy.deepcopy(self.loader.state_dict()) if engine is None else engine.mark()
+        if isinstance(self.loader, Loader):
+            return tracker_of(self.loader).mark()
+        return copy.deepcopy(self.loader.state_dict())
 
     def __getstate__(self) -> dict[str, Any]:
         # A mark points into one running pass of our loader, which a copy does not have.
-        return super().__getstate__() | ({"_consumed": None} if loader_engine(self.loader) else {})
+        return super().__getstate__() | ({"_consumed": None} if isinstance(self.loader, Loader) else {})
 
     def state_dict(self) -> Any:
-        if (engine := loader_engine(self.loader)) is not None:
-            return engine.state(self._consumed)
+        if isinstance(self.loader, Loader):
+            return state_at(self.loader, self._consumed)
         return self._snapshot() if self._consumed is None else copy.deepcopy(self._consumed)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

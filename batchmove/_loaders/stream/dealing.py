@@ -10,7 +10,6 @@ from typing import Any
 from torch.utils.data import Subset
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._core.paths import type_name
 from batchmove._epochs.ranks import Ranks
 from batchmove._loaders import dataset_identity as identity
 from batchmove._loaders import sources
@@ -18,22 +17,19 @@ from batchmove._loaders.stream.batch_sketch import ALIKE, Likeness, Sketch, agre
 from batchmove._loaders.stream.notes import PassNotes
 from batchmove._loaders.stream.one_pass import SourcePass
 from batchmove._loaders.stream.reader import SourceReader
-from batchmove._loaders.stream.seeds import SourceSeeds
+from batchmove._loaders.stream.sharing import SHARDS_ITSELF, Sharing
 
 BATCHES_COMPARED, _ROWS_COMPARED = 16, 1 << 16
 CHOOSE = "Pass shard=True if every rank has the same source, or shard=False if each has its own."
-SHARDS_ITSELF = "If the source shards itself, pass shard=False."
 
 
 class Dealing:
     """What the ranks have found out about their sources. All of them must call each method that takes `ranks`."""
 
-    def __init__(self, reader: SourceReader, seeds: SourceSeeds) -> None:
-        self._reader, self._seeds = reader, seeds
-        self.is_one_source: dict[tuple[int, int], bool] = {}
-        """By the rank and the world size."""
+    def __init__(self, reader: SourceReader, sharing: Sharing) -> None:
+        self._reader, self._seeds, self._is_one_source = reader, sharing.own_seeds, sharing.is_one_source
         self.is_presumed = False
-        """Whether that is only what a loaded state said."""
+        """Whether we go by what a loaded state said, and have not compared the batches."""
         self._is_augmented = False  # then batches differ between the ranks, although the source does not
 
     def decide(self, source: Any, ranks: Ranks, notes: PassNotes) -> SourcePass | None:
@@ -41,7 +37,7 @@ class Dealing:
         place = ranks[:2]
         facts = ranks.exchange((sources.exact_length(source), sources.own_share(source) == place))
         if len({length for length, _ in facts}) > 1 or all(is_share for _, is_share in facts):
-            self.is_one_source[place] = False
+            self._is_one_source[place] = False
             return None
         begun: list[SourcePass] = []
         # A function is seeded as the program is. Its ranks may be meant to draw samples of their own.
@@ -58,12 +54,12 @@ class Dealing:
             is_one = self._judge_by_reading_on(begun[0], list(filter(None, first_batches)), ranks)
             is_seeded_as_dealt = all(ranks.exchange(notes.is_seeded_alike or not begun[0].has_drawn_random_numbers()))
             if is_one is False or (is_one and is_seeded_as_dealt):
-                self.is_one_source[place] = is_one
+                self._is_one_source[place] = is_one
                 return begun.pop()
         has_workers, dataset = bool(getattr(begun[0].source, "num_workers", 0)), sources.dataset_of(begun[0].source)
         begun.pop().abandon()
         self._compare_further(source, ranks, notes.epoch, has_workers)
-        if all(ignore_ranks) and not self.is_one_source[place]:
+        if all(ignore_ranks) and not self._is_one_source[place]:
             _refuse_if_rows_overlap(dataset, ranks)
         return None
 
@@ -80,18 +76,18 @@ class Dealing:
     def _compare_further(self, source: Any, ranks: Ranks, epoch: int, has_workers: bool) -> None:
         """Read the source as if it were dealt out, and so seeded alike on all ranks. Then keep to that, or go back."""
         own_seeds = self._seeds.first_seeds(source)
-        self.is_one_source[ranks[:2]], self._seeds.of_generators = True, ranks.exchange(own_seeds)[0]
+        self._is_one_source[ranks[:2]], self._seeds.of_generators = True, ranks.exchange(own_seeds)[0]
         self._reader.forget_seeding()
         try:
             likeness = self._likeness(ranks, epoch, has_workers)
         finally:
-            del self.is_one_source[ranks[:2]]
+            del self._is_one_source[ranks[:2]]
         if likeness is Likeness.UNKNOWN:
             raise BatchMoveError(
                 "cannot tell whether the ranks have the same source: parts of its batches differ between them, as "
                 f"they would with random augmentation too. {CHOOSE}"
             )
-        self.is_one_source[ranks[:2]], self._is_augmented = likeness in ALIKE, likeness is Likeness.AUGMENTED
+        self._is_one_source[ranks[:2]], self._is_augmented = likeness in ALIKE, likeness is Likeness.AUGMENTED
         if likeness is Likeness.DIFFERENT:
             self._seeds.of_generators = own_seeds
             self._reader.forget_seeding()
@@ -123,7 +119,7 @@ class Dealing:
             return False
         self.is_presumed = False
         first, *others = ranks.exchange(notes.first_batch)
-        if self.is_one_source[ranks[:2]]:
+        if self._is_one_source[ranks[:2]]:
             return not all(first == other or share_a_part(first, other) for other in others)
         return first in others
 
@@ -154,20 +150,6 @@ class Dealing:
                 "the ranks' sources began with the same batches and were dealt out, but later ones differ, so this "
                 "epoch has lost batches. If each rank has a source of its own, pass shard=False."
             )
-
-
-def check_can_be_dealt(source: Any, may_be_a_share: bool) -> None:
-    share = sources.own_share(source)
-    if share is not None and share[1] > 1 and not may_be_a_share:
-        raise BatchMoveError(
-            f"this {type_name(source)} already gives only the share of rank {share[0]} of {share[1]}, so dealing it "
-            "out would drop most of that. Pass shard=False."
-        )
-    if sources.is_unordered(source):
-        raise BatchMoveError(
-            "with in_order=False, each rank's DataLoader gives its batches in another order, so dealing them out would "
-            "lose and repeat samples. Leave in_order out; or, if each rank has data of its own, pass shard=False."
-        )
 
 
 def _any_begin_alike(first_batches: list[Sketch]) -> bool:

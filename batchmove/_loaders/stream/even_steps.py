@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol, Self
 from batchmove._core.errors import warn
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
-from batchmove._loaders.engine import END
+from batchmove._loaders.base import END
 from batchmove._loaders.stream.one_pass import Failure
 from batchmove._spawn import pickled
 

@@ -17,7 +17,7 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
 from batchmove._epochs.seeding import OwnRandomness
 from batchmove._loaders import sources
-from batchmove._loaders.engine import END
+from batchmove._loaders.base import END
 from batchmove._loaders.stream import batch_sketch
 from batchmove._loaders.stream.batch_sketch import Sketch
 from batchmove._loaders.stream.notes import AfterBatch, StateTaker

@@ -18,7 +18,7 @@ import math
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -29,31 +29,17 @@ from batchmove._loaders import sources
 from batchmove._loaders.stream.batch_sketch import ALIKE, Likeness, Sketch, compare, same_trail
 from batchmove._loaders.stream.notes import AfterBatch, PassNotes
 from batchmove._loaders.stream.one_pass import SourcePass
+from batchmove._loaders.stream.sharing import Sharing
 
 PASS_THE_FUNCTION = "Pass the function that makes it: IterableLoader(make_batches), not IterableLoader(make_batches())."
 _EPOCHS_KEPT, _BATCHES_OF_A_PIPELINE = 4, 12
 
 
-class Owner(Protocol):
-    source: Any
-    builds_on_host: bool
-    had_batches: bool
-
-    def seeds(self, notes: PassNotes) -> list[int]:
-        """For the global generators in this pass."""
-
-    def prepare(self, source: Any, epoch: int) -> None:
-        """Called with the source, or with what the source function returned, before it is iterated."""
-
-    def batch_to_keep(self) -> int | None:
-        """The number of a batch that may be needed as a filler, if the source should not be read again for it."""
-
-
 class SourceReader:
     """All the passes that one loader makes over its source."""
 
-    def __init__(self, owner: Owner) -> None:
-        self._owner: Owner = weakref.proxy(owner)
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
         self._passes = 0
         self._begun: dict[int, PassNotes] = {}  # how the latest epochs began
         self._latest: weakref.ref[SourcePass] | None = None
@@ -72,9 +58,9 @@ class SourceReader:
         reading = self._begin_as_noted(known or notes, stand_in)
         if reading.is_empty and sources.has_state(reading.source):  # it had yet to see the end of its last epoch
             reading = self._open(notes, stand_in)
-        if reading.is_empty and self._owner.had_batches and stand_in is None:
+        if reading.is_empty and self._sharing.had_batches and stand_in is None:
             raise BatchMoveError(f"the source is used up: it gave batches before, and none now. {PASS_THE_FUNCTION}")
-        self._owner.had_batches |= not reading.is_empty
+        self._sharing.had_batches |= not reading.is_empty
         notes.first_batch, notes.passes_before = reading.first_batch, self._passes - 1
         notes.first_state = reading.first_state if known is None else known.first_state
         notes.batches_to_check = _batches_to_check(reading)
@@ -97,7 +83,7 @@ class SourceReader:
 
     def forget_seeding(self) -> None:
         """The source is seeded in another way from now on. One that keeps its own place must still be rewound."""
-        if not sources.may_count_passes(self._owner.source):
+        if not sources.may_count_passes(self._sharing.source):
             self._begun.clear()
 
     def resume(self, notes: PassNotes, used: int, stand_in: Any, ranks_dealt_to: int = 1) -> SourcePass:
@@ -117,7 +103,7 @@ class SourceReader:
         if self._latest is not None and self._latest() is reading:
             return False
         source = reading.source
-        return source is self._owner.source and (sources.has_state(source) or sources.keeps_workers(source))
+        return source is self._sharing.source and (sources.has_state(source) or sources.keeps_workers(source))
 
     # The ways to a place.
 
@@ -134,7 +120,7 @@ class SourceReader:
 
     def _try(self, way: Callable[[], SourcePass | None]) -> SourcePass | None:
         """If a way that loads a state fails, the source gets its attributes back, or it would begin with that again."""
-        source, passes = self._owner.source, self._passes
+        source, passes = self._sharing.source, self._passes
         attributes = dict(getattr(source, "__dict__", {}))
         try:
             if (reading := way()) is not None:
@@ -177,7 +163,7 @@ class SourceReader:
         """A pass that begins with the noted batch, if there is a way to that."""
 
         def by_counting() -> SourcePass:
-            while self._passes < notes.passes_before and sources.may_count_passes(self._owner.source):
+            while self._passes < notes.passes_before and sources.may_count_passes(self._sharing.source):
                 # Each under its own epoch's seed, for a source that shuffles one list in place again and again.
                 earlier = max(0, notes.epoch - (notes.passes_before - self._passes))
                 self._open(dataclasses.replace(notes, epoch=earlier), stand_in)
@@ -215,7 +201,7 @@ class SourceReader:
         if self.disturbed is None or self.disturbed[0].epoch >= epoch:
             return
         (notes, used), self.disturbed = self.disturbed, None
-        if notes.first_batch and sources.may_count_passes(self._owner.source):
+        if notes.first_batch and sources.may_count_passes(self._sharing.source):
             with contextlib.suppress(Exception):  # the source may have changed since, and no sample is at stake
                 self._repeat(notes, used)
 
@@ -231,7 +217,7 @@ class SourceReader:
     # One pass.
 
     def _open(self, notes: PassNotes, stand_in: Any, state: Any = None, place: AfterBatch | None = None) -> SourcePass:
-        seeds = self._owner.seeds(notes)
+        seeds = self._sharing.seeds(notes)
         randomness: contextlib.AbstractContextManager[Any] = OwnRandomness(seeds)
         with contextlib.nullcontext() if notes.seeds_dataloaders_only else randomness:
             source = self._iterable() if stand_in is None else stand_in
@@ -243,11 +229,11 @@ class SourceReader:
         if state is None and sources.keeps_workers(source):
             self._start_workers(source, notes.epoch, seeds)
         self._passes += 1
-        self._latest = weakref.ref(reading := SourcePass(source, randomness, place, self._owner.batch_to_keep()))
+        self._latest = weakref.ref(reading := SourcePass(source, randomness, place, self._sharing.batch_to_keep()))
         return reading
 
     def _iterable(self) -> Any:
-        given = self._owner.source
+        given = self._sharing.source
         source = given if sources.is_iterable(given) else given()
         if not sources.is_iterable(source):
             raise BatchMoveError(
@@ -258,12 +244,12 @@ class SourceReader:
     def _prepared(self, source: Any, epoch: int, seeds: list[int]) -> Any:
         sources.forward_epoch(source, epoch)
         if sources.is_copied_for_each_epoch(source):
-            return sources.seeded_copy(source, seeds[0], on_host=self._owner.builds_on_host)
+            return sources.seeded_copy(source, seeds[0], on_host=self._sharing.tracker.builds_on_host)
         if sources.keeps_workers(source) and epoch != self._workers_epoch:
             self._workers_epoch = epoch
             if sources.datasets_with_epochs(source.dataset):  # each worker has a copy, which was not told
                 sources.stop_workers(source)
-        self._owner.prepare(source, epoch)
+        self._sharing.prepare(source, epoch)
         return source
 
     def _start_workers(self, source: Any, epoch: int, seeds: list[int]) -> None:
@@ -276,7 +262,7 @@ class SourceReader:
         elif not sources.has_running_workers(source):
             with OwnRandomness(seeds):
                 iter(source)
-            self._owner.prepare(source, epoch)
+            self._sharing.prepare(source, epoch)
 
 
 def _batches_to_check(reading: SourcePass) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._loaders import sources
-from batchmove._loaders.engine import END
+from batchmove._loaders.base import END
 from batchmove._loaders.stream.notes import PassNotes
 from batchmove._loaders.stream.one_pass import Failure, SourcePass
 from batchmove._loaders.stream.reader import SourceReader

@@ -249,6 +249,11 @@ class StreamEpochs:
     def steps_in_stretch(self, seed: int, cursor: Cursor) -> int:
         return self.steps(cursor.world_size) - self._first_window(cursor)
 
+    def samples_before(self, seed: int, cursor: Cursor, rank: int) -> int:
+        """A window has a sample for each of this rank's streams."""
+        streams: int = self._iterator.batch_size
+        return max(1, (rank + 1) * streams // cursor.world_size - rank * streams // cursor.world_size)
+
     @staticmethod
     def _first_window(cursor: Cursor) -> int:
         return sum(steps for _, steps in cursor.earlier)

@@ -5,7 +5,6 @@ the iterator's epochs itself, from a seed, and builds the same `Batch` objects. 
 its Fields again as each epoch begins, so a script can go on changing them in place.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -18,10 +17,10 @@ from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor, Next
 from batchmove._epochs.ranks import Placement, Ranks
 from batchmove._epochs.row_epochs import list_rows
-from batchmove._epochs.seeding import seed_fields
+from batchmove._epochs.seeding import LoaderSeed
+from batchmove._epochs.tracker import Tracker
 from batchmove._integrations.torchtext.classes import is_stock, stock_class
-from batchmove._loaders.base import Loader
-from batchmove._loaders.planned import PlannedEngine
+from batchmove._loaders.planned import PLANNED_PARTS, PlannedLoader
 from batchmove._loaders.torchtext.corpus import Corpus
 from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
 from batchmove._loaders.torchtext.iterators import has_own_shuffler, is_torchtext_iterator
@@ -52,155 +51,8 @@ def _outline(iterator: Any) -> tuple[Any, ...]:
     return plain, len(iterator.dataset), *map(id, others), sorted(vars(iterator))
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class _TorchtextEngine(PlannedEngine):
-    FORMAT = "TorchtextLoader"
-
-    on_empty: str
-    cache: bool
-    transform: Callable[[Any], Any] | None = None
-    reported: str | None = None
-    """The last warning, which is not given twice."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._latest: _Reading | None = None
-        self._planned: _Reading | None = None
-        """What the running or the last pass was planned from. Asking for the length between epochs leaves it alone."""
-
-    def replace_source(self, source: Any) -> None:
-        super().replace_source(source)
-        self._latest = self._planned = None
-
-    @property
-    def makes_new_batches(self) -> bool:
-        return self.transform is None
-
-    def _read(self) -> _Reading:
-        iterator, earlier = self.source, self._latest
-        require_int("the iterator's batch_size", iterator.batch_size, 1)
-        columns = {} if earlier is None else earlier.corpus.columns
-        corpus = Corpus(iterator, columns if self.cache else None)
-        epochs: ExampleEpochs | StreamEpochs
-        if stock_class(iterator, "BPTTIterator"):
-            epochs = StreamEpochs(iterator, corpus, self.drop_last)
-            self._advise_on_unused_text(corpus)
-        else:
-            epochs = ExampleEpochs(iterator, corpus, self._rows(corpus), self.drop_last, earlier and earlier.epochs)
-        self._latest = _Reading(corpus, epochs, _outline(iterator))
-        return self._latest
-
-    def _reading(self, refresh: bool = False) -> _Reading:
-        if refresh or self._planned is None:
-            self._planned = self._read()
-        return self._planned
-
-    def _is_in_a_pass(self) -> bool:
-        cursor = self.epochs.position.cursor
-        return cursor.running and not cursor.finished
-
-    def _advise_on_unused_text(self, corpus: Corpus) -> None:
-        words, streams = len(corpus.examples[0].text), self.source.batch_size
-        if words <= streams:
-            self._warn_once(
-                f"the BPTTIterator's text is unused: {words} word(s) are too few to give each of {streams} streams "
-                "an input and a target. Give it a smaller batch_size."
-            )
-        elif unused := [name for name in corpus.fields if name != "text"]:
-            self._warn_once(f"a BPTTIterator uses only the field 'text', and not {', '.join(map(repr, unused))}.")
-
-    def _warn_once(self, message: str) -> None:
-        if message != self.reported:
-            warn(message)
-            self.reported = message
-
-    def _rows(self, corpus: Corpus) -> Rows:
-        """The rows to use, after dealing with the empty ones."""
-        rows, empty = np.arange(len(corpus.examples)), corpus.empty_rows()
-        if not empty:
-            return rows
-        if self.on_empty == "skip":
-            return np.setdiff1d(rows, np.concatenate(list(empty.values())))
-        found = "; ".join(f"the field {name!r} is empty in {list_rows(bad.tolist())}" for name, bad in empty.items())
-        message = f'{found}. A packed RNN fails on an empty text. Remove those examples, or pass on_empty="skip".'
-        if self.on_empty == "raise":
-            raise BatchMoveError(message)
-        self._warn_once(message)
-        return rows
-
-    def plan(self, refresh: bool = False) -> ExampleEpochs | StreamEpochs:
-        return self._reading(refresh).epochs
-
-    def length(self) -> int:
-        """A loop may ask on every step, so the examples are read again only where that could change the answer."""
-        reading = self._latest
-        if reading is None or reading.outline != _outline(self.source) or self._length_may_have_changed(reading):
-            reading = self._read()
-        return reading.epochs.steps(self.find_ranks().world_size)
-
-    def _length_may_have_changed(self, reading: _Reading) -> bool:
-        counts_rows = isinstance(reading.epochs, ExampleEpochs) and reading.epochs.is_vectorised
-        follows_from_the_outline = counts_rows and self.on_empty != "skip"
-        return not follows_from_the_outline and not self._is_in_a_pass()
-
-    def rows(self) -> list[list[int]]:
-        has_begun = self.epochs.position.next is Next.NEXT_EPOCH
-        self.plan(refresh=not has_begun)
-        return super().rows()
-
-    def settings(self) -> dict[str, Any]:
-        names = ("batch_size", "bptt_len", "shuffle", "sort", "sort_within_batch")
-        settings = {name: int(getattr(self.source, name, 0) or 0) for name in names}
-        return settings | {
-            "iterator": type(self.source).__name__ + " with its own shuffler" * has_own_shuffler(self.source),
-            "batch_size_fn": self.source.batch_size_fn is not None,
-            "drop_last": bool(self.drop_last),
-            "skips empty examples": self.on_empty == "skip",
-        }
-
-    def data(self, for_ranks: bool = False) -> dict[str, Any]:
-        corpus = self._for_a_state().corpus
-        # With `cache=False`, examples that change from epoch to epoch do not stand in the way of a resume.
-        return corpus.vocabularies | (corpus.contents if self.cache or for_ranks else {})
-
-    def _for_a_state(self) -> _Reading:
-        return self._reading() if self._is_in_a_pass() else self._read()
-
-    def epoch_digest(self, cursor: Cursor) -> str:
-        """`sort_key` and `batch_size_fn` decide the plan too, and `data` cannot see what they read."""
-        return self.plan().order(self.chosen_seed, cursor)
-
-    def identity(self, cursor: Cursor) -> dict[str, Any]:
-        order = {"order": self.epoch_digest(cursor)} if _is_in_mid_epoch(cursor) else {}
-        return super().identity(cursor) | order
-
-    def adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
-        seed_before = self.seed
-        self.plan(refresh=True)
-        super().adopt(state, cursor)
-        if "order" in state and _is_in_mid_epoch(cursor) and state["order"] != self.epoch_digest(cursor):
-            self.seed = seed_before
-            raise BatchMoveError(
-                "cannot load this state: the loader that saved it put other examples together in this epoch, so its "
-                "sort_key, its batch_size_fn or the examples' lengths differ.\n"
-                "Build the loader as it was, or load only the model's weights and start a new epoch."
-            )
-
-    def _device(self) -> Any:
-        return None if self.builds_on_host else self.source.device
-
-    def batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        batches = self.plan().batches(self.chosen_seed, cursor, ranks, self._device)
-        # Not `map`, which would take a StopIteration from the transform for the epoch's end.
-        return batches if self.transform is None else (self.transform(batch) for batch in batches)
-
-
-def _is_in_mid_epoch(cursor: Cursor) -> bool:
-    return not cursor.finished and bool(cursor.step or cursor.earlier)
-
-
 @public
-class TorchtextLoader(Loader):
+class TorchtextLoader(PlannedLoader):
     """A legacy torchtext iterator, made picklable, sharded, sized and resumable.
 
     Over all ranks every example appears once an epoch, and every rank takes the same number of steps.
@@ -222,8 +74,11 @@ class TorchtextLoader(Loader):
         BatchMoveError: If the iterator is not torchtext's, or overrides `__iter__`.
     """
 
-    _engine: _TorchtextEngine
-    _ENGINE, _SOURCE = _TorchtextEngine, "iterator"
+    _FORMAT, _SOURCE = "TorchtextLoader", "iterator"
+    _NOT_PICKLED = (*PLANNED_PARTS, "_latest", "_planned")
+    _transform: Callable[[Any], Any] | None = None
+    _reported: str | None = None
+    """The last warning, which is not given twice."""
 
     def __init__(
         self,
@@ -244,17 +99,18 @@ class TorchtextLoader(Loader):
             raise UsageError(f"transform must be a function of a batch, not {quoted(transform)}.")
         require_int("the iterator's batch_size", iterator.batch_size, 1)
         require_choice("on_empty", on_empty, ("warn", "skip", "raise"))
-        self._engine = _TorchtextEngine(
-            iterator,
-            Placement(rank, world_size, process_group),
-            **seed_fields(seed),
-            shard=shard,
-            drop_last=drop_last,
-            on_empty=on_empty,
-            cache=cache,
-            transform=transform,
-        )
-        self.iterator = iterator
+        self.iterator, self._shard, self._drop_last = iterator, shard, drop_last
+        self._on_empty, self._cache, self._transform = on_empty, cache, transform
+        self._set_up(Tracker(Placement(rank, world_size, process_group), LoaderSeed.from_argument(seed)))
+
+    def _set_up(self, tracker: Tracker) -> None:
+        super()._set_up(tracker)
+        self._forget_source()
+
+    def _forget_source(self) -> None:
+        self._latest: _Reading | None = None
+        self._planned: _Reading | None = None
+        """What the running or the last pass was planned from. Asking for the length between epochs leaves it alone."""
 
     @property
     def dataset(self) -> Any:
@@ -290,13 +146,127 @@ class TorchtextLoader(Loader):
         else:
             setattr(self.iterator, name, value)
 
+    def _makes_new_batches(self) -> bool:
+        return self._transform is None
+
+    def _read(self) -> _Reading:
+        iterator, earlier = self.iterator, self._latest
+        require_int("the iterator's batch_size", iterator.batch_size, 1)
+        columns = {} if earlier is None else earlier.corpus.columns
+        corpus = Corpus(iterator, columns if self._cache else None)
+        epochs: ExampleEpochs | StreamEpochs
+        if stock_class(iterator, "BPTTIterator"):
+            epochs = StreamEpochs(iterator, corpus, self._drop_last)
+            self._advise_on_unused_text(corpus)
+        else:
+            epochs = ExampleEpochs(iterator, corpus, self._rows(corpus), self._drop_last, earlier and earlier.epochs)
+        self._latest = _Reading(corpus, epochs, _outline(iterator))
+        return self._latest
+
+    def _reading(self, refresh: bool = False) -> _Reading:
+        if refresh or self._planned is None:
+            self._planned = self._read()
+        return self._planned
+
+    def _is_in_a_pass(self) -> bool:
+        cursor = self._tracker.cursor
+        return cursor.running and not cursor.finished
+
+    def _advise_on_unused_text(self, corpus: Corpus) -> None:
+        words, streams = len(corpus.examples[0].text), self.iterator.batch_size
+        if words <= streams:
+            self._warn_once(
+                f"the BPTTIterator's text is unused: {words} word(s) are too few to give each of {streams} streams "
+                "an input and a target. Give it a smaller batch_size."
+            )
+        elif unused := [name for name in corpus.fields if name != "text"]:
+            self._warn_once(f"a BPTTIterator uses only the field 'text', and not {', '.join(map(repr, unused))}.")
+
+    def _warn_once(self, message: str) -> None:
+        if message != self._reported:
+            warn(message)
+            self._reported = message
+
+    def _rows(self, corpus: Corpus) -> Rows:
+        """The rows to use, after dealing with the empty ones."""
+        rows, empty = np.arange(len(corpus.examples)), corpus.empty_rows()
+        if not empty:
+            return rows
+        if self._on_empty == "skip":
+            return np.setdiff1d(rows, np.concatenate(list(empty.values())))
+        found = "; ".join(f"the field {name!r} is empty in {list_rows(bad.tolist())}" for name, bad in empty.items())
+        message = f'{found}. A packed RNN fails on an empty text. Remove those examples, or pass on_empty="skip".'
+        if self._on_empty == "raise":
+            raise BatchMoveError(message)
+        self._warn_once(message)
+        return rows
+
+    def _plan(self, refresh: bool = False) -> ExampleEpochs | StreamEpochs:
+        return self._reading(refresh).epochs
+
     def __len__(self) -> int:
         """The number of batches that this rank gets, which is the same in every epoch unless the data changes."""
-        return self._engine.length()
+        # A loop may ask on every step, so the examples are read again only where that could change the answer.
+        reading = self._latest
+        if reading is None or reading.outline != _outline(self.iterator) or self._length_may_have_changed(reading):
+            reading = self._read()
+        return reading.epochs.steps(self._tracker.find_ranks().world_size)
+
+    def _length_may_have_changed(self, reading: _Reading) -> bool:
+        counts_rows = isinstance(reading.epochs, ExampleEpochs) and reading.epochs.is_vectorised
+        follows_from_the_outline = counts_rows and self._on_empty != "skip"
+        return not follows_from_the_outline and not self._is_in_a_pass()
 
     def rows(self) -> list[list[int]]:
-        """For each of this rank's steps in the current epoch, its dataset rows."""
-        return self._engine.rows()
+        has_begun = self._tracker.epochs.position.next is Next.NEXT_EPOCH
+        self._plan(refresh=not has_begun)
+        return super().rows()
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("batch_size", "bptt_len", "shuffle", "sort", "sort_within_batch")
+        settings = {name: int(getattr(self.iterator, name, 0) or 0) for name in names}
+        return settings | {
+            "iterator": type(self.iterator).__name__ + " with its own shuffler" * has_own_shuffler(self.iterator),
+            "batch_size_fn": self.iterator.batch_size_fn is not None,
+            "drop_last": bool(self._drop_last),
+            "skips empty examples": self._on_empty == "skip",
+        }
+
+    def _data(self, for_ranks: bool = False) -> dict[str, Any]:
+        corpus = self._for_a_state().corpus
+        # With `cache=False`, examples that change from epoch to epoch do not stand in the way of a resume.
+        return corpus.vocabularies | (corpus.contents if self._cache or for_ranks else {})
+
+    def _for_a_state(self) -> _Reading:
+        return self._reading() if self._is_in_a_pass() else self._read()
+
+    def _epoch_digest(self, cursor: Cursor) -> str:
+        """`sort_key` and `batch_size_fn` decide the plan too, and `data` cannot see what they read."""
+        return self._plan().order(self._tracker.chosen_seed, cursor)
+
+    def _identity(self, cursor: Cursor) -> dict[str, Any]:
+        order = {"order": self._epoch_digest(cursor)} if cursor.is_in_mid_epoch else {}
+        return super()._identity(cursor) | order
+
+    def _adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
+        seed_before = self._tracker.seed.value
+        self._plan(refresh=True)
+        super()._adopt(state, cursor)
+        if "order" in state and cursor.is_in_mid_epoch and state["order"] != self._epoch_digest(cursor):
+            self._tracker.seed.value = seed_before
+            raise BatchMoveError(
+                "cannot load this state: the loader that saved it put other examples together in this epoch, so its "
+                "sort_key, its batch_size_fn or the examples' lengths differ.\n"
+                "Build the loader as it was, or load only the model's weights and start a new epoch."
+            )
+
+    def _device(self) -> Any:
+        return None if self._tracker.builds_on_host else self.iterator.device
+
+    def _batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
+        batches = self._plan().batches(self._tracker.chosen_seed, cursor, ranks, self._device)
+        # Not `map`, which would take a StopIteration from the transform for the epoch's end.
+        return batches if self._transform is None else (self._transform(batch) for batch in batches)
 
 
 def _check_iterator(iterator: Any) -> None:

@@ -5,7 +5,7 @@ import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import is_filler
 from tests.helpers import bucket, text_dataset
 
 
@@ -92,10 +92,10 @@ def test_every_rank_sees_the_same_shuffle(source, uneven):
 )
 def test_a_loader_tells_which_steps_are_fillers(make):
     loaders = [make(rank=rank, world_size=3) for rank in range(3)]
-    fillers = [[loader_engine(loader).is_filler(step) for step, _ in enumerate(loader)] for loader in loaders]
+    fillers = [[is_filler(loader, step) for step, _ in enumerate(loader)] for loader in loaders]
     assert fillers == [[False, False, False], [False, False, True], [False, False, True]]
 
 
 def test_the_fillers_of_a_loader_inside_are_fillers_too():
     loader = bm.IterableLoader(bm.DatasetLoader(range(3), 1, rank=1, world_size=2), rank=1, world_size=2)
-    assert [loader_engine(loader).is_filler(step) for step, _ in enumerate(loader)] == [False, True]
+    assert [is_filler(loader, step) for step, _ in enumerate(loader)] == [False, True]

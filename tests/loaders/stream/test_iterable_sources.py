@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import tracker_of
 from tests.loaders.resumable import Seekable, check_resume
 
 
@@ -80,7 +80,7 @@ def test_persistent_workers_shuffle_after_a_resume_as_they_did_before(kind):
     list(stopped)
     next(batches := iter(stopped))
     resumed.load_state_dict(stopped.state_dict())
-    with loader_engine(stopped).aside():
+    with tracker_of(stopped).aside():
         next(iter(stopped))
     assert torch.cat([*resumed, *resumed]).tolist() == torch.cat([*batches, *stopped]).tolist()
 

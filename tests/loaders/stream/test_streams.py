@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import batchmove as bm
-from batchmove._loaders.base import loader_engine
+from batchmove._loaders.base import tracker_of
 
 ROWS = 14
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -189,7 +189,7 @@ def test_a_peek_in_mid_epoch_changes_nothing(kind, folder):
         for step, batch in enumerate(loader):
             seen[-1].append(rows_of(batch))
             if step in (2, 6):
-                with loader_engine(loader).aside():
+                with tracker_of(loader).aside():
                     assert rows_of(next(iter(loader))) == seen[-1][0]
     assert seen == epochs(bm.IterableLoader(SOURCES[kind](folder), seed=1), 3)
 
