@@ -207,35 +207,25 @@ def loops(trainer: Any) -> list[Any]:
     return [operator.attrgetter(loop)(trainer) for loop in _LOOPS]
 
 
-def _running_loop(trainer: Any) -> Any:
-    if trainer.training:
-        return trainer.fit_loop
-    return trainer.predict_loop if trainer.predicting else evaluation_loop(trainer)
-
-
-def loaders_of(trainer: Any, stage: str) -> Any:
-    """As `combined_loader`, for a caller that knows the stage and runs at every step."""
+def _loop_of(trainer: Any, stage: str | None = None) -> Any:
+    """That of the running stage. A caller that knows the stage gives it, since asking the Trainer takes longer."""
+    stage = stage or trainer.state.stage
     if stage == "train":
-        return trainer.fit_loop._combined_loader
-    if stage == "validation":
-        is_in_fit = trainer.state.fn.name == "FITTING"
-        return (trainer.fit_loop.epoch_loop.val_loop if is_in_fit else trainer.validate_loop)._combined_loader
-    return (trainer.test_loop if stage == "test" else trainer.predict_loop)._combined_loader
+        return trainer.fit_loop
+    if stage in ("test", "predict"):
+        return trainer.test_loop if stage == "test" else trainer.predict_loop
+    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn.name == "FITTING" else trainer.validate_loop
 
 
-def combined_loader(trainer: Any) -> Any:
-    """The loaders of the loop that is running, or `None` before they are set up."""
-    return _running_loop(trainer)._combined_loader
+def loaders_of(trainer: Any, stage: str | None = None) -> Any:
+    """The CombinedLoader of this or the given stage, or `None` before it is set up."""
+    return _loop_of(trainer, stage)._combined_loader
 
 
 LOAD_LOADER_STATES = "_load_combined_loader_states"
 """The fit loop's method that gives new training loaders the checkpoint's states."""
 SAVED_LOADER_STATES = "combined_loader"
 """Where the fit loop keeps them in its part of a checkpoint."""
-
-
-def train_loaders(trainer: Any) -> Any:
-    return trainer.fit_loop._combined_loader
 
 
 def train_fetcher(trainer: Any) -> Any:
@@ -304,12 +294,6 @@ def kept_predictions(loop: Any) -> list[list[Any]]:
     return loop._predictions  # type: ignore[no-any-return]
 
 
-def evaluation_loop(trainer: Any) -> Any:
-    if trainer.testing:
-        return trainer.test_loop
-    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
-
-
 def evaluation_loops(trainer: Any) -> list[Any]:
     return [operator.attrgetter(loop)(trainer) for loop in _EVALUATION_LOOPS]
 
@@ -324,7 +308,7 @@ def results_of(loop: Any) -> Any:
 
 
 def running_results(trainer: Any) -> Any:
-    return results_of(trainer.fit_loop.epoch_loop if trainer.training else evaluation_loop(trainer))
+    return results_of(trainer.fit_loop.epoch_loop if trainer.training else _loop_of(trainer))
 
 
 def logger_connector(trainer: Any) -> Any:
@@ -359,7 +343,7 @@ class Drawn(NamedTuple):
 
 
 def last_drawn(trainer: Any) -> Drawn:
-    fetcher = _running_loop(trainer)._data_fetcher
+    fetcher = _loop_of(trainer)._data_fetcher
     # After a resume, only the total includes the training batches from before it.
     batch_idx = fetcher.fetched - 1 if trainer.training else fetcher._batch_idx
     return Drawn(fetcher._batch, batch_idx, fetcher._dataloader_idx, fetcher.fetched)
@@ -389,7 +373,7 @@ def is_sequential(combined: Any) -> bool:
 
 def limit_of(trainer: Any, loader: Any) -> float:
     """How many batches the running loop will take from one pass over `loader`, at most."""
-    combined = combined_loader(trainer)
+    combined = loaders_of(trainer)
     if combined is None or combined.limits is None:
         return math.inf
     limits = zip(combined.flattened, combined.limits, strict=True)

@@ -1,29 +1,27 @@
-"""The note on an exception in a step, and the saved batch."""
+"""Say which batch a step had when it raised, and save that batch.
+
+A traceback from step 40,000 names a line of the model, but not the data that broke it. So the exception gets notes with
+the rank, the epoch, the dataset rows and what is odd about the batch. With `failed_batch_dir`, the batch is saved too.
+"""
 
 import contextlib
 import itertools
 import os
 import pathlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import type_name
 from batchmove._diagnostics.explain import diagnose
 from batchmove._diagnostics.saved import save_batch
 from batchmove._loaders.base import Loader, describe_step
 from batchmove._loaders.prefetch import batches_ahead, innermost
-from batchmove._mover import Mover, routes_of
 from batchmove.lightning import _compat
 from batchmove.lightning._run import Run, Step
+from batchmove.lightning._transfer import Transfer
 
 
-def attach(run: Run) -> None:
-    if not run.can(_compat.FAILURE_NOTES):
-        return
-    host_batch = _HostBatch()
-
+def attach(run: Run, transfer: Transfer) -> None:
     def run_loop(original: Callable[[], Any]) -> Any:
         try:
             return original()
@@ -31,42 +29,12 @@ def attach(run: Run) -> None:
             step, run.step = run.step, None  # so that the loop around this one adds no second note
             if step is not None:
                 with contextlib.suppress(Exception):
-                    _annotate(error, run, step, host_batch.get())
+                    _annotate(error, run, step, transfer.host_batch.get())
             raise
 
-    def transfer(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if (moved := original(batch, *args, **kwargs)) is not batch:
-            host_batch.hold(batch, moved, run.mover())
-        return moved
-
-    def hold_host_batches() -> None:
-        leaves_host = run.trainer.strategy.root_device.type != "cpu" or run.has_own_transfer()
-        if leaves_host and run.setting("failed_batch_dir") is not None:
-            run.wrap(run.trainer.strategy, "batch_to_device", transfer)
-
-    for loop in _compat.loops(run.trainer):
-        run.wrap(loop, "run", run_loop)  # not `on_exception`, which a spawned rank never calls
-    run.after_setup(hold_host_batches)
-    run.on_end(host_batch.clear)
-
-
-class _HostBatch:
-    """The batch from before its transfer, in case the device fails so that the copy cannot be read."""
-
-    def __init__(self) -> None:
-        self._held: list[Any] = []
-        self.clear = self._held.clear
-
-    def hold(self, batch: Any, moved: Any, mover: Mover) -> None:
-        """For as long as its copy lives."""
-        self.clear()
-        with contextlib.suppress(Exception):  # a handler's fault is for the move to report
-            places = tensors_in(moved, routes_of(mover))
-            if (place := next((place for place in places if not place.obj.is_cpu), None)) is not None:
-                self._held += [batch, weakref.ref(place.obj, lambda _: self.clear())]
-
-    def get(self) -> Any:
-        return self._held[0] if self._held else None
+    if run.can(_compat.FAILURE_NOTES):
+        for loop in _compat.loops(run.trainer):
+            run.wrap(loop, "run", run_loop)  # not `on_exception`, which a spawned rank never calls
 
 
 def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
@@ -79,7 +47,7 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
         "batch": step.batch_idx,
         "dataloader": step.dataloader_idx,
     }
-    told = {name: value for name, value in context.items() if value is not None and (value or name != "dataloader")}
+    told = {name: value for name, value in context.items() if value is not None and (name, value) != ("dataloader", 0)}
     moment = ", before a batch's step began" if step.batch_idx is None else ""
     error.add_note(f"batchmove: raised on {', '.join(f'{name} {value}' for name, value in told.items())}{moment}.")
     with contextlib.suppress(Exception):
@@ -92,7 +60,7 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
 
 
 def _origins(trainer: Any, step: Step) -> list[str]:
-    combined = _compat.combined_loader(trainer)
+    combined = _compat.loaders_of(trainer)
     loaders = [combined.flattened[step.dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened
     ours = [loader for loader in loaders if isinstance(innermost(loader), Loader)]
     return [describe_step(innermost(loader), step.batch_idx, batches_ahead(loader)) for loader in ours]

@@ -10,43 +10,58 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs import ranks
 from batchmove._loaders.base import Loader, tracker_of
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
-from batchmove.lightning import _compat, _metric_search, _metrics, _steps
+from batchmove._torch_compat import hidden_from_dynamo
+from batchmove.lightning import _compat, _metrics, _steps
 from batchmove.lightning._logs_compat import Entry
-from batchmove.lightning._origins import origins_of
 from batchmove.lightning._run import Run, Step
 
 
 def attach(run: Run) -> None:
-    expect_fillers = functools.cache(lambda: _Fillers(run))  # a run on one rank is spared the cost
-
     def look_at(wrapped: Any) -> None:
         loader = innermost(wrapped)
         if not isinstance(loader, Loader):
             return
-        if tracker_of(loader).find_ranks().world_size > 1:
-            expect_fillers()
+        if tracker_of(loader).find_ranks().world_size > 1 and not run.has_fillers:  # one rank is spared the cost
+            _Fillers(run)
         if isinstance(loader, IterableLoader) and run.trainer.world_size > 1:
             run.stay_in(with_agreed_length(loader), loader)
 
-    run.on_loader(look_at)
+    run.loader_watchers.append(look_at)
+
+
+def is_filler(run: Run) -> bool:
+    """Whether the running step only repeats a batch. In evaluation, it raises if only a part of the step does."""
+    return run.has_fillers and _ask_loaders(run)
+
+
+@hidden_from_dynamo
+def _ask_loaders(run: Run) -> bool:
+    step = _steps.current(run)
+    if step is None:
+        return False
+    if step.is_filler is None:
+        answers = _answers(run.trainer, step)
+        if len(answers) > 1 and step.stage != "train":  # an epoch's mean over training steps is only a guide
+            raise BatchMoveError(_mixed_step(step))
+        step.is_filler = answers == {True}
+    return step.is_filler
 
 
 class _Fillers:
+    """Keeps fillers out of logged values, and has the Metrics guarded while one runs."""
+
     def __init__(self, run: Run) -> None:
         for needs in (_compat.STEP_ORIGINS, _compat.LOGGED_VALUES, _compat.PREDICTIONS):
             run.require(needs)
         self._run, self._trainer = run, run.trainer
-        self._guard = _metrics.FillerGuard(run)
+        self._guard = _metrics.FillerGuard(run, functools.partial(is_filler, run))
         self._is_guarding = self._has_just_looked = False
         run.has_fillers = True
-        run.is_filler = torch.compiler.disable(self._is_filler)  # type: ignore[method-assign]
         run.at_step_start.append(self._start_step)
         run.at_step_end.append(self._end_step)
         for results in map(_compat.results_of, _compat.logging_loops(run.trainer)):
@@ -59,24 +74,10 @@ class _Fillers:
         """Prepare the Metrics that every rank is sure to have. For the others, `_synced_logs` asks the ranks."""
         original()
         is_before_any_data = self._trainer.state.fn != "fit"
-        found = _metric_search.find(self._run).values()
+        found = _metrics.find_metrics(self._run).values()
         _metrics.allow_uneven_states(
             metric for metric in found if is_before_any_data or getattr(metric, "dist_sync_on_step", False)
         )
-
-    def _is_filler(self) -> bool:
-        step = _steps.current(self._run)
-        if step is None:
-            return False
-        if step.is_filler is None:
-            step.is_filler = self._ask_loaders(step)
-        return step.is_filler
-
-    def _ask_loaders(self, step: Step) -> bool:
-        answers = _answers(self._trainer, step)
-        if len(answers) > 1 and step.stage != "train":  # an epoch's mean over training steps is only a guide
-            raise BatchMoveError(_mixed_step(step))
-        return answers == {True}
 
     def _start_step(self, step: Step) -> None:
         """Looking for metrics takes time, so it is done only at the first of a series of fillers."""
@@ -95,7 +96,7 @@ class _Fillers:
             self._guard.guard_new_ones(reset=_answers(self._trainer, step) == {True})
 
     def _log(self, results: Any, original: Callable[..., None], key: str, value: Any, weight: Any) -> None:
-        if not self._is_filler():
+        if not is_filler(self._run):
             original(key, value, weight)
             return
         entry = Entry(results[key])
@@ -116,7 +117,7 @@ def _answers(trainer: Any, step: Step) -> set[bool]:
     return {
         origin.is_filler()
         for number in numbers
-        for origin in origins_of(trainer, step.stage, step.dataloader_idx, number)
+        for origin in _steps.origins_of(trainer, step.stage, step.dataloader_idx, number)
         if not origin.is_outlasted
     }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from batchmove.lightning._replacing import Replacement
+from batchmove.lightning._run import Replacement
 
 _ARGUMENTS = (
     *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),

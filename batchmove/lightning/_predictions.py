@@ -13,22 +13,21 @@ from batchmove._loaders.planned import PlannedLoader, has_rows
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import mover_for, options_of
 from batchmove._torch_compat import collectives_so_far
-from batchmove.lightning import _compat, _steps
-from batchmove.lightning._origins import origins_of
+from batchmove.lightning import _compat, _fillers, _steps
 from batchmove.lightning._run import Run
 
 
 def attach(run: Run) -> None:
     if run.trainer.state.fn != "predict":
         return
-    run.on_loader(functools.partial(_tell_rows, run))
+    run.loader_watchers.append(functools.partial(_tell_rows, run))
     if run.can(_compat.PREDICTIONS):
         _Keeper(run)
 
 
 def _tell_rows(run: Run, loader: Any) -> None:
     planned = innermost(loader)
-    if not (isinstance(planned, PlannedLoader) and run.can(_compat.PREDICTION_INDICES)):
+    if not isinstance(planned, PlannedLoader) or not run.can(_compat.PREDICTION_INDICES):
         return
     rows = functools.cache(planned.rows)  # Lightning asks at each step for the indices of all steps
 
@@ -39,6 +38,8 @@ def _tell_rows(run: Run, loader: Any) -> None:
 
 
 class _Keeper:
+    """Keeps the predictions in Lightning's place, and in its lists."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._loop = run, run.trainer.predict_loop
         self._is_wanted_by_a_writer = self._writer_talks = False
@@ -60,7 +61,7 @@ class _Keeper:
 
     def _note_indices(self, original: Callable[[int, int], bool], batch_idx: int, dataloader_idx: int) -> bool:
         """Lightning is told that no writer wants the predictions, so that it keeps none itself."""
-        (origin,) = origins_of(self._run.trainer, "predict", dataloader_idx, batch_idx)
+        (origin,) = _steps.origins_of(self._run.trainer, "predict", dataloader_idx, batch_idx)
         if not origin.is_filler():
             self._is_wanted_by_a_writer = original(batch_idx, dataloader_idx)
         return False
@@ -68,7 +69,7 @@ class _Keeper:
     def _predict(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         predictions = original(*args, **kwargs)
         step = _steps.current(self._run)
-        if step is not None and not self._run.is_filler():
+        if step is not None and not _fillers.is_filler(self._run):
             self._made.append((step.dataloader_idx, predictions))
         return predictions
 

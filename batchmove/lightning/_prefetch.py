@@ -7,7 +7,6 @@ is ready, and only into the list that the loop draws from.
 
 import collections
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,7 +20,6 @@ from batchmove._mover import Mover, move_rules
 from batchmove._pickles import lasting
 from batchmove._torch_compat import WORKERS
 from batchmove.lightning import _compat
-from batchmove.lightning._precision import has_own_cast
 from batchmove.lightning._run import Run
 
 
@@ -77,8 +75,6 @@ def _itself(loader: Any) -> Any:
 
 
 def attach(run: Run) -> None:
-    wrapped: weakref.WeakSet[Ahead] = weakref.WeakSet()
-
     def wrap_loaders(loop: Any) -> None:
         depth, combined = _depth_for(run), _compat.loaders_of_loop(loop)
         loaders, parts = list(combined.flattened), _compat.parts_of(combined)
@@ -86,12 +82,11 @@ def attach(run: Run) -> None:
             if depth and not isinstance(loader, Prefetcher):
                 cls = ResumableAhead if is_resumable(loader) else Ahead
                 loaders[index] = ahead = cls(loader, run, depth, _take_path(parts, loader))
-                wrapped.add(ahead)
+                run.prefetchers.add(ahead)
         _compat.draw_from(combined, loaders)
 
     @functools.cache  # once
     def begin() -> None:
-        run.wrap(run, "move", lambda original, *arguments: _move_the_rest(wrapped, *arguments))
         for loop, method in _compat.last_calls_before_drawing(run.trainer):
             run.before(loop, method, functools.partial(wrap_loaders, loop))
 
@@ -101,7 +96,7 @@ def attach(run: Run) -> None:
         return original(loader.loader if isinstance(loader, Ahead) else loader)  # a CombinedLoader may come again
 
     def release() -> None:
-        for ahead in list(wrapped):
+        for ahead in list(run.prefetchers):
             ahead.retire()
 
     run.wrap(run.trainer.strategy, "process_dataloader", process)
@@ -121,7 +116,7 @@ def _depth_for(run: Run) -> int:
     if not devices.target(run.trainer.strategy.root_device).streams:
         return 0
     has_hook = bool(run.overriding("on_before_batch_transfer"))
-    if has_hook or has_own_cast(run.trainer.precision_plugin):
+    if has_hook or run.has_own_cast():
         hook = "on_before_batch_transfer" if has_hook else "the precision plugin's own convert_input"
         warn(
             f"prefetch_depth is ignored, because {hook} must see each batch before it is "
@@ -131,7 +126,7 @@ def _depth_for(run: Run) -> int:
     return depth if run.can(_compat.PREFETCHING) else 0
 
 
-def _move_the_rest(loaders: Iterable[Ahead], mover: Mover, batch: Any, device: torch.device) -> Any:
+def move_the_rest(loaders: Iterable[Ahead], mover: Mover, batch: Any, device: torch.device) -> Any:
     """Move what has not been prefetched, without calling a user's function or `.to` a second time."""
     handed = [parts for loader in loaders for parts in loader.handed if parts]
     walk = move_rules(mover).walk_to(device)

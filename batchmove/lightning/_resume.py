@@ -6,7 +6,6 @@ When a fit resumes, Lightning's counters are set to that place.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,14 +15,13 @@ from batchmove._loaders.planned import OtherSplit
 from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
 from batchmove.lightning import _compat, _fit_progress
-from batchmove.lightning._fit_progress import Stop, Stopped
-from batchmove.lightning._learnt_steps import LearntSteps, StepStart
+from batchmove.lightning._fit_progress import LearntSteps, StepStart, Stop, Stopped
 from batchmove.lightning._run import Run
 
 
 def attach(run: Run) -> None:
     if _compat.missing_names(run.trainer, _compat.RESUMING):
-        run.on_loader(functools.partial(_report_missing_names, run))
+        run.loader_watchers.append(functools.partial(_report_missing_names, run))
     else:
         _FollowedFit(run)
 
@@ -149,7 +147,7 @@ class _FollowedFit:
         self._nothing_left = place.stop is Stop.AFTER_LAST_STEP
         for index, (_, epochs) in self._followed.items():
             if epochs.has_cycled:
-                _compat.mark_as_cycled(_compat.train_loaders(self._trainer), index)
+                _compat.mark_as_cycled(_compat.loaders_of(self._trainer, "train"), index)
         if not self._nothing_left and not self._learnt.step_draws:
             self._fit_count_to_world_size()
         self._learnt.note_all(self._nothing_left)
@@ -162,7 +160,7 @@ class _FollowedFit:
             self._is_setting_up = False
 
     def _loaders(self) -> list[Any]:
-        combined = _compat.train_loaders(self._trainer)
+        combined = _compat.loaders_of(self._trainer, "train")
         return [] if combined is None else combined.flattened
 
     def _ours(self) -> dict[int, Loader]:
@@ -193,7 +191,7 @@ class _FollowedFit:
                 epochs.enter(label)
         if self._followed and not self._watches_steps:
             self._watches_steps = True
-            self._learnt.step_draws = "dataloader_iter" in inspect.signature(self._run.module.training_step).parameters
+            self._learnt.step_draws = self._run.hands_over_iterator("train")
             self._run.wrap(self._loop.epoch_loop, "on_run_start", self._start_steps)
             self._run.wrap(self._loop.epoch_loop, "advance", self._step)
 
@@ -226,7 +224,7 @@ class _FollowedFit:
         lengths = [length_of(loader) for loader in self._loaders()]
         if None in lengths:
             return
-        pick = min if _compat.ends_with_shortest(_compat.train_loaders(self._trainer)) else max
+        pick = min if _compat.ends_with_shortest(_compat.loaders_of(self._trainer, "train")) else max
         whole = pick(filter(None, lengths), default=0)
         deciding = [(loader, epochs.start) for i, (loader, epochs) in self._followed.items() if lengths[i] == whole]
         if not any(

@@ -1,7 +1,18 @@
-"""`Run`: one call of `fit`, `validate`, `test` or `predict`, and all that a feature needs to take part in it."""
+"""`Run`: one call of `fit`, `validate`, `test` or `predict`, and the tools with which a feature takes part in it.
+
+Lightning has no hook for much of what the mixin does, and users often override the hooks that it has without calling
+`super()`. So a feature wraps methods of the Trainer's own objects:
+
+    run.wrap(trainer.strategy, "process_dataloader", process)  # now it calls `process(original, loader)`
+
+Only instances are changed, never a class, and the run puts each method back when it ends.
+"""
 
 import contextlib
+import functools
 import inspect
+import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +21,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, warn
+from batchmove._core.errors import BatchMoveError, Seen, warn
 from batchmove._mover import PLAIN, Mover, options_of, with_options
 from batchmove.lightning import _compat
-from batchmove.lightning._replacing import Replacement
 from batchmove.lightning._settings import Rules, rules_of
 
 HOOK = "transfer_batch_to_device"
@@ -22,6 +32,8 @@ _STEP_METHODS = {"train": "training_step", "test": "test_step", "predict": "pred
 
 @dataclass(slots=True)
 class Step:
+    """The batch in hand. `_steps` keeps it up to date."""
+
     batch: Any
     batch_idx: int | None
     """`None` from the transfer until the step starts, when Lightning tells it."""
@@ -38,11 +50,43 @@ class Step:
     """How many it has in hand: `batch`, and those that it drew along with that one."""
 
 
+class Replacement:
+    """Until `undo`, `obj.name(...)` calls `wrapper(original, ...)`."""
+
+    def __init__(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self._obj, self._name, self._wrapper = obj, name, wrapper
+        self._original = getattr(obj, name)
+        self.__wrapped__ = inspect.unwrap(self._original)  # Lightning reads the code and the signature from there
+        # Not through `vars(obj)`, which would slow every attribute of the object.
+        self._inherited = getattr(self._original, "__func__", self) is getattr(type(obj), name, None)
+        setattr(obj, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def undo(self) -> None:
+        if getattr(self._obj, self._name) is not self:  # someone has replaced it in turn, and may go on calling us
+            self._wrapper = lambda original, *args, **kwargs: original(*args, **kwargs)
+        elif self._inherited:
+            delattr(self._obj, self._name)
+        else:
+            setattr(self._obj, self._name, self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the object, such as the Trainer in a deep copy of a DataModule, gets the real method."""
+        if self._inherited:
+            return functools.partial, (getattr(type(self._obj), self._name), self._obj)
+        return functools.partial, (self._original,)
+
+
 def overrides(obj: Any, hook: str) -> bool:
+    """Whether `obj` has another `hook` than Lightning's own."""
     return hook in vars(obj) or not _compat.is_lightnings(object_state.definer(type(obj), hook))
 
 
 class Run:
+    """What the features share for the length of a run. `_mixin` begins one when the Trainer starts."""
+
     def __init__(self, trainer: Any, mixin: type) -> None:
         self.trainer, self.module = trainer, trainer.lightning_module
         self.step: Step | None = None
@@ -50,6 +94,10 @@ class Run:
         self.at_step_start: list[Callable[[Step], None]] = []
         """What features do before any of the user's hooks sees a step."""
         self.at_step_end: list[Callable[[], None]] = []
+        self.loader_watchers: list[Callable[[Any], object]] = []
+        """They are shown each loader that Lightning sets up, once it has its ranks and before it is drawn from."""
+        self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that `prefetch_depth` has put around the loaders."""
         self.has_fillers = False
         """Whether one of our loaders is shared by several ranks, so that some step may be a filler."""
         self.dtype: torch.dtype | None = None
@@ -58,9 +106,9 @@ class Run:
         self._scopes = WeakIdKeyDictionary()
         self._casting_movers: dict[tuple[Mover, torch.dtype], Mover] = {}
         self._usable: dict[_compat.Needs, bool] = {}
-        self._reported: set[str] = set()
+        self._reported = Seen()
         has_datamodule = trainer.datamodule is not None and self.can(_compat.DATAMODULE)
-        self.datamodule = _compat.datamodule_in_use(trainer) if has_datamodule else None
+        self.datamodule: Any = _compat.datamodule_in_use(trainer) if has_datamodule else None
         self.owners: list[Any] = [obj for obj in (self.datamodule, self.module) if isinstance(obj, mixin)]
         """The DataModule and the module, in that order, as far as they have the mixin."""
 
@@ -79,12 +127,13 @@ class Run:
     def _report(self, needs: _compat.Needs, missing: list[str]) -> None:
         if needs.essential:
             raise BatchMoveError(_compat.complaint(self.trainer, missing[0], needs.feature))
-        if self._reported.issuperset(missing):
+        if all(name in self._reported for name in missing):
             return
         lacking = {other.feature: _compat.missing_names(self.trainer, other) for other in _compat.all_needs()}
         lost = {feature: names for feature, names in lacking.items() if set(missing) & set(names)}
-        self._reported.update(missing, *lost.values())  # the warning names all of these features
         warn(_compat.complaint(self.trainer, missing[0], ", or ".join(lost)))
+        for name in itertools.chain(missing, *lost.values()):  # the warning has named all of these features
+            self._reported.count(name)
 
     def wrap(self, obj: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until the run ends, `obj.name(...)` calls `wrapper(original, ...)`. A later wrapper is the outer one."""
@@ -92,6 +141,8 @@ class Run:
         self.on_end(Replacement(obj, name, wrapper).undo)
 
     def before(self, obj: Any, name: str, action: Callable[[], object]) -> None:
+        """Until the run ends, `obj.name(...)` calls `action` first."""
+
         def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             action()
             return original(*args, **kwargs)
@@ -106,15 +157,6 @@ class Run:
             action()
 
         self.wrap(self.trainer.strategy, "setup", setup)
-
-    def on_loader(self, action: Callable[[Any], object]) -> None:
-        """Show `action` each loader that Lightning sets up, with its sampler added and before it is drawn from."""
-
-        def process(original: Callable[[Any], Any], loader: Any) -> Any:
-            action(loader)
-            return original(loader)
-
-        self.wrap(self.trainer.strategy, "process_dataloader", process)
 
     def add_callback(self, hooks: Mapping[str, Callable[..., None]]) -> None:
         """Add one with these hooks where `configure_callbacks` would: last, but before those that save checkpoints."""
@@ -146,6 +188,7 @@ class Run:
         return self.step is not None and self.step.batch_idx is not None
 
     def setting(self, name: str) -> Any:
+        """The DataModule's if it is set, or else the module's."""
         return getattr(self.owners[0], name) or getattr(self.owners[-1], name)
 
     def rules(self, owner: Any = None) -> Rules:
@@ -156,35 +199,14 @@ class Run:
 
     def mover(self, owner: Any = None, dtype: torch.dtype | None = None) -> Mover:
         """The user's rules, followed by a cast to `dtype`, which by default is the run's."""
-        mover, dtype = self.rules(owner).mover, dtype or self.dtype
+        has_no_rules = self.owners[0].batch_mover is None and self.owners[-1].batch_mover is None
+        mover = PLAIN if has_no_rules else self.rules(owner).mover
+        dtype = dtype or self.dtype
         if dtype is None:
             return mover
         if (mover, dtype) not in self._casting_movers:
-            own = options_of(mover)["dtype"]
-            rules = dict(own) if isinstance(own, Mapping) else {} if own is None else {"**": own}
-            self._casting_movers[mover, dtype] = with_options(mover, dtype=rules | {"**": rules.get("**", dtype)})
+            self._casting_movers[mover, dtype] = _with_last_cast(mover, dtype)
         return self._casting_movers[mover, dtype]
-
-    def transfer(self, owner: Any, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """What the mixin's hook does. It runs on every step, so the usual case of no rules and no cast comes first."""
-        is_plain = self.dtype is None and self.owners[0].batch_mover is None and self.owners[-1].batch_mover is None
-        try:
-            return self.move(PLAIN if is_plain else self.mover(owner), batch, device)
-        except Exception:
-            self.step = self.step or Step(batch, None, dataloader_idx)  # for the note on the error
-            raise
-
-    def move(self, mover: Mover, batch: Any, device: torch.device) -> Any:
-        """The transfer itself. Features wrap it."""
-        return mover.move(batch, device)
-
-    def log(self, lightnings: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        """A call of the module's `log`. Features wrap it."""
-        lightnings(*args, **kwargs)
-
-    def is_filler(self) -> bool:
-        """Whether the running step only repeats a batch, to keep this rank in step. `_fillers` wraps it."""
-        return False
 
     def overriding(self, hook: str) -> list[Any]:
         """Which of the DataModule and the module have their own `hook`."""
@@ -198,10 +220,22 @@ class Run:
         """Whether a user's code may change the batch between our move and the step."""
         return self.has_own_transfer() or bool(self.overriding("on_after_batch_transfer"))
 
+    def has_own_cast(self) -> bool:
+        """Whether the precision plugin has a `convert_input` that the user wrote."""
+        return not _compat.is_lightnings(object_state.definer(type(self.trainer.precision_plugin), "convert_input"))
+
     def hands_over_iterator(self, stage: str | None = None) -> bool:
         """Whether this or the given stage's step takes `dataloader_iter`, so that Lightning transfers nothing."""
         step = getattr(self.module, _STEP_METHODS.get(stage or self.trainer.state.stage.value, "validation_step"))
         return "dataloader_iter" in inspect.signature(step).parameters
+
+
+def _with_last_cast(mover: Mover, dtype: torch.dtype) -> Mover:
+    """A mover that casts to `dtype` whatever `mover` has no rule for."""
+    own = options_of(mover)["dtype"] or {}
+    rules = dict(own) if isinstance(own, Mapping) else {"**": own}
+    rules.setdefault("**", dtype)
+    return with_options(mover, dtype=rules)
 
 
 def _callback(base: type, hooks: Mapping[str, Callable[..., None]]) -> Any:

@@ -1,23 +1,24 @@
-"""Give our loaders the strategy's data rank, and check that the ranks share out the data of every loader.
+"""What happens to each loader that Lightning sets up: `attach` has the steps in order.
 
-The data rank is not always the world rank: ranks that hold parts of one model must get the same batches.
+The main one is to share the data out. Our loaders get the strategy's data rank, which is not always the world rank:
+ranks that hold parts of one model must get the same batches. A raw torchtext iterator, which would give every rank all
+the data, is wrapped in one of our loaders. Any other loader that would do that is refused.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
-from batchmove._epochs.seeding import LoaderSeed
 from batchmove._integrations.torchtext.classes import is_stock
 from batchmove._loaders.base import Loader, saved_position, source_of, tracker_of
 from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
-from batchmove._loaders.sources import length_of
+from batchmove._loaders.sources import length_of, on_host
 from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._loaders.torchtext import TorchtextLoader
 from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
-from batchmove.lightning import _compat
+from batchmove.lightning import _compat, _steps
 from batchmove.lightning._run import Run
 
 _STEP = "iterations_this_epoch"  # in torchtext's own state
@@ -30,31 +31,41 @@ class DataRanks(NamedTuple):
 
 
 def attach(run: Run) -> None:
-    def place(original: Callable[[Any], Any], loader: Any) -> Any:
-        trainer, ranks = run.trainer, _data_ranks(run.trainer)
+    def process(original: Callable[[Any], Any], loader: Any) -> Any:
+        ranks = _data_ranks(run.trainer)
+        _build_batches_on_host(run, innermost(loader))
         if is_torchtext_iterator(loader):
             loader = _shared_out(run, loader, ranks.size)
-        for ours in _ours_in(loader):
-            tracker = tracker_of(ours)
-            run.stay_in(tracker.placed(*ranks, trainer.strategy.root_device), ours)
-            if trainer.world_size > 1 and tracker.placement.is_default and not tracker.ranks_can_agree():
-                _agree_on_seed(trainer.strategy, tracker.seed)
+        _give_ranks(run, loader, ranks)
         if ranks.size > 1:
-            _check(run, loader, ranks.size)
-        return original(loader)
+            _check_sharing(run, loader, ranks.size)
+        for watch in run.loader_watchers:
+            watch(loader)
+        processed = original(loader)
+        _steps.note_strategys_wrapper(processed, loader)
+        return processed
 
-    run.wrap(run.trainer.strategy, "process_dataloader", place)
+    run.wrap(run.trainer.strategy, "process_dataloader", process)
     run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).size), run)
 
 
+def _build_batches_on_host(run: Run, loader: Any) -> None:
+    """torchtext builds them on its iterator's `device`, where the rules could no longer act on them."""
+    if run.hands_over_iterator() or run.has_own_transfer():  # then it may be that nothing else moves the batch
+        return
+    if isinstance(loader, Loader) or (is_torchtext_iterator(loader) and loader.device is not None):
+        run.stay_in(on_host(loader), loader)
+
+
 def _shared_out(run: Run, iterator: Any, ranks: int) -> Any:
-    """A raw torchtext iterator would give each rank all the data. On one it stays raw, unless it was saved wrapped."""
+    """A raw torchtext iterator in one of our loaders. On one rank it stays raw, unless it was saved wrapped."""
     trainer, can_resume = run.trainer, not _compat.missing_names(run.trainer, _compat.RESUMING)
     states = _compat.loader_states_to_load(trainer) if trainer.training and can_resume else []
-    is_plannable = is_stock(iterator, "__iter__") and isinstance(getattr(iterator.dataset, "fields", None), Mapping)
     raw = [index for index, state in enumerate(states) if isinstance(state, Mapping) and _STEP in state]
-    if ranks == 1 and (raw or not any(map(saved_position, states))):
+    was_saved_wrapped = not raw and any(map(saved_position, states))
+    if ranks == 1 and not was_saved_wrapped:
         return iterator
+    is_plannable = is_stock(iterator, "__iter__") and isinstance(getattr(iterator.dataset, "fields", None), Mapping)
     loader = TorchtextLoader(iterator) if is_plannable else IterableLoader(iterator)
     if raw and trainer.fit_loop.restarting:
         if 0 < states[raw[0]][_STEP] < (length_of(iterator) or math.inf):
@@ -74,20 +85,20 @@ def _data_ranks(trainer: Any) -> DataRanks:
     return DataRanks(given["rank"], given["num_replicas"], mesh.get_group("data_parallel") if has_own_group else None)
 
 
-def _ours_in(loader: Any) -> Iterator[Loader]:
-    """Each of our loaders, from the outside in: an IterableLoader may wrap another."""
+def _give_ranks(run: Run, loader: Any, ranks: DataRanks) -> None:
+    """To each of our loaders, from the outside in: an IterableLoader may wrap another."""
+    strategy = run.trainer.strategy
     while isinstance(loader := innermost(loader), Loader):
-        yield loader
+        tracker = tracker_of(loader)
+        run.stay_in(tracker.placed(*ranks, strategy.root_device), loader)
+        # Loaders agree on a seed within their group. Ranks outside it, or with none as under XLA, must shuffle alike.
+        chooses_its_seed = tracker.placement.is_default and not tracker.seed.is_given
+        if run.trainer.world_size > 1 and chooses_its_seed and not tracker.ranks_can_agree():
+            tracker.seed.value = strategy.broadcast(tracker.seed.own())
         loader = source_of(loader)
 
 
-def _agree_on_seed(strategy: Any, seed: LoaderSeed) -> None:
-    """Loaders settle this within their group. Ranks outside it, or with none as under XLA, must shuffle alike too."""
-    if not seed.is_given:
-        seed.value = strategy.broadcast(seed.own())
-
-
-def _check(run: Run, loader: Any, ranks: int) -> None:
+def _check_sharing(run: Run, loader: Any, ranks: int) -> None:
     trainer, inner = run.trainer, innermost(loader)
     if is_torchtext_iterator(inner):
         raise BatchMoveError(

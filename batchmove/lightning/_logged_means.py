@@ -1,18 +1,21 @@
-"""How many samples the running step has, which is the weight of its logged values in an epoch's mean.
+"""Give `self.log` the number of samples in the step, which is a value's weight in its epoch's mean.
 
-The loader is asked first, since a batch can mislead: time-major tokens of `(5, 8)` look like 5 samples, and are 8. The
-batch overrules the loader only if it clearly holds fewer, which `_dropped_samples` decides. If the loader does not
-know, the batch is counted as `bm.batch_size` would count it. If that raises too, the user must give the count.
+Lightning takes the first tensor's rows for that number. But a batch can mislead: time-major tokens of `(5, 8)` look
+like 5 samples, and are 8. So the loader is asked first. The batch overrules it only if it clearly holds fewer, which
+`_dropped_samples` decides. If the loader does not know, the batch is counted as `bm.batch_size` would count it. If that
+raises too, the user must give the count.
 """
 
 import collections
 import contextlib
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from batchmove._core.errors import BatchMoveError
@@ -26,14 +29,90 @@ from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.loader import IterableLoader, sharing_of
 from batchmove._loaders.stream.sharing import Sharing
 from batchmove._mover import routes_of
-from batchmove.lightning import _compat
+from batchmove._torch_compat import hidden_from_dynamo
+from batchmove.lightning import _compat, _fillers, _steps
 from batchmove.lightning._dropped_samples import RowEvidence, arrays_in
-from batchmove.lightning._origins import Origin, origins_of
-from batchmove.lightning._replacing import Replacement
-from batchmove.lightning._run import Run, Step
+from batchmove.lightning._run import Replacement, Run, Step
+from batchmove.lightning._steps import Origin
 
+# The arguments of `LightningModule.log` in their order, up to the one that we supply.
+_ARGUMENTS = (
+    *("name", "value", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph"),
+    *("sync_dist", "sync_dist_group", "add_dataloader_idx", "batch_size"),
+)
 _PASS_IT = "Pass batch_size to self.log"
 _LOST: Any = object()
+
+
+class LoggedMeans:
+    def __init__(self, run: Run) -> None:
+        self._run, self._counter = run, _Counter(run)
+        # Such a step draws its own batches, and Lightning insists on being told their size.
+        self._draws_itself = run.hands_over_iterator("train")
+        self._takes_batch_size = functools.cache(_takes_batch_size)
+        run.after_setup(self._wrap_other_loggers)
+
+    def _wrap_other_loggers(self) -> None:
+        """What logs without the mixin's own `log`: a nested module, or any module if only the DataModule has it."""
+        run, base = self._run, _compat.package_of(self._run.trainer).LightningModule
+        loggers = [module for module in run.module.modules() if isinstance(module, base)]
+        if run.module is not run.owners[-1]:
+            loggers += [callback for callback in run.trainer.callbacks if hasattr(callback, "log")]
+        for logger in loggers:
+            if logger is not run.owners[-1]:
+                run.wrap(logger, "log", self.log)
+
+    def log(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Call Lightning's `log`, with the weight filled in where one is needed."""
+        step = self._run.step
+        in_training_step = step is not None and step.stage == "train"
+        is_for_one_step = in_training_step and len(args) <= 2 and not kwargs.get("on_epoch")  # the usual call
+        weight = None if is_for_one_step else self._weight(original, args, kwargs, in_training_step)
+        if weight is not None and len(args) < len(_ARGUMENTS):
+            kwargs["batch_size"] = weight
+        elif weight is not None:
+            args = (*args[: len(_ARGUMENTS) - 1], weight, *args[len(_ARGUMENTS) :])
+        original(*args, **kwargs)
+
+    @hidden_from_dynamo
+    def _weight(self, log: Any, args: tuple[Any, ...], kwargs: dict[str, Any], in_training_step: bool) -> Any:
+        """The `batch_size` for a call of `log`, or `None` to leave the call as it is."""
+        arguments = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
+        if not _is_averaged(arguments, in_training_step) or not self._takes_batch_size(getattr(log, "__func__", log)):
+            return None
+        weight, is_synced = arguments.get("batch_size"), arguments.get("sync_dist")
+        if weight is None and self._draws_itself and self._run.trainer.training:
+            return None
+        if weight is None:
+            weight = self._samples_in_step()
+        if not is_synced:
+            return weight
+        # Lightning averages the ranks' counts, and would round an integer mean down. So all must have one floating
+        # dtype. A Python float would not do: it takes the default dtype, which is bfloat16 under bf16-true.
+        return torch.as_tensor(1 if weight is None else weight, dtype=torch.float32)
+
+    def _samples_in_step(self) -> int | None:
+        step = _steps.current(self._run)
+        if step is None or (step.batch is None and step.batches == 1):
+            return None
+        if step.size is None:
+            step.size = 1 if _fillers.is_filler(self._run) else self._counter.samples_in(step)  # a filler's is unused
+        return step.size
+
+
+def _is_averaged(arguments: dict[str, Any], in_training_step: bool) -> bool:
+    """Whether the value goes into a mean over the epoch. In a training step, Lightning keeps none unless asked."""
+    on_epoch, reduction = arguments.get("on_epoch"), arguments.get("reduce_fx", "mean")
+    is_for_the_epoch = not in_training_step if on_epoch is None else on_epoch
+    is_mean = reduction.lower() in ("mean", "avg") if isinstance(reduction, str) else reduction is torch.mean
+    is_metric = isinstance(arguments.get("value"), torch.nn.Module)  # it averages by itself
+    return is_for_the_epoch and is_mean and not is_metric
+
+
+def _takes_batch_size(log: Callable[..., None]) -> bool:
+    """A base class of the user's may have given `log` another meaning."""
+    parameters = inspect.signature(log).parameters.values()
+    return any(parameter.name == "batch_size" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 @dataclasses.dataclass
@@ -45,13 +124,15 @@ class _History:
     rows: RowEvidence = dataclasses.field(default_factory=RowEvidence)
 
 
-class Counter:
+class _Counter:
+    """Counts the samples of a step."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._histories: dict[int, _History] = {}  # by the id of the loader
         self._tallied: weakref.WeakSet[Any] = weakref.WeakSet()
         if run.trainer.state.fn != "predict":
-            run.on_loader(self._watch)
+            run.loader_watchers.append(self._watch)
             run.on_end(self._stop_tallies)
 
     def _watch(self, wrapped: Any) -> None:
@@ -95,7 +176,7 @@ class Counter:
                 f"and it is not known which the value is for. {_PASS_IT}."
             )
         self._run.require(_compat.STEP_ORIGINS)
-        origins = origins_of(self._run.trainer, step.stage, step.dataloader_idx, step.batch_idx)
+        origins = _steps.origins_of(self._run.trainer, step.stage, step.dataloader_idx, step.batch_idx)
         by_path: dict[Path, int] = {}
         for origin in origins:
             if (count := self._count_part(origin, step.batch)) is not None:
@@ -178,7 +259,8 @@ def _is_one_sample(batch: Any, routes: Routes) -> bool:
     with contextlib.suppress(BatchMoveError):
         for place in places_in(batch, routes):
             is_record = place.route.kind is Kind.OPEN and not isinstance(place.obj, list)
-            if not (is_record or isinstance(place.obj, str | float | int | None) or getattr(place.obj, "ndim", 1) == 0):
+            is_scalar = isinstance(place.obj, str | float | int | None) or getattr(place.obj, "ndim", 1) == 0
+            if not (is_record or is_scalar):
                 return False
         return True
     return False
