@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from batchmove._functions import pin as pin
     from batchmove._functions import scatter as scatter
     from batchmove._functions import split as split
-    from batchmove._handlers.fields import Fields as Fields
+    from batchmove._handlers.user import Fields as Fields
     from batchmove._loaders.collect import collect as collect
     from batchmove._loaders.dataset import DatasetLoader as DatasetLoader
     from batchmove._loaders.infer import infer_dims as infer_dims
@@ -47,7 +47,7 @@ else:
         "DataParallel": "_parallel",
         "DatasetLoader": "_loaders.dataset",
         "DistributedDataParallel": "_parallel",
-        "Fields": "_handlers.fields",
+        "Fields": "_handlers.user",
         "Handler": "_core.handler",
         "IterableLoader": "_loaders.stream.loader",
         "Mover": "_mover",

@@ -29,8 +29,8 @@ from batchmove._pickles import lasting, public
 from batchmove._pickles.old_paths import with_old_names
 from batchmove._registry import Registry, current_routes
 from batchmove._spawn import Sealed
-from batchmove._split import operations, receipts
-from batchmove._split.memory import Memory
+from batchmove._split import operations
+from batchmove._split.memory import Memory, carry_receipts
 from batchmove._split.reader import Reader, Scattered
 from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
@@ -147,7 +147,7 @@ class Mover(SharedState):
             raise
         if is_shard:
             by_id: dict[Any, Any] = {key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()}
-            receipts.carry(by_id)
+            carry_receipts(by_id)
         return moved
 
     def pin(self, batch: T) -> T:

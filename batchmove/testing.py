@@ -11,8 +11,7 @@ from batchmove._core.handler import FIRST_AXIS, Samples
 from batchmove._core.inspect import places_in, tensors_in
 from batchmove._core.paths import Path, show, type_name
 from batchmove._core.routes import Kind, Route, Routes
-from batchmove._handlers.fields import Fields
-from batchmove._handlers.user import UserHandler
+from batchmove._handlers.user import Fields, UserHandler
 from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._mover import Mover, Options, move_rules, routes_of, with_options
 from batchmove._pickles import lasting, public_in

@@ -49,6 +49,11 @@ class Integration:
     """For a library whose objects the standard pickler fails on."""
 
 
+def named(library: str, *names: str) -> ClassTest:
+    """Picks out classes by their bare names, for a library that moves them between its modules."""
+    return lambda cls: cls.__name__ in names and library_of(cls) == library
+
+
 def passes(cls: type, test: ClassTest) -> bool:
     return object_state.full_name(cls) == test if isinstance(test, str) else test(cls)
 

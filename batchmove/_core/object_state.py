@@ -1,21 +1,25 @@
-"""Read and write what Python stores for an object, without running any code of its class.
+"""Read, copy and compare what Python stores for an object, without relying on its class.
 
 A constructor may want arguments that are long gone, and a frozen class refuses `setattr`. So a copy is made as an empty
-instance, whose items, `__dict__` and slots are filled in directly.
+instance, whose items, `__dict__` and slots are filled in directly. An object is three things here: the `contents` of
+the built-in container that it inherits from, if any; that container's `settings`; and its `attributes`.
 """
 
 import copy
 import functools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 from batchmove._pickles import lasting
 
 T = TypeVar("T")
 
-_CONTAINERS = (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
+CONTAINERS = (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
 IMMUTABLE = (tuple, frozenset, MappingProxyType)
 
 
@@ -37,11 +41,12 @@ def definer(cls: type, name: str) -> type | None:
 @per_class
 def container_base(cls: type) -> Any:
     """The built-in container whose storage instances of `cls` have, if any."""
-    return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
 
 
 @per_class
 def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    """The `__slots__` of the class and its bases, by their mangled names."""
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -68,6 +73,7 @@ def attributes(obj: object) -> dict[str, Any]:
 
 
 def assign(obj: T, values: Mapping[Any, Any]) -> T:
+    """Set attributes, past any `__setattr__`. It returns `obj`."""
     members = slots(type(obj))
     for name, value in values.items():
         if name in members:
@@ -126,12 +132,18 @@ def fill(new: Any, items: Any, values: Mapping[Any, Any]) -> Any:
 
 @lasting("make")
 def make(cls: Any, options: Mapping[str, Any], items: Any, values: Mapping[Any, Any]) -> Any:
+    """An instance of any container class, from its settings, its items and its attributes."""
     base = container_base(cls)
     if base not in IMMUTABLE:
         return fill(blank(cls, options), items, values)
     if base is MappingProxyType or definer(cls, "n_sequence_fields"):  # C types, such as torch.return_types
         return cls(items)
     return assign(base.__new__(cls, items), values)
+
+
+def remake(obj: T, items: Any, values: Mapping[Any, Any] | None = None) -> T:
+    """A container like `obj` with these items. It has the attributes of `obj`, unless `values` gives others."""
+    return make(type(obj), settings(obj), items, attributes(obj) if values is None else values)  # type: ignore[no-any-return]
 
 
 def shell(obj: T) -> T:
@@ -148,3 +160,41 @@ def shell(obj: T) -> T:
 def clone(obj: T, **changes: Any) -> T:
     """A shallow copy of an object that is no container, with some attributes replaced."""
     return assign(shell(obj), attributes(obj) | changes)
+
+
+# Comparing
+
+
+def all_equal(values: Sequence[Any]) -> bool:
+    """Whether keeping only one of the values loses nothing, as `concat` keeps one `"rate": 0.5` for all the shards.
+
+    Python's `==` cannot say: it gives no plain answer for tensors, denies that NaN is NaN, and compares most objects by
+    identity.
+    """
+    return all(_equal(values[0], value) for value in values[1:])
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        has_no_values = a.is_meta or b.is_meta
+        return a.shape == b.shape and (has_no_values or _same_values(a.to_dense().cpu(), b.to_dense().cpu()))
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.shape == b.shape and _same_values(a, b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    try:
+        compares_by_identity = type(a) is type(b) and definer(type(a), "__eq__") is object
+        if compares_by_identity and not callable(a):
+            return bool(attributes(a)) and _equal(attributes(a), attributes(b))
+        return bool(a.equals(b) if hasattr(type(a), "equals") else a == b or (a != a and b != b))
+    except Exception:  # its `==` gives something that is neither true nor false
+        return False
+
+
+def _same_values(a: Any, b: Any) -> bool:
+    """NaN equals NaN here."""
+    return bool(((a == b) | ((a != a) & (b != b))).all())

@@ -31,10 +31,13 @@ def with_attributes(items: dict[Any, Any], values: Mapping[str, Any]) -> dict[An
 
 
 def new_attributes(values: Mapping[str, Any], children: Children) -> dict[str, Any]:
+    """Undo `with_attributes`: the new value for each of the attributes in `values`."""
     return {name: children[Attribute(name) if Attribute(name) in children else name] for name in values}
 
 
 class Dict(ExtendedHandler):
+    """Exactly `dict`."""
+
     name = "dict"
     traits = Traits(inline=dict)
 
@@ -46,6 +49,8 @@ class Dict(ExtendedHandler):
 
 
 class DictLike(ExtendedHandler):
+    """A subclass of `dict`, or one of its relatives in `collections`: its items, and then its attributes."""
+
     name = "mapping"
 
     def flatten(self, obj: Any) -> Children:
@@ -54,7 +59,7 @@ class DictLike(ExtendedHandler):
     def rebuild(self, obj: Any, children: Children) -> Any:
         items = {key: children[key] for key in object_state.contents(obj)}
         values = new_attributes(object_state.attributes(obj), children)
-        return object_state.make(type(obj), object_state.settings(obj), items, values)
+        return object_state.remake(obj, items, values)
 
 
 class Chain(ExtendedHandler):
@@ -63,6 +68,7 @@ class Chain(ExtendedHandler):
     name = "mapping"
 
     def _keys(self, obj: Any) -> list[dict[Any, Any]]:
+        """For each of its maps, the child's key for each key of that map."""
         owners = {key: position for position, part in reversed(list(enumerate(obj.maps))) for key in part}
         return [{key: key if owners[key] == n else (n, key) for key in part} for n, part in enumerate(obj.maps)]
 
@@ -78,16 +84,13 @@ class Chain(ExtendedHandler):
         maps = []
         for part, names in zip(obj.maps, self._keys(obj), strict=True):
             items = {key: children[name] for key, name in names.items()}
-            is_dict = isinstance(part, dict)
-            maps.append(
-                object_state.make(type(part), object_state.settings(part), items, object_state.attributes(part))
-                if is_dict
-                else items
-            )
+            maps.append(object_state.remake(part, items) if isinstance(part, dict) else items)
         return object_state.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
 
 
 class Sequence(ExtendedHandler):
+    """A list, a tuple, a deque or a subclass of one: its items by position, and then its attributes."""
+
     def __init__(self, name: str = "sequence", inline: type | None = None) -> None:
         self.name, self.traits = name, Traits(inline=inline)
 
@@ -100,7 +103,7 @@ class Sequence(ExtendedHandler):
     def rebuild(self, obj: Any, children: Children) -> Any:
         items = [children[key] for key in self._keyed(obj)]
         values = new_attributes(object_state.attributes(obj), children)
-        return object_state.make(type(obj), object_state.settings(obj), items, values)
+        return object_state.remake(obj, items, values)
 
     def items(self, obj: Any) -> list[Any] | None:
         return object_state.contents(obj)  # type: ignore[no-any-return]
@@ -133,6 +136,8 @@ class ItemsAndAttributes(ExtendedHandler):
 
 
 class NamedTupleLike(Sequence):
+    """Its items go by their names, and are never samples."""
+
     def __init__(self, fields: tuple[str, ...]) -> None:
         super().__init__("named tuple")
         self._fields = fields
@@ -146,6 +151,8 @@ class NamedTupleLike(Sequence):
 
 
 class Set(Sequence):
+    """Its members go by their position in a fixed order, and are never samples."""
+
     def __init__(self) -> None:
         self.name, self.traits = "set", Traits(rebuild_reads_values=True)  # members are hashed
 
@@ -164,6 +171,7 @@ def _set_order(item: Any) -> tuple[Any, ...]:
 
 
 def container_handler(cls: type) -> ExtendedHandler | None:
+    """The handler for a class that inherits from a built-in container, or else `None`."""
     base = object_state.container_base(cls)
     if base is None:
         return Chain() if issubclass(cls, ChainMap) else None

@@ -38,6 +38,7 @@ class Wrapper(ExtendedHandler):
         return None, {}, values
 
     def _computed(self, obj: Any) -> dict[Any, Any]:
+        """For a class that stores its items in no attribute: those of them that may hold a tensor."""
         items = obj.items() if self._keyed else enumerate(obj)
         return {key: item for key, item in items if placement(item) is not None}
 
@@ -57,12 +58,10 @@ class Wrapper(ExtendedHandler):
         return new
 
     def _around(self, obj: Any, store: str | None, items: Any, values: dict[str, Any]) -> Any:
+        """A copy of `obj` with `items` in the attribute `store`, and with the new attributes in `values`."""
         values = object_state.attributes(obj) | values
         if store is not None:
-            old = values[store]
-            values[store] = object_state.make(
-                type(old), object_state.settings(old), items, object_state.attributes(old)
-            )
+            values[store] = object_state.remake(values[store], items)
         return object_state.assign(empty_copy(obj), values)
 
     def items(self, obj: Any) -> list[Any] | None:
@@ -90,6 +89,7 @@ class Foreign(ExtendedHandler):
 
 
 def collection_handler(cls: type) -> ExtendedHandler | None:
+    """The handler for any other `Mapping` or `Sequence`, or else `None`."""
     if issubclass(cls, MappingView):
         return Foreign()
     if issubclass(cls, Mapping | Sequence):

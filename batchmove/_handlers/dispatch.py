@@ -17,11 +17,10 @@ from batchmove._core.handler import ExtendedHandler, Handler
 from batchmove._core.integration import Integration, library_of, passes
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Route, Routes, opened_by
 from batchmove._handlers import containers, custom_collections, plain_objects, records, user
-from batchmove._handlers.fields import Fields, FieldsHandler
-from batchmove._handlers.sliceable import Sliceable
-from batchmove._handlers.splitter import Closed
+from batchmove._handlers.splitter import Closed, Sliceable
 from batchmove._handlers.storage import SHARED_TYPES, TEXT_AND_NUMBERS, VALUE_TYPES
 from batchmove._handlers.tensors import TENSOR_ROWS
+from batchmove._handlers.user import Fields, FieldsHandler
 
 Registered = Handler[Any] | Callable[[Any, Any], Any]
 Key = type | str

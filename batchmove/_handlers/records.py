@@ -16,6 +16,7 @@ REGISTER = "Register a function that moves it: batchmove.register({}, lambda obj
 
 
 def empty_copy(obj: Any) -> Any:
+    """An instance like `obj` to fill in. If there can be none, its tensors are left behind with a warning."""
     try:
         return object_state.shell(obj)
     except TypeError as error:
@@ -23,6 +24,8 @@ def empty_copy(obj: Any) -> Any:
 
 
 class RecordHandler(ExtendedHandler):
+    """Every attribute is a child, whether the class declares it or not."""
+
     def __init__(self, name: str, cls: Any) -> None:
         self.name = name
         is_just_its_dict = cls.__new__ is object.__new__ and not object_state.slots(cls)
@@ -51,6 +54,8 @@ class SomeAttributes(ExtendedHandler):
 
 
 class Pydantic(ExtendedHandler):
+    """A model's extra and private attributes, which it stores in two dicts, are children beside its fields."""
+
     name = "pydantic"
     _STORES = ("__pydantic_extra__", "__pydantic_private__")
 
@@ -74,6 +79,7 @@ _MARKS = {"__dataclass_fields__": "dataclass", "__attrs_attrs__": "attrs", "__st
 
 
 def record_handler(cls: type) -> ExtendedHandler | None:
+    """The handler for a record of any of these kinds, or else `None`."""
     if not object_state.has_attributes(cls):
         return None
     if "__pydantic_fields_set__" in object_state.slots(cls):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import Refusal
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import Path, dotted, type_name
 
 

@@ -3,38 +3,26 @@
 Classes are matched by name, so none of these files imports its library.
 """
 
+from batchmove._core.integration import Integration
 from batchmove._handlers.dispatch import Registrations, make_routes
 from batchmove._integrations import (
-    block_mask,
     dgl,
     distributions,
-    dtensor,
     huggingface,
-    lightning,
-    packed_sequence,
     pyg,
     pytree,
     tables,
     tensordict,
+    torch_types,
     torchrec,
     torchtext,
 )
 
-INTEGRATIONS = (
-    block_mask.INTEGRATION,
-    dgl.INTEGRATION,
-    distributions.INTEGRATION,
-    dtensor.INTEGRATION,
-    huggingface.INTEGRATION,
-    lightning.INTEGRATION,
-    packed_sequence.INTEGRATION,
-    pyg.INTEGRATION,
-    pytree.INTEGRATION,
-    tables.INTEGRATION,
-    tensordict.INTEGRATION,
-    torchrec.INTEGRATION,
-    torchtext.INTEGRATION,
-)
+_MODULES = (dgl, distributions, huggingface, pyg, pytree, tables, tensordict, torch_types, torchrec, torchtext)
+_TRAINERS = ("lightning.pytorch.trainer.trainer.Trainer", "pytorch_lightning.trainer.trainer.Trainer")
+"""A batch may point at Lightning's Trainer, which is no part of it."""
+
+INTEGRATIONS: list[Integration] = [*(module.INTEGRATION for module in _MODULES), Integration(shared=_TRAINERS)]
 
 BUILT_IN_ROUTES = make_routes(Registrations(), INTEGRATIONS).opening
 """For opening a batch whatever the user has registered."""

@@ -8,7 +8,7 @@ from typing import Any
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds
 from batchmove._core.integration import Integration
-from batchmove._handlers.splitter import Splitter, refuse_rules_inside
+from batchmove._handlers.splitter import Splitter, refuse_empty_shards, refuse_rules_inside
 
 
 class Graphs(Splitter):
@@ -21,8 +21,7 @@ class Graphs(Splitter):
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
         refuse_rules_inside(obj, along)
-        if len(set(bounds)) < len(bounds):
-            raise Refusal("a batch of graphs cannot be empty. Give no shard the size 0.")
+        refuse_empty_shards(bounds, "a batch of graphs")
         dgl = importlib.import_module("dgl")
         graphs = dgl.unbatch(obj)
         shards = [dgl.batch(graphs[start:stop]) for start, stop in itertools.pairwise(bounds)]

@@ -12,10 +12,10 @@ from torch.distributions import Distribution, MixtureSameFamily, Transform
 
 from batchmove import _torch_compat
 from batchmove._core import object_state
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, Samples
 from batchmove._core.integration import Integration
+from batchmove._core.object_state import all_equal
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
 
 Combine = Callable[[Sequence[torch.Tensor], int], torch.Tensor]

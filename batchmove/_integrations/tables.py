@@ -10,7 +10,7 @@ from typing import Any
 
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import FIRST_AXIS, Along, ExtendedHandler, Samples
-from batchmove._core.integration import Integration, library_of
+from batchmove._core.integration import Integration, named
 from batchmove._core.paths import type_name
 from batchmove._handlers.records import SomeAttributes
 from batchmove._handlers.splitter import Splitter, refuse_rules_inside
@@ -69,11 +69,6 @@ class SparseMatrix(Splitter):
         return (sparse.hstack if along.axis % 2 else sparse.vstack)(shards, format=first.format)
 
 
-def _named(library: str, *names: str) -> Callable[[type], bool]:
-    """By the bare name, since these libraries move their classes between modules."""
-    return lambda cls: cls.__name__ in names and library_of(cls) == library
-
-
 def _table(library: str, join: Callable[[Any, list[Any]], Any]) -> Callable[[ExtendedHandler], ExtendedHandler]:
     return functools.partial(Table, library, join)
 
@@ -88,17 +83,17 @@ def _join_chunks(pyarrow: Any, arrays: list[Any]) -> Any:
 
 INTEGRATION = Integration(
     # A TensorFrame's own `.to` works in place on some columns, so it would need a copy. This is quicker.
-    handlers={_named("torch_frame", "TensorFrame"): lambda cls: SomeAttributes("TensorFrame", "feat_dict", "y")},
+    handlers={named("torch_frame", "TensorFrame"): lambda cls: SomeAttributes("TensorFrame", "feat_dict", "y")},
     splitters={
-        _named("pandas", "DataFrame", "Series"): _table("pandas", lambda pandas, shards: pandas.concat(shards)),
-        _named("pandas", "Index"): _table("pandas", lambda _, shards: shards[0].append(shards[1:])),
-        _named("pandas", "ExtensionArray"): _table("pandas", _join_pandas_arrays),
-        _named("polars", "DataFrame", "Series"): _table("polars", lambda polars, shards: polars.concat(shards)),
-        _named("pyarrow", "Table"): _table("pyarrow", lambda arrow, shards: arrow.concat_tables(shards)),
-        _named("pyarrow", "RecordBatch"): _table("pyarrow", lambda arrow, shards: arrow.concat_batches(shards)),
-        _named("pyarrow", "Array"): _table("pyarrow", lambda arrow, shards: arrow.concat_arrays(shards)),
-        _named("pyarrow", "ChunkedArray"): _table("pyarrow", _join_chunks),
-        _named("scipy", "sparray", "spmatrix"): SparseMatrix,
-        _named("torch_frame", "TensorFrame"): functools.partial(Frame, "torch_frame", lambda tf, xs: tf.cat(xs, 0)),
+        named("pandas", "DataFrame", "Series"): _table("pandas", lambda pandas, shards: pandas.concat(shards)),
+        named("pandas", "Index"): _table("pandas", lambda _, shards: shards[0].append(shards[1:])),
+        named("pandas", "ExtensionArray"): _table("pandas", _join_pandas_arrays),
+        named("polars", "DataFrame", "Series"): _table("polars", lambda polars, shards: polars.concat(shards)),
+        named("pyarrow", "Table"): _table("pyarrow", lambda arrow, shards: arrow.concat_tables(shards)),
+        named("pyarrow", "RecordBatch"): _table("pyarrow", lambda arrow, shards: arrow.concat_batches(shards)),
+        named("pyarrow", "Array"): _table("pyarrow", lambda arrow, shards: arrow.concat_arrays(shards)),
+        named("pyarrow", "ChunkedArray"): _table("pyarrow", _join_chunks),
+        named("scipy", "sparray", "spmatrix"): SparseMatrix,
+        named("torch_frame", "TensorFrame"): functools.partial(Frame, "torch_frame", lambda tf, xs: tf.cat(xs, 0)),
     },
 )

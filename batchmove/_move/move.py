@@ -6,19 +6,22 @@ which may first send `Collect` ahead to find many small tensors that can go in o
 every tensor on its device.
 """
 
+import contextlib
+import contextvars
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from batchmove._core.errors import BatchMoveError, Refusal
-from batchmove._core.inspect import moved_places, places_in
+from batchmove._core.inspect import moved_places, places_in, tensors_in
 from batchmove._core.paths import Path, as_pattern, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
 from batchmove._core.walk import Walk
-from batchmove._move import packing, results, upload
+from batchmove._move import packing, upload
 from batchmove._move.devices import Target
 from batchmove._move.own_to import call_shielded, run_within_reach
 from batchmove._torch_compat import is_wrapper
@@ -149,14 +152,14 @@ class Move(Walk):
         is_own = route.kind is Kind.OWN_TO
         if is_own:
             moved = self._call_own_to(obj, route.call)
-        elif results.is_final(obj, self.target.device, self.routes):
+        elif _is_final(obj, self.target.device, self.routes):
             moved = obj
         else:
             moved = route.call(obj, self.target.device, self._non_blocking)
         if rule is not None:
             moved = run_within_reach(lambda: Cast(self.routes, self.path), moved, rule, self.routes)
         if not is_own and moved is not obj:
-            results.remember(moved, self.target.device, self.routes)
+            remember_result(moved, self.target.device, self.routes)
         return moved
 
     def _call_own_to(self, obj: Any, call: Callable[..., Any]) -> Any:
@@ -273,3 +276,42 @@ def refuse_float64(batch: Any, routes: Routes, rule: Rule | None, cause: Excepti
                 f"cannot move {show(place.path)} to MPS, which has no float64.\n"
                 f"Cast it with dtype={{{pattern}: torch.float32}}, or leave it with keep=[{pattern}]."
             ) from cause
+
+
+# What registered functions have returned
+#
+# A function such as `lambda pixels, device: Pixels(pixels.x.to(device) / 255)` must run once. But a trainer moves every
+# batch that it is given, also one that the user's `Prefetcher` has moved already.
+
+
+_RESULTS: weakref.WeakValueDictionary[tuple[int, torch.device], Any] = weakref.WeakValueDictionary()
+_ARE_FINAL = contextvars.ContextVar("results_are_final", default=False)
+
+
+@contextlib.contextmanager
+def results_are_final() -> Iterator[None]:
+    """In the block, a move does not call a function on what a function has returned for the same device."""
+    token = _ARE_FINAL.set(True)
+    try:
+        yield
+    finally:
+        _ARE_FINAL.reset(token)
+
+
+def remember_result(result: Any, device: torch.device, routes: Routes) -> None:
+    would_be_called_again = routes[type(result)].call is not None
+    if would_be_called_again and (token := _token_of(result, routes)) is not None:
+        _RESULTS[id(result), device] = token
+
+
+def _is_final(obj: Any, device: torch.device, routes: Routes) -> bool:
+    if not _ARE_FINAL.get() or (token := _RESULTS.get((id(obj), device))) is None:
+        return False
+    return token is _token_of(obj, routes)
+
+
+def _token_of(obj: Any, routes: Routes) -> Any:
+    """What to hold weakly: the object itself, or its first tensor if, like a tuple, it does not allow that."""
+    if type(obj).__weakrefoffset__:
+        return obj
+    return next((place.obj for place in tensors_in(obj, routes)), None)

@@ -10,9 +10,8 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import type_name
 from batchmove._pickles import lasting
-from batchmove._spawn.by_reference import SealsItself
 from batchmove._spawn.pickler import set_state
-from batchmove._spawn.sealed import Sealed
+from batchmove._spawn.sealed import Sealed, SealsItself
 
 State = dict[str, Any]
 

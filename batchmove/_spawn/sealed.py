@@ -10,13 +10,24 @@ import io
 import pickle
 import weakref
 from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
 
 from batchmove._core import object_state
 from batchmove._pickles import lasting
-from batchmove._spawn import by_reference, libraries
-from batchmove._spawn.errors import unpicklable
-from batchmove._spawn.pickler import Pickler, set_state
+from batchmove._spawn.pickler import (
+    Pickler,
+    is_shared,
+    members,
+    needs_help,
+    resumption,
+    set_state,
+    state_of,
+    unpicklable,
+)
 
 
 class Sealed:
@@ -83,10 +94,10 @@ class _InnerPickler(Pickler):
         if type(obj) is str:
             return None
         if id(obj) not in self._indices:
-            if libraries.resumption(obj):
+            if resumption(obj):
                 part = _GeneratorStandIn.of(obj, self._root)
-            elif id(obj) in self._shared or by_reference.stays_outside(type(obj)):
-                part = _StandIn.of(obj, self._root) if by_reference.needs_stand_in(obj) else obj
+            elif id(obj) in self._shared or stays_outside(type(obj)):
+                part = _StandIn.of(obj, self._root) if _needs_stand_in(obj) else obj
             else:
                 return None
             self.needed |= part is not obj
@@ -111,8 +122,8 @@ class _StandIn:
         return cls._live.setdefault(id(obj), cls(obj, root))
 
     def _state(self) -> Sealed:
-        helped = libraries.needs_help(type(self._obj))
-        state = libraries.state_of(self._obj) if helped else self._obj.__getstate__()
+        helped = needs_help(type(self._obj))
+        state = state_of(self._obj) if helped else self._obj.__getstate__()
         return Sealed(state, "", within=self._root)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,9 +140,9 @@ class _GeneratorStandIn(_StandIn):
     """Turns into a generator that goes on from where the original is."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        resumption = libraries.resumption(self._obj)
-        assert resumption is not None
-        resume, place = resumption
+        found = resumption(self._obj)
+        assert found is not None
+        resume, place = found
         return resume, (Sealed(place, "", within=self._root),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -139,3 +150,53 @@ class _GeneratorStandIn(_StandIn):
             resume, (place,) = self.__reduce__()
             memo[id(self._obj)] = resume(copy.deepcopy(place, memo))
         return memo[id(self._obj)]
+
+
+# Which parts stay outside the bytes
+
+
+_SEARCH_DEPTH = 6
+"""How many levels below a module's attributes to look for an object that needs help."""
+
+
+class SealsItself:
+    """Marks a class whose instances seal their own attributes, under any pickler."""
+
+
+@object_state.per_class
+def stays_outside(cls: type) -> bool:
+    """Whether a copy inside the bytes would be wrong.
+
+    A parameter must stay the one that the model and its optimizer hold, and only multiprocessing's own pickler
+    can send a queue or shared memory.
+    """
+    if issubclass(cls, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | np.ndarray | SealsItself):
+        return True
+    homes = [str(base.__module__) for base in cls.__mro__]
+    is_queue_or_trainer = any(h.startswith("multiprocessing.") or h.endswith(".trainer.trainer") for h in homes)
+    return is_queue_or_trainer or needs_help(cls) or is_shared(cls)
+
+
+def _needs_stand_in(obj: Any) -> bool:
+    """Whether the outer pickler would fail on a part that stays outside."""
+    return needs_help(type(obj)) or (isinstance(obj, torch.nn.Module) and _holds_helped_object(obj))
+
+
+def _holds_helped_object(module: torch.nn.Module) -> bool:
+    """Look among the attributes of the module and its submodules, and a few levels below those."""
+    level: list[Any] = [] if isinstance(module, SealsItself) else list(module.modules())
+    for _ in range(_SEARCH_DEPTH):
+        level = [member for obj in level for _, member in members(obj) if _is_worth_searching(type(member))]
+        level = list({id(obj): obj for obj in level}.values())
+        if any(needs_help(type(obj)) for obj in level):
+            return True
+    return False
+
+
+@object_state.per_class
+def _is_worth_searching(cls: type) -> bool:
+    is_code = issubclass(cls, type | FunctionType | ModuleType)
+    pickles_well = stays_outside(cls) and not needs_help(cls)
+    if is_code or pickles_well:
+        return False
+    return object_state.has_attributes(cls) or object_state.container_base(cls) is not None

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove._core.equality import all_equal
+from batchmove._core.object_state import all_equal
 from batchmove._split import ragged
 from batchmove._split.layout import (
     MIXED,

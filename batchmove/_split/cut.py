@@ -14,8 +14,8 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.paths import as_pattern, reraise, type_name
 from batchmove._core.walk import StandIns, can_fill_later
-from batchmove._handlers.sliceable import own_size
-from batchmove._split import ragged, receipts
+from batchmove._handlers.splitter import own_size
+from batchmove._split import ragged
 from batchmove._split.layout import (
     Container,
     Flat,
@@ -29,6 +29,7 @@ from batchmove._split.layout import (
     Rows,
     descend,
 )
+from batchmove._split.memory import Receipt, leave_receipt
 
 Pieces = Sequence[Any] | None
 """What each shard gets of a part. `None` means that all of them share the original."""
@@ -133,17 +134,17 @@ class Cut:
         samples = next((part for part in per_sample if part.rows is not None), None)
         for number, (start, size) in enumerate(zip(self._bounds, self._sizes, strict=False)):
             if leaf is not None:
-                receipts.leave(cut[leaf][number], receipts.Receipt(leaf.path, size, lists))
+                leave_receipt(cut[leaf][number], Receipt(leaf.path, size, lists))
             elif samples is not None and size:
-                _leave_with_first_sample(samples, start, receipts.Receipt(samples.path, size, lists))
+                _leave_with_first_sample(samples, start, Receipt(samples.path, size, lists))
 
 
-def _leave_with_first_sample(samples: List, start: int, receipt: receipts.Receipt) -> None:
+def _leave_with_first_sample(samples: List, start: int, receipt: Receipt) -> None:
     """For a batch whose tensors are all in per-sample lists."""
     item = samples.parts.get(start)
     leaf = next((part for part in descend(item) if isinstance(part, Rows)), None)
     if item is not None and leaf is not None:
-        receipts.leave(leaf.obj, receipt._replace(path=(*samples.path, 0, *leaf.path[len(item.path) :])))
+        leave_receipt(leaf.obj, receipt._replace(path=(*samples.path, 0, *leaf.path[len(item.path) :])))
 
 
 def says_size(part: Container, size: int) -> bool:

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import BatchMoveError, Refusal, ShardError
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import Path, as_pattern, is_field_name, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import SHARED, Routes
 from batchmove._core.walk import StandIns
 from batchmove._handlers import padding
 from batchmove._handlers.containers import ITEMS
-from batchmove._handlers.sliceable import own_size
+from batchmove._handlers.splitter import own_size
 from batchmove._handlers.user import UserHandler
 from batchmove._split import ragged
 from batchmove._split.cut import check_own_size, point_back, says_size

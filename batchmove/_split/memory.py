@@ -1,11 +1,17 @@
-"""`Memory`: what earlier batches showed, so that a short last batch is read as the full ones were.
+"""What one call leaves for a later one, so that a list which could be read in two ways is read as it was before.
 
 `[a, b, c, d]` with four lengths can only be four samples. The epoch's last batch, `[e, f]`, looks like an input and
-its target, unless one remembers. A lesson holds for a list at the same path, in a batch with the same keys and types.
+its target, unless one remembers. A `Memory` holds such lessons, each for a list at the same path in a batch with the
+same keys and types.
+
+The shards `[a]` and `[b]` could come from the samples `[a, b]`, or from the one tensor `[cat(a, b)]`. Nothing in them
+says which, and a list cannot be tagged. So `split` leaves a `Receipt` with one tensor of each shard, which lasts as
+long as that tensor does. For a shard without one, such as a copy, `concat` goes by the contract.
 """
 
 import itertools
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
@@ -94,3 +100,38 @@ def _shape(part: List) -> Shape:
 
 def _common(shapes: list[Shape]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False))
+
+
+class Receipt(NamedTuple):
+    path: Path
+    """Where in the shard its tensor is."""
+    size: int
+    lists: Mapping[Path, bool]
+    """Whether each list is per sample."""
+
+
+_RECEIPTS: dict[int, tuple[int, Receipt, weakref.ref[Any]]] = {}
+_numbers = itertools.count()
+
+
+def leave_receipt(tensor: Any, receipt: Receipt) -> None:
+    if type(tensor).__weakrefoffset__:
+        key, forget = id(tensor), _RECEIPTS.pop
+        _RECEIPTS[key] = next(_numbers), receipt, weakref.ref(tensor, lambda _: forget(key, None))
+
+
+def carry_receipts(moved: Mapping[int, Any]) -> None:
+    """Pass the receipts on to moved tensors, which are given under the ids of their originals."""
+    for key, tensor in moved.items() if _RECEIPTS else ():
+        if found := _RECEIPTS.get(key):
+            leave_receipt(tensor, found[1])
+
+
+def find_receipt(tree: PartTree) -> Receipt | None:
+    """The latest, since a dataset's own tensor may still have one from an earlier batch."""
+    latest, receipt = -1, None
+    for part in tree.parts if _RECEIPTS else ():
+        found = None if isinstance(part, Container) else _RECEIPTS.get(id(part.obj))
+        if found is not None and found[0] > latest and found[1].path == part.path:
+            latest, receipt = found[:2]
+    return receipt

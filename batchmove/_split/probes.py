@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.handler import Along, Samples
 from batchmove._core.inspect import places_in
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import Path
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, Kind, Routes
 from batchmove._handlers.tensors import TENSOR_ROWS

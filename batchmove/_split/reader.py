@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import ShardError
 from batchmove._core.handler import Along
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import Path, show
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes, Routes
 from batchmove._core.unmatched import warn_unmatched
-from batchmove._split import checks, contract, ragged, receipts
+from batchmove._split import checks, contract, ragged
 from batchmove._split.contract import BatchReading, Fit, Reason
 from batchmove._split.layout import MIXED, Container, Key, Layout, List, LookupTable, Part, PartTree, Rows, descend
-from batchmove._split.memory import Memory
+from batchmove._split.memory import Memory, find_receipt
 from batchmove._split.scan import scan
 
 Known = Mapping[Path, bool]
@@ -124,7 +124,7 @@ class Reader:
 
     def _told(self, tree: PartTree, known: Known, size: int | None) -> tuple[Known, int | None]:
         """What is known of a shard's lists and size, with what `split` left on its receipt if that still fits."""
-        receipt = receipts.find(tree) if size is None else None
+        receipt = find_receipt(tree) if size is None else None
         if receipt and self._fit(tree, {**known, **receipt.lists}, receipt.size, "concatenate").whole:
             return {**known, **receipt.lists}, receipt.size
         return known, size
@@ -137,7 +137,7 @@ class Reader:
         by_contract: set[Path] = set()
         sizes: list[int | None] = []
         for number, tree in enumerate(trees):
-            receipt = None if inputs else receipts.find(tree)
+            receipt = None if inputs else find_receipt(tree)
             size = inputs.sizes[number] if inputs else receipt and receipt.size
             known |= receipt.lists if receipt else {}
             has_rows = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))

@@ -13,8 +13,7 @@ from batchmove._core.ragged import Ragged
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Routes
 from batchmove._handlers.containers import ITEMS, ItemsAndAttributes
 from batchmove._handlers.records import RecordHandler
-from batchmove._handlers.sliceable import Sliceable, own_size
-from batchmove._handlers.splitter import Closed
+from batchmove._handlers.splitter import Closed, Sliceable, own_size
 from batchmove._handlers.tensors import TENSOR_ROWS
 from batchmove._split.layout import (
     MIXED,

@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import type_name
 from batchmove._loaders.prefetch import Prefetcher
-from batchmove._move.results import results_are_final
+from batchmove._move.move import results_are_final
 from batchmove._mover import Mover, move_rules, routes_of
 from batchmove.lightning import _compat, _prefetch, _rule_checks
 from batchmove.lightning._rule_checks import EarlyCasts, HookCall, has_rules, ruled_tensors, tensor_places

@@ -13,13 +13,14 @@ Users keep these files, so a change to a node needs a new version of the format.
 
 import contextlib
 import enum
+import importlib
 import io
 import pathlib
 import pickle
+import sys
 import weakref
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,11 @@ from batchmove._core import object_state
 from batchmove._core.handler import Children, ExtendedHandler
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, escape, show
-from batchmove._core.routes import VALUE, Routes, opened_by
-from batchmove._diagnostics.saved import classes
+from batchmove._core.routes import VALUE, Kind, Routes, opened_by
+from batchmove._integrations import BUILT_IN_ROUTES
 from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._mover import PLAIN
-from batchmove._spawn import Pickler, libraries
+from batchmove._spawn.pickler import dumps, state_of
 
 Node = dict[str, Any]
 Numbers = Mapping[int, int]
@@ -42,10 +43,7 @@ Numbers = Mapping[int, int]
 _AS_THEY_ARE = (type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size)
 _MOST_BITS = 1024
 """`weights_only=True` reads no longer integer."""
-_BASES = {
-    base.__name__: base
-    for base in (OrderedDict, defaultdict, dict, MappingProxyType, deque, list, tuple, set, frozenset)
-}
+_BASES = {base.__name__: base for base in object_state.CONTAINERS}
 
 
 def encode(batch: Any) -> list[Node]:
@@ -75,7 +73,7 @@ class _Whole(ExtendedHandler):
 def _sections(obj: Any) -> dict[str, Mapping[Any, Any]]:
     if type(obj) is DatasetView:
         return {"dataset": {"fields": obj.layout()}}
-    sections = {"settings": object_state.settings(obj), "attributes": libraries.state_of(obj)}
+    sections = {"settings": object_state.settings(obj), "attributes": state_of(obj)}
     items = object_state.contents(obj)
     if isinstance(items, dict):
         return sections | {"keys": dict(enumerate(items)), "items": dict(enumerate(items.values()))}
@@ -83,7 +81,7 @@ def _sections(obj: Any) -> dict[str, Mapping[Any, Any]]:
 
 
 def _is_opened(cls: type) -> bool:
-    return cls is DatasetView or (not _is_value(cls) and classes.is_transparent(cls))
+    return cls is DatasetView or (not _is_value(cls) and _is_transparent(cls))
 
 
 def _opened(obj: Any, sections: Mapping[str, Mapping[Any, Any]], numbers: Numbers) -> Node:
@@ -93,7 +91,7 @@ def _opened(obj: Any, sections: Mapping[str, Mapping[Any, Any]], numbers: Number
     base = object_state.container_base(type(obj))
     return {
         "kind": "object",
-        "class": classes.names_of(type(obj)),
+        "class": _names_of(type(obj)),
         "base": base and base.__name__,
         "fields": list(getattr(type(obj), "_fields", ())) if base is tuple else [],
         "settings": numbered["settings"],
@@ -108,17 +106,16 @@ def _closed(obj: Any, numbers: Numbers) -> Node:
     if node := _encode_value(obj):
         return node
     if isinstance(obj, enum.Enum):
-        return {"kind": "enum", "class": classes.names_of(cls), "name": obj.name}
+        return {"kind": "enum", "class": _names_of(cls), "name": obj.name}
     if isinstance(obj, type):
-        return {"kind": "class", "class": classes.names_of(obj)}
+        return {"kind": "class", "class": _names_of(obj)}
     if cls is weakref.ref and obj() is not None and id(obj()) in numbers:
         return {"kind": "weak", "to": numbers[id(obj())]}
-    if not classes.is_shared_state(cls):
+    if not _is_shared_state(cls):
         with contextlib.suppress(Exception):
             on_host = PLAIN.move(obj, "cpu") if object_state.has_attributes(cls) else obj
-            Pickler(file := io.BytesIO()).dump(on_host)
-            return {"kind": "pickle", "class": classes.names_of(cls), "data": _as_data(file.getvalue())}
-    return {"kind": "left out", "class": classes.names_of(cls)}
+            return {"kind": "pickle", "class": _names_of(cls), "data": _as_data(dumps(on_host))}
+    return {"kind": "left out", "class": _names_of(cls)}
 
 
 def _is_value(cls: type) -> bool:
@@ -208,10 +205,10 @@ class Decoder:
         return named
 
     def _class_or_member(self, node: Node) -> Any:
-        cls = classes.find(node["class"], self._trust)
+        cls = _find_class(node["class"], self._trust)
         if node["kind"] == "enum" and cls is not None and issubclass(cls, enum.Enum):
             return cls.__members__.get(node["name"])
-        is_safe_to_hand_out = self._trust or node["class"][0] in classes.HARMLESS
+        is_safe_to_hand_out = self._trust or node["class"][0] in _HARMLESS
         return cls if node["kind"] == "class" and is_safe_to_hand_out else None
 
     def _object(self, node: Node, number: int, path: Path) -> Any:
@@ -238,10 +235,10 @@ class Decoder:
         base = node["base"] and _BASES[node["base"]]
         if base and node["class"] == [object_state.full_name(base)]:
             return base
-        cls = classes.find(node["class"], self._trust)
+        cls = _find_class(node["class"], self._trust)
         if cls is None or object_state.container_base(cls) is not base:  # it has gone, or changed since
             return None
-        return cls if classes.is_transparent(cls) else None
+        return cls if _is_transparent(cls) else None
 
     def _substitute(self, node: Node, path: Path) -> type:
         """The plain class that stands in for a missing one. A named tuple's fields become attributes."""
@@ -261,3 +258,72 @@ class Decoder:
         if node["keys"] is not None:
             items = dict(zip((self._built[number] for number in node["keys"]), items, strict=True))
         return items, {name: self._built[number] for name, number in node["attributes"].items()}
+
+
+# Which classes a saved batch may name, and how they are found again
+#
+# Importing a module runs its code, and so can making or dropping an instance. A stranger's file must cause neither. So
+# a class is looked for only among the modules that are already imported, and is used only if it is transparent.
+
+
+_PYG_BATCH = "torch_geometric.data.batch.Batch"
+
+_HARMLESS = {
+    *(f"builtins.{name}" for name in ("list", "dict", "set", "int", "float", "str")),
+    "torch_geometric.data.data.DataTensorAttr",
+    "torch_geometric.data.data.DataEdgeAttr",
+    "torch_geometric.data.feature_store.TensorAttr",
+    "torch_geometric.data.graph_store.EdgeAttr",
+}
+"""A class that is stored as a value can be called by whatever holds it. Without `trust`, only these are restored."""
+
+
+def _is_shared_state(cls: type) -> bool:
+    return BUILT_IN_ROUTES[cls].kind is Kind.SHARED
+
+
+def _is_transparent(cls: Any) -> bool:
+    """Whether an instance is nothing but its items and attributes, and harmless to make and to drop."""
+    if object_state.definer(cls, "__del__") or _is_shared_state(cls):
+        return False
+    if object_state.container_base(cls) is not None:
+        return True
+    try:
+        object_state.blank(cls, {})
+    except TypeError:
+        return False
+    return object_state.has_attributes(cls)
+
+
+def _names_of(cls: type) -> list[str]:
+    """One name; or two for a PyG batch, whose class is made at run time from `Batch` and its graphs' class."""
+    is_pyg_batch = len(cls.__bases__) == 2 and object_state.full_name(cls.__bases__[0]) == _PYG_BATCH
+    return [object_state.full_name(named) for named in (cls.__bases__ if is_pyg_batch else [cls])]
+
+
+def _find_class(names: list[str], may_import: bool) -> Any:
+    """The class that `_names_of` named, or `None`."""
+    classes = [_find_one(name, may_import) for name in names]
+    if None in classes:
+        return None
+    if len(classes) == 1:
+        return classes[0]
+    batch, graph = classes
+    is_batch_of_graphs = names[0] == _PYG_BATCH and hasattr(graph, "__cat_dim__")
+    return type(batch(_base_cls=graph)) if is_batch_of_graphs else None
+
+
+def _find_one(name: str, may_import: bool) -> Any:
+    """In "a.b.C.D" the module may be `a.b.C`, `a.b` or `a`."""
+    steps = name.split(".")
+    for split in range(len(steps) - 1, 0, -1):
+        module = ".".join(steps[:split])
+        if may_import:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+        found: Any = sys.modules.get(module)
+        for step in steps[split:]:
+            found = getattr(found, "__dict__", {}).get(step)  # not getattr: a lazy module would import
+        if isinstance(found, type):
+            return found
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchmove._core.handler import FIRST_AXIS, Along, Bounds, Children, ExtendedHandler, Samples
 from batchmove._core.integration import Integration
-from batchmove._integrations.pyg import cutting, events, joining, kinds, stores
+from batchmove._integrations.pyg import cutting, events, joining, stores
 
 _BOOKKEEPING = frozenset({"_mapping", "_parent", "_key", "_cached_attr", *stores.RECORDS})
 _MAIN_STORES = ("_store", "_global_store")
@@ -65,21 +65,21 @@ class Data(ExtendedHandler):
             store._parent = empty
 
     def samples(self, obj: Any, along: Along) -> Samples:
-        return Samples.IN_CHILDREN if kinds.is_dense(obj) else Samples.OWN
+        return Samples.IN_CHILDREN if stores.is_dense(obj) else Samples.OWN
 
     def size(self, obj: Any, along: Along = FIRST_AXIS) -> int:
-        return events.count(obj) if kinds.is_events(obj) else kinds.sample_count(obj)
+        return events.count(obj) if stores.is_events(obj) else stores.sample_count(obj)
 
     def is_one_sample(self, obj: Any) -> bool:
-        return kinds.is_one_sample(obj)
+        return stores.is_one_sample(obj)
 
     def take_each(self, obj: Any, bounds: Bounds, along: Along) -> Sequence[Any]:
-        if kinds.is_events(obj):
+        if stores.is_events(obj):
             return [events.take(obj, start, stop, along.rule) for start, stop in itertools.pairwise(bounds)]
         return cutting.cut(obj, bounds, along.rule)
 
     def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
-        return (events.concat if kinds.is_events(shards[0]) else joining.join)(shards, along.rule)
+        return (events.concat if stores.is_events(shards[0]) else joining.join)(shards, along.rule)
 
 
 INTEGRATION = Integration(handlers={"torch_geometric.data.data.BaseData": lambda cls: Data()})

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.errors import Refusal
 from batchmove._core.handler import Bounds
 from batchmove._core.patterns import Rule
-from batchmove._handlers.sparse_tensors import relayout
+from batchmove._handlers.splitter import refuse_empty_shards
+from batchmove._handlers.tensors import relayout
 from batchmove._integrations.pyg.shares import Division, Share, dense, is_sparse
 from batchmove._integrations.pyg.stores import items_of, record_of, stores_of
 
@@ -137,8 +137,7 @@ def recorded_names(division: Division, key: Any, shares: dict[str, Any]) -> list
 
 def cut(data: Any, bounds: Bounds, rule: Rule | None) -> list[Any]:
     division = Division(data, rule)
-    if len(set(bounds)) < len(bounds):
-        raise Refusal("a batch of graphs cannot be empty. Give no shard the size 0.")
+    refuse_empty_shards(bounds, "a batch of graphs")
     stores = {}
     for key, store in division.stores.items():
         shares = division.shares(key)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import Refusal
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import as_pattern
 from batchmove._core.patterns import Rule
 from batchmove._handlers.tensors import TENSOR_ROWS

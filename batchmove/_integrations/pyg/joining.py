@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from batchmove._core.equality import all_equal
 from batchmove._core.errors import Refusal
 from batchmove._core.handler import Along
+from batchmove._core.object_state import all_equal
 from batchmove._core.paths import as_pattern
 from batchmove._core.patterns import Rule
-from batchmove._handlers.sparse_tensors import relayout
-from batchmove._handlers.tensors import TENSOR_ROWS
+from batchmove._handlers.tensors import TENSOR_ROWS, relayout
 from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, nodes_of, recorded_names, rewrap
 from batchmove._integrations.pyg.shares import Division, Share, dense
 from batchmove._integrations.pyg.stores import items_of, stores_of

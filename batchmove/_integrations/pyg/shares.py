@@ -16,8 +16,7 @@ from batchmove._core.errors import Refusal
 from batchmove._core.paths import as_pattern, dotted, type_name
 from batchmove._core.patterns import UNSET, Rule
 from batchmove._core.ragged import Ragged
-from batchmove._integrations.pyg.kinds import graph_count, seed_count
-from batchmove._integrations.pyg.stores import RECORDS, items_of, record_of, stores_of
+from batchmove._integrations.pyg.stores import RECORDS, graph_count, items_of, record_of, seed_count, stores_of
 
 
 class Share(NamedTuple):

@@ -19,11 +19,10 @@ from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
 from batchmove._loaders.prefetch.side_upload import SideUpload
-from batchmove._move import results
 from batchmove._move.devices import Target
 from batchmove._move.host_copy import HostCopy, copy_of
 from batchmove._move.marks import Mark, wait
-from batchmove._move.move import Move
+from batchmove._move.move import Move, remember_result
 from batchmove._move.rules import MoveRules
 from batchmove._move.upload import Casts
 
@@ -60,7 +59,7 @@ class _ReadAhead(Move):
             self._snapshot.converted.update({id(new): new for new in arrived if id(new) not in sources})
             moved = self._snapshot.of(moved)
             if route.kind is not Kind.OWN_TO:  # the snapshot may be another object than the function's result
-                results.remember(moved, self.target.device, self.routes)
+                remember_result(moved, self.target.device, self.routes)
         self.returned.append(moved)
         return moved
 
