@@ -128,8 +128,8 @@ def resumption(obj: Any) -> Resumption | None:
 # Classes of the main script
 
 
-def child_defines(cls: type) -> bool:
-    """Whether a spawned child makes this class too, when it runs the main script again.
+def child_defines(cls: type | FunctionType) -> bool:
+    """Whether a spawned child makes this class or function too, when it runs the main script again.
 
     cloudpickle sends a class of the main script as a copy, and `isinstance` would then fail in the child.
     """
@@ -153,11 +153,11 @@ def _unguarded_names(script: str | None) -> frozenset[str]:
 
 def _bound_names(node: ast.AST) -> Iterator[str]:
     is_guard = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
-    if isinstance(node, ast.ClassDef):
+    if isinstance(node, ast.ClassDef | ast.FunctionDef):
         yield node.name
     elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
         yield node.id
-    elif not is_guard and not isinstance(node, ast.FunctionDef):
+    elif not is_guard:
         for child in ast.iter_child_nodes(node):
             yield from _bound_names(child)
 
