@@ -31,13 +31,13 @@ if TYPE_CHECKING:
     from batchmove._loaders.infer import infer_dims as infer_dims
     from batchmove._loaders.prefetch import Prefetcher as Prefetcher
     from batchmove._loaders.stream.loader import IterableLoader as IterableLoader
-    from batchmove._loaders.torchtext import TorchtextLoader as TorchtextLoader
     from batchmove._mover import Mover as Mover
     from batchmove._parallel import DataParallel as DataParallel
     from batchmove._parallel import DistributedDataParallel as DistributedDataParallel
     from batchmove._registry import Registry as Registry
     from batchmove._registry import register as register
     from batchmove._static_batch import StaticBatch as StaticBatch
+    from batchmove._torchtext.loader import TorchtextLoader as TorchtextLoader
     from batchmove._workers.collate import PackedCollate as PackedCollate
 else:
     # Names load on first use, so that `python -m batchmove doctor` runs even where torch cannot be imported.
@@ -56,7 +56,7 @@ else:
         "Ragged": "_core.ragged",
         "Registry": "_registry",
         "StaticBatch": "_static_batch",
-        "TorchtextLoader": "_loaders.torchtext",
+        "TorchtextLoader": "_torchtext.loader",
         "audit": "_diagnostics.audit",
         "batch_size": "_functions",
         "collect": "_loaders.collect",

@@ -12,12 +12,14 @@ LAYERS = [
     ["_torch_compat"],
     ["_core"],
     ["_handlers"],
+    ["_torchtext"],
     ["_integrations"],
     ["_spawn"],
     ["_registry", "_move", "_split"],
     ["_mover", "_functions"],
     ["_epochs", "_workers", "_static_batch", "_parallel"],
     ["_loaders"],
+    ["_torchtext.loader"],
     ["_diagnostics", "lightning", "testing"],
     ["__main__", "__init__"],
 ]
@@ -33,11 +35,15 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def layer(name):
+    parts = name.split(".")[1:]
+    return LAYER.get(".".join(parts[:2]), LAYER[parts[0]])
+
+
 def test_imports_point_one_way():
     for path in SOURCES:
-        own = LAYER[path.relative_to(ROOT / "batchmove").parts[0].removesuffix(".py")]
-        used = [name.split(".")[1] for name in imports(path) if name.startswith("batchmove.")]
-        assert [name for name in used if LAYER[name] > own] == [], path
+        own = layer(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        assert [name for name in imports(path) if name.startswith("batchmove.") and layer(name) > own] == [], path
 
 
 def private_names(tree):

@@ -3,6 +3,7 @@
 Classes are matched by name, so none of these files imports its library.
 """
 
+from batchmove import _torchtext
 from batchmove._core.integration import Integration
 from batchmove._handlers.dispatch import Registrations, make_routes
 from batchmove._integrations import (
@@ -15,10 +16,9 @@ from batchmove._integrations import (
     tensordict,
     torch_types,
     torchrec,
-    torchtext,
 )
 
-_MODULES = (dgl, distributions, huggingface, pyg, pytree, tables, tensordict, torch_types, torchrec, torchtext)
+_MODULES = (dgl, distributions, huggingface, pyg, pytree, tables, tensordict, torch_types, torchrec, _torchtext)
 _TRAINERS = ("lightning.pytorch.trainer.trainer.Trainer", "pytorch_lightning.trainer.trainer.Trainer")
 """A batch may point at Lightning's Trainer, which is no part of it."""
 

@@ -19,8 +19,8 @@ from batchmove._core import object_state
 from batchmove._core.integration import library_of
 from batchmove._loaders.base import Loader, source_of, tracker_of
 from batchmove._loaders.planned import PlannedLoader
-from batchmove._loaders.torchtext.iterators import is_torchtext_iterator, reseeded
 from batchmove._torch_compat import WORKERS
+from batchmove._torchtext.objects import is_torchtext_iterator, reseeded
 
 
 def length_of(source: Any) -> int | None:

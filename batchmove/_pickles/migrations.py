@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from batchmove._pickles import lasting
 
-_LOADER_CACHES = ("_prepared", "_digests", "_current", "_compared")
+_LOADER_CACHES = ("_prepared", "_digests", "_current", "_compared", "_reported")
 
 
 @lasting("OldPosition")

@@ -17,6 +17,7 @@ MOVED = {
     "_loaders.iterable": {"IterableLoader": "batchmove.IterableLoader"},
     "_loaders.ranks": {"Placement": _LASTING + "Placement"},
     "_loaders.position": dict.fromkeys(("Cursor", "Position"), "batchmove._pickles.migrations.OldPosition"),
+    "_loaders.torchtext": {"TorchtextLoader": "batchmove.TorchtextLoader"},
     "_ops": {},
     "_ops.functions": {
         name: f"batchmove.{name}" for name in ("batch_size", "concat", "gather", "move", "pin", "scatter", "split")

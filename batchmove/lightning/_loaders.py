@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
-from batchmove._integrations.torchtext.classes import is_stock
 from batchmove._loaders.base import Loader, saved_position, source_of, tracker_of
 from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
 from batchmove._loaders.sources import length_of, on_host
 from batchmove._loaders.stream.loader import IterableLoader
-from batchmove._loaders.torchtext import TorchtextLoader
-from batchmove._loaders.torchtext.iterators import is_torchtext_iterator
+from batchmove._torchtext.loader import TorchtextLoader
+from batchmove._torchtext.objects import is_stock, is_torchtext_iterator
 from batchmove.lightning import _compat, _steps
 from batchmove.lightning._run import Run
 

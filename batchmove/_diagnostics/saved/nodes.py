@@ -32,9 +32,9 @@ from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, escape, show
 from batchmove._core.routes import VALUE, Kind, Routes, opened_by
 from batchmove._integrations import BUILT_IN_ROUTES
-from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._mover import PLAIN
 from batchmove._spawn.pickler import dumps, state_of
+from batchmove._torchtext.batch import DatasetView
 
 Node = dict[str, Any]
 Numbers = Mapping[int, int]

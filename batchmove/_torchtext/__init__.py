@@ -1,9 +1,11 @@
-"""Legacy torchtext: its batches, and the objects that they point at."""
+"""All that is particular to legacy torchtext. Classes are matched by name, so nothing here imports it.
+
+`batch.py` and `objects.py` are an integration like those in `_integrations`, and `loader/` holds `TorchtextLoader`.
+"""
 
 from batchmove._core.integration import Integration
-from batchmove._integrations.torchtext.batch import Batch
-from batchmove._integrations.torchtext.classes import torchtext_kind
-from batchmove._integrations.torchtext.pickling import PICKLING
+from batchmove._torchtext.batch import Batch
+from batchmove._torchtext.objects import PICKLING, torchtext_kind
 
 INTEGRATION = Integration(
     handlers={

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, quoted, require_choice, require_int, warn
+from batchmove._core.errors import BatchMoveError, Seen, UsageError, quoted, require_choice, require_int
 from batchmove._core.paths import type_name
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor, Next
@@ -19,12 +19,11 @@ from batchmove._epochs.ranks import Placement, Ranks
 from batchmove._epochs.row_epochs import list_rows
 from batchmove._epochs.seeding import LoaderSeed
 from batchmove._epochs.tracker import Tracker
-from batchmove._integrations.torchtext.classes import is_stock, stock_class
 from batchmove._loaders.planned import PLANNED_PARTS, PlannedLoader
-from batchmove._loaders.torchtext.corpus import Corpus
-from batchmove._loaders.torchtext.epochs import ExampleEpochs, StreamEpochs
-from batchmove._loaders.torchtext.iterators import has_own_shuffler, is_torchtext_iterator
 from batchmove._pickles import public
+from batchmove._torchtext.loader.corpus import Corpus
+from batchmove._torchtext.loader.epochs import ExampleEpochs, StreamEpochs
+from batchmove._torchtext.objects import has_own_shuffler, is_stock, is_torchtext_iterator, stock_class
 
 _COUNT_YOURSELF = "Count the steps yourself, or read the position in state_dict()."
 _JUST_ITERATE = "Each iteration over the loader begins an epoch, and set_epoch(n) chooses which."
@@ -75,10 +74,8 @@ class TorchtextLoader(PlannedLoader):
     """
 
     _FORMAT, _SOURCE = "TorchtextLoader", "iterator"
-    _NOT_PICKLED = (*PLANNED_PARTS, "_latest", "_planned")
+    _NOT_PICKLED = (*PLANNED_PARTS, "_latest", "_planned", "_seen")
     _transform: Callable[[Any], Any] | None = None
-    _reported: str | None = None
-    """The last warning, which is not given twice."""
 
     def __init__(
         self,
@@ -105,6 +102,7 @@ class TorchtextLoader(PlannedLoader):
 
     def _set_up(self, tracker: Tracker) -> None:
         super()._set_up(tracker)
+        self._seen = Seen()
         self._forget_source()
 
     def _forget_source(self) -> None:
@@ -175,17 +173,12 @@ class TorchtextLoader(PlannedLoader):
     def _advise_on_unused_text(self, corpus: Corpus) -> None:
         words, streams = len(corpus.examples[0].text), self.iterator.batch_size
         if words <= streams:
-            self._warn_once(
+            self._seen.warn_once(
                 f"the BPTTIterator's text is unused: {words} word(s) are too few to give each of {streams} streams "
                 "an input and a target. Give it a smaller batch_size."
             )
         elif unused := [name for name in corpus.fields if name != "text"]:
-            self._warn_once(f"a BPTTIterator uses only the field 'text', and not {', '.join(map(repr, unused))}.")
-
-    def _warn_once(self, message: str) -> None:
-        if message != self._reported:
-            warn(message)
-            self._reported = message
+            self._seen.warn_once(f"a BPTTIterator uses only the field 'text', and not {', '.join(map(repr, unused))}.")
 
     def _rows(self, corpus: Corpus) -> Rows:
         """The rows to use, after dealing with the empty ones."""
@@ -198,7 +191,7 @@ class TorchtextLoader(PlannedLoader):
         message = f'{found}. A packed RNN fails on an empty text. Remove those examples, or pass on_empty="skip".'
         if self._on_empty == "raise":
             raise BatchMoveError(message)
-        self._warn_once(message)
+        self._seen.warn_once(message)
         return rows
 
     def _plan(self, refresh: bool = False) -> ExampleEpochs | StreamEpochs:

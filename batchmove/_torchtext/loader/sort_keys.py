@@ -14,8 +14,8 @@ import numpy as np
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs.plan import Rows
-from batchmove._loaders.torchtext.corpus import Corpus
-from batchmove._loaders.torchtext.snapshots import are_equal
+from batchmove._torchtext.loader.corpus import Corpus
+from batchmove._torchtext.loader.snapshots import are_equal
 
 
 class SortKeys:

@@ -23,12 +23,11 @@ from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.row_epochs import RowEpochs
 from batchmove._epochs.seeding import seeded
-from batchmove._integrations.torchtext.classes import is_stock, stock_class
-from batchmove._integrations.torchtext.dataset_view import DatasetView
-from batchmove._loaders.torchtext.columns import borrowed
-from batchmove._loaders.torchtext.corpus import Corpus
-from batchmove._loaders.torchtext.iterators import has_own_shuffler, reseeded
-from batchmove._loaders.torchtext.sort_keys import SortKeys
+from batchmove._torchtext.batch import DatasetView
+from batchmove._torchtext.loader.columns import borrowed
+from batchmove._torchtext.loader.corpus import Corpus
+from batchmove._torchtext.loader.sort_keys import SortKeys
+from batchmove._torchtext.objects import has_own_shuffler, is_stock, reseeded, stock_class
 
 _PROBES = 3
 _TRIES = 16

@@ -1,5 +1,5 @@
 """`TorchtextLoader`, and what it needs to build torchtext's batches itself."""
 
-from batchmove._loaders.torchtext.loader import TorchtextLoader
+from batchmove._torchtext.loader.loader import TorchtextLoader
 
 __all__ = ["TorchtextLoader"]

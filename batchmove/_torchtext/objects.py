@@ -1,14 +1,60 @@
-"""What it takes to copy and pickle legacy torchtext objects. Nothing here imports torchtext."""
+"""Recognise, copy and pickle torchtext's other objects: Datasets, Fields, vocabularies and iterators.
 
+None of them survives a pickle as it is. A Dataset answers to every attribute, `__setstate__` included, and an iterator
+that has begun holds a generator. That is why a legacy program cannot be spawned.
+"""
+
+import copy
 import inspect
+import random
 from collections.abc import Iterator, KeysView
 from typing import Any
 
+import numpy as np
+
+from batchmove._core import object_state
 from batchmove._core.integration import PicklingHelp, Resumption
-from batchmove._integrations.torchtext.batch import is_bookkeeping
-from batchmove._integrations.torchtext.classes import stock_class, torchtext_kind
-from batchmove._integrations.torchtext.dataset_view import DatasetView
 from batchmove._pickles import lasting
+from batchmove._torchtext.batch import DatasetView, is_bookkeeping
+
+
+def torchtext_kind(cls: type) -> set[str]:
+    """The names of the legacy torchtext classes that `cls` is or inherits from."""
+    homes = ("torchtext.data.", "torchtext.legacy.", "torchtext.vocab")
+    return {base.__name__ for base in cls.__mro__ if str(base.__module__).startswith(homes)}
+
+
+def stock_class(obj: Any, name: str) -> Any:
+    """torchtext's own class of that name among the bases of `obj`, if any."""
+    bases = type(obj).__mro__
+    return next((b for b in bases if b.__name__ == name and b.__module__.startswith("torchtext.")), None)
+
+
+def is_stock(obj: Any, *methods: str) -> bool:
+    owners = (object_state.definer(type(obj), method) for method in methods)
+    return vars(obj).keys().isdisjoint(methods) and all(o and o.__module__.startswith("torchtext.") for o in owners)
+
+
+def is_torchtext_iterator(obj: object) -> bool:
+    return stock_class(obj, "Iterator") is not None
+
+
+def has_own_shuffler(iterator: Any) -> bool:
+    """Whether the user has put something else in the place of torchtext's `random_shuffler`."""
+    return not is_stock(iterator.random_shuffler, "__call__")
+
+
+def reseeded(iterator: Any, seed: int, **changes: Any) -> Any:
+    """An unstarted copy of a torchtext iterator whose own randomness follows `seed`."""
+    state: dict[str, Any] = dict(state_of(iterator), _restored_from_state=False, repeat=False, **changes)
+    for name, value in state.items():
+        if isinstance(value, random.Random | np.random.RandomState):
+            state[name] = type(value)(seed % 2**32)
+        elif isinstance(value, np.random.Generator):
+            state[name] = np.random.default_rng(seed)
+    state["random_shuffler"] = copy.copy(iterator.random_shuffler)
+    state["random_shuffler"].random_state = random.Random(seed).getstate()
+    return object_state.assign(object_state.shell(iterator), state)
 
 
 def state_of(obj: Any) -> Any:

@@ -19,10 +19,10 @@ from batchmove._core.paths import type_name
 from batchmove._epochs.fingerprint import digest
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.row_epochs import list_rows
-from batchmove._integrations.torchtext.classes import is_stock, stock_class
-from batchmove._integrations.torchtext.dataset_view import DatasetView
-from batchmove._loaders.torchtext.columns import Column, lengths_of, process
-from batchmove._loaders.torchtext.snapshots import Watch, are_equal, in_pieces, take_snapshot
+from batchmove._torchtext.batch import DatasetView
+from batchmove._torchtext.loader.columns import Column, lengths_of, process
+from batchmove._torchtext.loader.snapshots import Watch, are_equal, in_pieces, take_snapshot
+from batchmove._torchtext.objects import is_stock, stock_class
 
 _WATCHED_EXAMPLES = 6
 

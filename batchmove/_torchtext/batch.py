@@ -1,14 +1,23 @@
-"""The `Batch` of legacy torchtext. Nothing here imports torchtext."""
+"""How a torchtext `Batch` comes apart, and on which axis each of its fields has the samples.
+
+A Batch mixes its fields with bookkeeping, such as the whole Dataset, which must be neither moved nor pickled. Its
+sequential fields are time-major unless their Field says `batch_first`, while lengths and labels are on axis 0.
+"""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from batchmove._core import object_state
+from batchmove._core.errors import BatchMoveError
 from batchmove._core.handler import Children, ExtendedHandler, Traits
 from batchmove._core.patterns import Pattern, Rule, compile_rule
+from batchmove._core.routes import SharedState
+from batchmove._pickles import lasting
 
+_LAYOUT = ("sequential", "batch_first", "include_lengths", "is_target")
 _BOOKKEEPING = frozenset({"batch_size", "dataset", "fields", "input_fields", "target_fields"})
 
 
@@ -64,3 +73,46 @@ class Batch(ExtendedHandler):
 
 def _is_time_major(field: Any) -> bool:
     return bool(getattr(field, "sequential", False)) and not getattr(field, "batch_first", False)
+
+
+@lasting("DatasetView")
+class DatasetView(SharedState):
+    """A batch's `dataset`. It reads as the Dataset does, but only the layout of the fields is pickled."""
+
+    def __init__(self, dataset: Any, fields: dict[str, Any] | None = None) -> None:
+        self._dataset = dataset
+        self.fields = getattr(dataset, "fields", {}) if fields is None else fields
+
+    def _real(self) -> Any:
+        if self._dataset is None:
+            raise BatchMoveError("this batch was pickled without its Dataset. Use the Dataset itself.")
+        return self._dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._dataset is None:
+            raise AttributeError(f"a batch's dataset has no {name!r}; after pickling it has only 'fields'")
+        return getattr(self._dataset, name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._real())
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._real()
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._real()[row]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DatasetView":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetView, (None, self.layout())
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            name: field and SimpleNamespace(**{key: getattr(field, key) for key in _LAYOUT if hasattr(field, key)})
+            for name, field in self.fields.items()
+        }

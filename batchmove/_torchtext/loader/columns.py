@@ -17,8 +17,8 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._epochs.plan import Rows
-from batchmove._integrations.torchtext.classes import stock_class
-from batchmove._loaders.torchtext.snapshots import Snapshot, gives_unk_for_unknown_words, is_predictable
+from batchmove._torchtext.loader.snapshots import Snapshot, gives_unk_for_unknown_words, is_predictable
+from batchmove._torchtext.objects import stock_class
 
 
 @contextlib.contextmanager
