@@ -1,4 +1,7 @@
-"""Every private name of torch's that we rely on. tests/test_torch_compat.py checks each of them."""
+"""torch may rename its private names in any release, so all those that we rely on are used only here.
+
+tests/test_torch_compat.py checks each of them.
+"""
 
 import copy
 import sys

@@ -1,7 +1,6 @@
-"""Check a device once, and know how to copy to it.
+"""A wrong device should give one clear error, and the check should not be paid for on every step.
 
-A wrong device should give one clear error, and the check should not be paid for on every step. `target(device)` gives a
-`Target`, which also says whether a copy there may safely be asynchronous.
+`target(device)` checks a device once. The `Target` that it gives also says whether a copy there may be asynchronous.
 """
 
 import dataclasses
@@ -74,7 +73,8 @@ def _target(given: DeviceLike) -> Target:
 
 
 def target(device: DeviceLike) -> Target:
-    if type(device) is not torch.device and (not isinstance(device, str | int) or type(device) is bool):
+    names_a_device = type(device) is torch.device or isinstance(device, str | int)
+    if not names_a_device or type(device) is bool:
         raise UsageError(
             f'the device must be a torch.device, an index or a string such as "cuda:0", not {quoted(device)}.'
         )

@@ -1,15 +1,47 @@
-"""Pinned memory for copies to a device, and the bound on how much of it may wait for a busy one.
+"""A copy from pinned memory runs after the call has returned, so whoever queues one must know when it has ended.
 
-A host that runs ahead of the device takes a new pinned buffer for each batch, and none is free again until its copy has
-run. `throttle` makes the host wait before that fills the memory.
+A `Mark` is a point in a stream's work, which the host or another stream can wait for. `throttle` uses marks to bound
+the pinned memory: a host that runs ahead of the device takes a new buffer for each batch, and none is free again until
+its copy has run.
+
+Many of torch's calls make a context on the current device, so that a process which copies to "cuda:2" takes memory on
+card 0. Everything here avoids that.
 """
+
+import collections
 
 import torch
 
-from batchmove._move.marks import Mark
-
 AHEAD = 128 << 20
 """Pinned bytes that are queued on a stream between two checks that it is keeping up."""
+
+_spare_events: dict[torch.device, list[torch.Event]] = collections.defaultdict(list)
+"""Destroying an event makes a context on the current device, so events are used again."""
+
+
+class Mark:
+    def __init__(self, stream: torch.Stream) -> None:
+        """The end of what has been queued on `stream` so far."""
+        self._home = _spare_events[stream.device]
+        try:
+            self.event = self._home.pop()
+        except IndexError:
+            self.event = torch.Event(stream.device)
+        self.event.record(stream)
+
+    def wait_on_host(self) -> None:
+        if not self.event.query():
+            self.event.synchronize()
+
+    def __del__(self) -> None:
+        self._home.append(self.event)
+
+
+def wait(stream: torch.Stream, other: torch.Stream) -> None:
+    """Make `stream` wait for all that has been queued on `other`. `Stream.wait_stream` would destroy an event."""
+    mark = Mark(other)
+    stream.wait_event(mark.event)
+
 
 _queued: dict[torch.Stream, tuple[int, Mark | None]] = {}
 """For each stream, the bytes since the last check, and the mark that was made then."""

@@ -30,7 +30,7 @@ import torch
 from batchmove import _torch_compat
 from batchmove._core.operations import operation
 from batchmove._move import packing, pinned
-from batchmove._move.marks import Mark
+from batchmove._move.pinned import Mark
 from batchmove._torch_compat import below_autograd, copy_each, flatten, views_like
 
 Tensors = Sequence[torch.Tensor]
@@ -292,7 +292,8 @@ class Packets:
         others = _others(len(sources), chunks)
         for chosen in chunks:
             _through(packet := Packet(sources, layout, chosen, stream), sources, read, tensors)
-            if seen and len(chunks) == 1 and packet.nbytes <= KEPT_BYTES // 4:
+            is_small = len(chunks) == 1 and packet.nbytes <= KEPT_BYTES // 4
+            if seen and is_small:
                 packet.keep_pinned()
                 kept = _Kept(packet, others)
         self._add(key, kept)
@@ -306,10 +307,8 @@ class Packets:
 
     def _holds_too_much(self) -> bool:
         packets = [kept.packet for kept in self._kept.values() if kept is not None]
-        return (
-            sum(pinned.block_size(packet.nbytes) for packet in packets) > KEPT_BYTES
-            or sum(len(packet.layout.shapes) for packet in packets) > KEPT_TENSORS
-        )
+        nbytes = sum(pinned.block_size(packet.nbytes) for packet in packets)
+        return nbytes > KEPT_BYTES or sum(len(packet.layout.shapes) for packet in packets) > KEPT_TENSORS
 
 
 _PACKETS = Packets()

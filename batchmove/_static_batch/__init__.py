@@ -1,4 +1,8 @@
-"""`StaticBatch`: any batch in fixed device tensors, to feed a CUDA graph."""
+"""A CUDA graph reads its inputs from the addresses that they had at its capture, but a move makes new tensors.
+
+`StaticBatch` copies each batch, of any type, into the same ones. `outline.py` finds which of a batch's tensors belongs
+in which, and `fixed_tensors.py` owns them and fills them.
+"""
 
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -15,7 +19,11 @@ from batchmove._static_batch.fixed_tensors import FixedTensors
 from batchmove._static_batch.outline import Outline
 
 T = TypeVar("T")
-_TRACED = "a StaticBatch cannot be traced. Make it and load it outside, and pass in what load returns."
+
+
+def _refuse_tracing() -> None:
+    if _torch_compat.is_traced():
+        raise BatchMoveError("a StaticBatch cannot be traced. Make and load it outside, and pass in what load returns.")
 
 
 @public
@@ -39,8 +47,7 @@ class StaticBatch(SharedState, Generic[T]):
     """
 
     def __init__(self, example: T, device: DeviceLike, *, mover: Mover | None = None) -> None:
-        if _torch_compat.is_traced():
-            raise BatchMoveError(_TRACED)
+        _refuse_tracing()
         rules, target = move_rules(checked_mover("mover", mover)), devices.target(device)
 
         def call(part: Any, path: Path) -> Any:
@@ -48,7 +55,8 @@ class StaticBatch(SharedState, Generic[T]):
 
         rules.check_without_moving(example, target.device)
         self._outline = Outline(example, rules.routes, rules.rule, call, target.device)
-        self._fixed = FixedTensors(self._outline.take_slots(), target)
+        self._fixed = FixedTensors(self._outline.slots, target)
+        self._outline.slots.clear()
         self.load(example)
 
     @operation("StaticBatch.load")
@@ -64,8 +72,7 @@ class StaticBatch(SharedState, Generic[T]):
         Raises:
             BatchMoveError: If the structure, a shape or a dtype is not the example's. Nothing is changed then.
         """
-        if _torch_compat.is_traced():
-            raise BatchMoveError(_TRACED)
+        _refuse_tracing()
         found, opened = self._outline.open(batch)
         self._fixed.fill(found)
         return self._outline.rebuild(opened, self._fixed.tensors)  # type: ignore[no-any-return]

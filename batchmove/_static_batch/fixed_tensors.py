@@ -1,4 +1,6 @@
-"""`FixedTensors`: tensors that stay at their addresses, and are filled from each batch in one copy.
+"""Filling each of a graph's inputs with a copy of its own would cost much of the time that the graph saves.
+
+So `FixedTensors` lie side by side in one device buffer, and a batch reaches them in one copy from a pinned buffer.
 
 The life of each buffer:
 
@@ -22,7 +24,7 @@ from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import Path, show, type_name
 from batchmove._move import pinned
 from batchmove._move.devices import Target
-from batchmove._move.marks import Mark, wait
+from batchmove._move.pinned import Mark, wait
 from batchmove._static_batch.outline import FixedSlot, refuse
 
 _TURNS = 3
@@ -53,11 +55,12 @@ class FixedTensors:
         with torch.inference_mode(False):
             templates = [_template(slots[index]) for index in self._distinct]
             self._plain = self._allocate(templates, target)
-            typed = [_as_class(new, self._classes[n]) for n, new in zip(self._distinct, self._plain, strict=True)]
-        by_slot = dict(zip(self._distinct, typed, strict=True))
+            by_slot = {n: _as_class(new, self._classes[n]) for n, new in zip(self._distinct, self._plain, strict=True)}
+        self._addresses = {fixed.data_ptr() for fixed in self._plain}
         self.tensors = [by_slot[first] for first in self._first]
         """The tensor for each slot."""
-        self._is_simple = bool(self._turns) and len(firsts) == len(slots) and set(self._classes) <= {torch.Tensor}
+        are_distinct_and_plain = len(firsts) == len(slots) and set(self._classes) <= {torch.Tensor}
+        self._is_simple = bool(self._turns) and are_distinct_and_plain
 
     def _allocate(self, templates: list[torch.Tensor], target: Target) -> list[torch.Tensor]:
         sizes = [(template.nbytes + _ALIGN - 1) & -_ALIGN for template in templates]
@@ -111,21 +114,16 @@ class FixedTensors:
                 )
 
     def _from_anywhere(self, sources: list[torch.Tensor]) -> None:
-        if not self._turns:
-            ours = {fixed.untyped_storage() for fixed in self._plain}
-            sources = [source.clone() if source.untyped_storage() in ours else source for source in sources]
-            for fixed, source in zip(self._plain, sources, strict=True):
-                fixed.detach().copy_(source)  # the step may have asked for its gradient
-            return
-        self._follow_caller()
-        start, end = self._buffer.data_ptr(), self._buffer.data_ptr() + self._buffer.nbytes
-        sources = [s.clone() if not s.is_cpu and start <= s.data_ptr() < end else s for s in sources]  # an old result
-        on_host = [source.is_cpu for source in sources]
-        if any(on_host):
-            self._from_host(sources, on_host)
-        for fixed, source in zip(self._plain, sources, strict=True):
-            if not source.is_cpu:
-                fixed.detach().copy_(source, True)
+        """A source may be on the device, and may even be one of our tensors, which this load overwrites."""
+        if self._turns:
+            self._follow_caller()
+        sources = [s.clone() if s.untyped_storage().data_ptr() in self._addresses else s for s in sources]
+        is_staged = [source.is_cpu and bool(self._turns) for source in sources]
+        if any(is_staged):
+            self._from_host(sources, is_staged)
+        for fixed, source, staged in zip(self._plain, sources, is_staged, strict=True):
+            if not staged:
+                fixed.detach().copy_(source, bool(self._turns))  # the step may have asked for its gradient
 
     def _from_host(self, sources: list[torch.Tensor], wanted: list[bool] | None) -> None:
         self._follow_caller()
@@ -154,7 +152,8 @@ class FixedTensors:
 
 def _check_kind(path: Path, tensor: torch.Tensor) -> None:
     wraps_others = _torch_compat.is_wrapper(tensor) or any(isinstance(v, torch.Tensor) for v in vars(tensor).values())
-    if wraps_others or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    if wraps_others or tensor.is_quantized or not is_dense:
         refuse(path, "is not a plain dense tensor, so it cannot have a fixed address", "Make it one")
     if tensor.requires_grad:
         refuse(path, "needs gradients, which cannot flow back through a fixed tensor", "Detach it")

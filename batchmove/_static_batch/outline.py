@@ -1,7 +1,7 @@
-"""`Outline`: the structure of an example batch, by which later batches are matched to it place by place.
+"""Whatever is at "labels" in this batch must fill the fixed tensor that was made for "labels".
 
-A move goes by which tensor is which. Fixed tensors go by where a tensor is: whatever is at "labels" in this batch
-must fill the tensor that was made for "labels".
+A move goes by which tensor is which, so its walk cannot do that. An `Outline` notes the structure of the example
+batch, and matches each later batch to it place by place.
 """
 
 from collections.abc import Callable, Hashable
@@ -107,14 +107,10 @@ class Outline:
     def __init__(self, example: Any, routes: Routes, rule: Rule | None, call: Call, device: torch.device) -> None:
         self._routes, self._call, self._device = routes, call, device
         self.slots: list[FixedSlot] = []
+        """They hold the example's tensors, so clear the list after use."""
         self._called: list[tuple[_Holder, Hashable]] = []
         self._root = _Holder((), object, _RootHandler(), {_Root})
         self._note_children(self._root, {_Root: example}, rule, routes, {})
-
-    def take_slots(self) -> list[FixedSlot]:
-        """The slots, once. After that the outline holds none of the example's tensors."""
-        slots, self.slots = self.slots, []
-        return slots
 
     def _note_children(
         self, holder: _Holder, children: Children, rule: Rule | None, routes: Routes, around: dict[int, _Holder]
@@ -132,7 +128,8 @@ class Outline:
                 child, inner_routes, below = self._call(child, path), routes.opening, None
             route = inner_routes[type(child)]
             if route.kind is Kind.TENSOR:
-                if inner_routes is self._routes or child.device.type == self._device.type:  # else a `.to` left it
+                was_left_by_a_call = inner_routes is not self._routes and child.device.type != self._device.type
+                if not was_left_by_a_call:
                     cast = None if below is None else below.cast_of(child)
                     own.append((key, FixedSlot(path, child, cast or child.dtype)))
             elif id(child) in around:
@@ -157,7 +154,8 @@ class Outline:
         children, rule = route.handler.flatten(obj), merge(rule, route.handler.traits.keep)
         holder = _Holder(path, type(obj), route.handler, set(children), rule)
         self._note_children(holder, children, rule, routes, around | {id(obj): holder})
-        return holder if holder.tensor_keys or holder.holders or holder.called or holder.ancestors else None
+        leads_to_a_slot = any((holder.tensor_keys, holder.holders, holder.called, holder.ancestors))
+        return holder if leads_to_a_slot else None
 
     def open(self, batch: Any) -> tuple[list[Any], Opened]:
         """What the batch has in each slot, and its containers for `rebuild`. It refuses another structure."""
@@ -173,10 +171,8 @@ class Outline:
         if children.keys() != holder.keys:
             _check_keys(holder, children)
         if holder.called:
-            children = {
-                **children,
-                **{key: self._call(children[key], _below(holder.path, key)) for key in holder.called},
-            }
+            moved = {key: self._call(children[key], _below(holder.path, key)) for key in holder.called}
+            children = {**children, **moved}
         opened[holder] = obj, children
         for key, rule in holder.others.items():
             if type(children[key]) not in self._routes.leaves:

@@ -5,7 +5,6 @@ are drawn early and copied on a side stream, and the loop must not be able to te
 
 - `prefetcher.py` decides when to draw, and keeps the loader's state and errors in step with what was handed over.
 - `copy_queue.py` moves a batch that was drawn, and holds it until its turn.
-- `side_upload.py` copies its tensors on the side stream.
 """
 
 from batchmove._loaders.prefetch.prefetcher import (

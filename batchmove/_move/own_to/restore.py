@@ -42,13 +42,15 @@ def _restore_quickly(top: list[Any], originals: dict[int, Any]) -> bool:
                 if not is_store or not _is_shallow_copy(part, originals[ident]):
                     return False
                 store[key] = originals[ident]
-            elif ident in seen or ((cls is list or cls is tuple or cls is set) and only_leaves(map(type, part))):
                 continue
-            elif cls is list or (only_leaves(map(type, part)) if is_store else LAYOUTS[cls] is PLAIN_OBJECT):
-                seen.add(ident)
-                stores.append(part if is_store else part.__dict__)
-            else:
+            is_flat = cls in (list, tuple, set) and only_leaves(map(type, part))
+            if is_flat or ident in seen:
+                continue
+            has_plain_keys = cls is dict and only_leaves(map(type, part))
+            if not (cls is list or has_plain_keys or LAYOUTS[cls] is PLAIN_OBJECT):
                 return False
+            seen.add(ident)
+            stores.append(part if is_store else part.__dict__)
     return True
 
 

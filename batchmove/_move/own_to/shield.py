@@ -1,4 +1,7 @@
-"""`Shield`: a copy of an object, for its own `.to` to work on."""
+"""A `.to` may change anything that its object refers to, so it gets a `Shield`: a copy of all that it can reach.
+
+`copy.deepcopy` would copy the tensors too, and run the class's code. This copies only containers and objects.
+"""
 
 from collections.abc import Mapping
 from typing import Any

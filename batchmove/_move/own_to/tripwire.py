@@ -1,4 +1,7 @@
-"""`Tripwire`: stands in for a part that was not copied, and stops whatever tries to use it."""
+"""Nobody knows beforehand how much of its object a `.to` uses, and the object may be too large to copy whole.
+
+So a `Tripwire` stands in for each part that was not copied, and stops whatever tries to use it.
+"""
 
 import builtins
 import copy
