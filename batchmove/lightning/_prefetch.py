@@ -30,7 +30,7 @@ class Ahead(Prefetcher):
         super().__init__(loader, run.trainer.strategy.root_device, depth=depth, mover=run.mover())
         self.handed: collections.deque[dict[int, Any]] = collections.deque(maxlen=2)
         """By id, what users' code made that has yet to reach the hook: for this batch, and one Lightning read ahead."""
-        self._trainer, self._path = run.trainer, path
+        self._trainer, self._prefix = run.trainer, path
 
     def retire(self) -> None:
         """The run is over. The Trainer keeps us, since a checkpoint must still count only the used batches."""
@@ -57,9 +57,6 @@ class Ahead(Prefetcher):
     def _batches_wanted(self) -> float:
         """Reading past `limit_train_batches` would cost a stream some batches, and a dataset some random numbers."""
         return _compat.limit_of(self._trainer, self)
-
-    def _prefix(self) -> Path:
-        return self._path
 
     def _handing_over(self, returned: list[Any]) -> None:
         self.handed.append({id(part): part for part in returned})

@@ -1,32 +1,368 @@
-"""Prefetching: the device should not stand idle while a batch is copied to it.
+"""The device should not stand idle while a batch is copied to it, so a `Prefetcher` copies the next ones early.
 
-A copy on the caller's stream waits for the step before it, and the next step waits for the copy. So the next batches
-are drawn early and copied on a side stream, and the loop must not be able to tell, except by the clock.
+There is no thread. Each `next()` draws one more batch from the source and queues its copy (`copy_queue.py`), before the
+step's own kernels are queued. Then it hands over the oldest batch.
 
-- `prefetcher.py` decides when to draw, and keeps the loader's state and errors in step with what was handed over.
-- `copy_queue.py` moves a batch that was drawn, and holds it until its turn.
+The source is then ahead of the loop, which must not be able to tell. So its state, its errors and what it has told
+accelerate are noted with each batch, in a `_Turn`, and take effect when that batch is handed over.
 """
 
-from batchmove._loaders.prefetch.prefetcher import (
-    Prefetcher,
-    ResumablePrefetcher,
-    batches_ahead,
-    data_ranks_from,
-    innermost,
-    is_resumable,
-    is_unsharded,
-    settings_of,
-    stop,
-)
+import collections
+import contextlib
+import copy
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
-__all__ = [
-    "Prefetcher",
-    "ResumablePrefetcher",
-    "batches_ahead",
-    "data_ranks_from",
-    "innermost",
-    "is_resumable",
-    "is_unsharded",
-    "settings_of",
-    "stop",
-]
+import torch
+from torch.utils.data import DataLoader
+
+from batchmove._core import object_state
+from batchmove._core.errors import UsageError, require_int, warn
+from batchmove._core.paths import Path, type_name
+from batchmove._core.routes import SharedState
+from batchmove._epochs import ranks
+from batchmove._loaders import accelerate_loaders
+from batchmove._loaders.base import END, Loader, makes_new_batches, state_at, tracker_of
+from batchmove._loaders.prefetch.copy_queue import CopyQueue
+from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
+from batchmove._move import devices
+from batchmove._move.devices import DeviceLike, Target
+from batchmove._mover import Mover, checked_mover, move_rules
+from batchmove._pickles import lasting, public
+from batchmove._spawn import Portable
+from batchmove._torch_compat import hidden_from_dynamo
+
+_DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the last one knows best
+_FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
+
+
+class _Turn(NamedTuple):
+    """The loader as it was just after giving a batch."""
+
+    state: Any
+    accelerate_status: accelerate_loaders.Status
+    error: Exception | None = None
+    """Why the batch could not be made or copied. It is raised in the batch's turn."""
+    is_from_loader: bool = False
+
+
+class _Unqueued:
+    """In place of a `CopyQueue`, for a device with no streams. It moves each batch in its turn."""
+
+    def __init__(self, mover: Mover, device: torch.device) -> None:
+        self._move = functools.partial(mover.move, device=device)
+        self._moved: list[Any] = []
+        self.close = self._moved.clear
+
+    def release_source(self) -> None:
+        pass
+
+    def put(self, batch: Any, prefix: Path) -> None:
+        self._moved.append(self._move(batch))
+
+    def get(self) -> tuple[Any, list[Any]]:
+        return self._moved.pop(), []
+
+
+def _may_refill(loader: object) -> bool:
+    """Whether the loader may overwrite a batch when it makes the next. A list or a worker process cannot."""
+    iterated_by = object_state.definer(type(loader), "__iter__")  # a subclass's own may do anything
+    if iterated_by is Loader and isinstance(loader, Loader):
+        return not makes_new_batches(loader)
+    iterates_as_torchs = iterated_by is DataLoader or accelerate_loaders.is_prepared(loader)
+    if isinstance(loader, DataLoader) and iterates_as_torchs:
+        return not loader.num_workers
+    return iterated_by not in (list, tuple)
+
+
+class _ReadingAhead:
+    """An error is raised in the turn of its batch. A loop that catches it, or Ctrl-C, can go on with the rest."""
+
+    def __init__(self, owner: "Prefetcher", target: Target) -> None:
+        loader = owner.loader
+        self._queue: CopyQueue | _Unqueued
+        if target.streams:
+            side, self._depth = owner._side_stream(target.device), owner._depth
+            self._queue = CopyQueue(move_rules(owner._mover), target, side, _may_refill(loader))
+        else:
+            self._queue, self._depth = _Unqueued(owner._mover, target.device), 0
+        self._drawn: collections.deque[_Turn] = collections.deque()
+        self._unsent: list[tuple[Any, _Turn]] = []  # a batch whose copy was interrupted
+        self._owner, self._prepared = owner, accelerate_loaders.PreparedLoaders()
+        self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
+        self._source: Iterator[Any] | None = iter(loader)
+        self._has_begun = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    @hidden_from_dynamo
+    def __next__(self) -> Any:
+        owner = self._owner
+        self._fill()
+        if not self._drawn:
+            self.close()
+            owner._consumed, owner._unconsumed = None, 0
+            raise StopIteration
+        if self._drawn[0].error is not None:
+            self._raise()
+        drawn, (batch, returned) = self._drawn.popleft(), self._queue.get()
+        is_ahead = bool(self._drawn) or self._source is None
+        owner._consumed, owner._unconsumed = drawn.state if is_ahead else None, len(self._drawn)
+        accelerate_loaders.restore(drawn.accelerate_status)
+        owner._handing_over(returned)
+        return batch
+
+    def _raise(self) -> NoReturn:
+        error, self._owner._unconsumed = self._drawn.popleft().error, len(self._drawn)
+        assert error is not None
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame
+
+    def _fill(self) -> None:
+        if self._unsent:
+            self._send()
+        if not self._drawn and self._source is not None:
+            self._draw_in_turn()
+        while self._may_draw_ahead():
+            self._draw()
+
+    def _may_draw_ahead(self) -> bool:
+        has_more = self._source is not None and self._wanted > 0
+        if not has_more or len(self._drawn) > self._depth:
+            return False
+        latest = self._drawn[-1]
+        # Asking a loader again after its error would skip the batch, and only the loop may decide that.
+        return not (latest.is_from_loader or accelerate_loaders.is_last(latest.accelerate_status))
+
+    def _draw_in_turn(self) -> None:
+        """Until this batch is handed over, the state is that from before it."""
+        owner = self._owner
+        owner._consumed = owner._snapshot()
+        if self._has_begun or not isinstance(owner.loader, Loader):
+            self._draw()
+            return
+        tracker = tracker_of(owner.loader)
+        before = tracker.cursor
+        try:
+            self._draw()
+        finally:  # our loaders choose their epoch at the first draw
+            self._has_begun = tracker.cursor is not before
+            if self._has_begun:
+                owner._consumed = tracker.mark_at_start()
+
+    def _draw(self) -> None:
+        assert self._source is not None
+        owner = self._owner
+        self._queue.release_source()
+        running = accelerate_loaders.running()
+        try:
+            with on_host(owner.loader):
+                batch = next(self._source, END)
+            if batch is END:
+                self._source = None
+                return
+            self._unsent.append((batch, _Turn(owner._snapshot(), self._prepared.status(running))))
+        except Exception as error:
+            self._drawn.append(_Turn(None, [], error, is_from_loader=True))
+            return
+        self._wanted -= 1
+        self._send()
+
+    def _send(self) -> None:
+        batch, drawn = self._unsent[0]
+        try:
+            self._queue.put(batch, self._owner._prefix)
+        except Exception as error:
+            # Drawing goes on: a loader may talk to the other ranks for each batch, and they would wait for us.
+            drawn = drawn._replace(error=error)
+        self._drawn.append(drawn)
+        self._unsent.clear()
+        del drawn  # an error's traceback holds this frame
+
+    @hidden_from_dynamo
+    def close(self) -> None:
+        self._queue.close()
+        self._drawn.clear()
+        self._unsent.clear()
+        self._source = None
+
+    __del__ = close
+
+
+@public
+class Prefetcher(Portable, SharedState):
+    """Wraps a loader, and copies the next batches to the device while this one is in use.
+
+    It has `state_dict` and `load_state_dict` if the loader does; they count the batches that were handed
+    over, not those read ahead.
+
+    Args:
+        loader: Any iterable of batches.
+        device: By default the current accelerator. With none, batches pass through.
+        depth: How many batches are on their way besides the one in use.
+        mover: The rules for moving.
+
+    Raises:
+        BatchMoveError: For a bad argument. An error in loading or copying a batch is raised in that batch's turn.
+    """
+
+    _prefix: Path = ()
+    """Where this loader's batches lie in the batch that the patterns start at."""
+
+    def __new__(cls, loader: Any = None, *args: Any, **kwargs: Any) -> Self:
+        # Lightning saves the state of whatever has these methods, so we must have them only if the loader does.
+        chosen: Any = ResumablePrefetcher if cls is Prefetcher and is_resumable(loader) else cls
+        return cast(Self, super().__new__(chosen))
+
+    def __init__(
+        self, loader: Iterable[Any], device: DeviceLike | None = None, *, depth: int = 2, mover: Mover | None = None
+    ) -> None:
+        if not is_iterable(loader):
+            raise UsageError(
+                f"Prefetcher wraps an iterable of batches, such as a DataLoader, not a {type_name(loader)}."
+            )
+        self.loader = loader
+        self._device = None if device is None else devices.target(device).device
+        self._depth = require_int("depth", depth, 1)
+        self._mover, self._has_rules = checked_mover("mover", mover), mover is not None
+        self._consumed: Any = None  # the `_snapshot` of the last batch handed over, while the loader is further on
+        self._unconsumed = 0  # how many batches further
+        self._streams: dict[int, torch.Stream] = {}
+        self._iterations: weakref.WeakSet[_ReadingAhead] = weakref.WeakSet()
+
+    @hidden_from_dynamo
+    def __iter__(self) -> Iterator[Any]:
+        self._check_sharding()
+        device = self._device or devices.streaming_accelerator()
+        has_nowhere_to_go = device is None and not torch.accelerator.is_available()
+        if has_nowhere_to_go and not self._has_rules:
+            return iter(self.loader)
+        target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if target.streams and target.device.index is None:
+            target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
+        self._iterations.add(iteration := _ReadingAhead(self, target))
+        return iteration
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the loader, or to its sampler and its dataset.
+
+        Args:
+            epoch: That of the next iteration.
+        """
+        self._consumed = None
+        forward_epoch(self.loader, epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FORWARDED:
+            raise AttributeError(f"a Prefetcher has no attribute {name!r}; the wrapped loader is its .loader")
+        return getattr(self.loader, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_streams", "_iterations")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _streams={}, _iterations=weakref.WeakSet())
+
+    def _check_sharding(self) -> None:
+        if is_unsharded(self.loader, _DATA_RANKS[-1]()):
+            warn(
+                "this Prefetcher wraps a DataLoader with no DistributedSampler, so every rank gets all the data. "
+                "Give it one; or, under Lightning, return the plain DataLoader and set the mixin's prefetch_depth."
+            )
+
+    def _side_stream(self, device: torch.device) -> torch.Stream:
+        if device.index not in self._streams:  # the allocator keeps a pool per stream, so epochs share one
+            self._streams[device.index] = torch.Stream(device)
+        return self._streams[device.index]
+
+    def _snapshot(self) -> Any:
+        """The loader's state, if it has one."""
+
+    def _batches_wanted(self) -> float:
+        """After how many batches the consumer will stop, if that is known. No more than that are read ahead."""
+        return math.inf
+
+    def _handing_over(self, returned: list[Any]) -> None:
+        """Hear which parts of the next batch were made by users' functions and `.to` methods."""
+
+
+@lasting("ResumablePrefetcher")
+class ResumablePrefetcher(Prefetcher):
+    """What `Prefetcher(loader)` gives for a loader that has a state."""
+
+    loader: Any
+
+    def _snapshot(self) -> Any:
+        if isinstance(self.loader, Loader):
+            return tracker_of(self.loader).mark()
+        return copy.deepcopy(self.loader.state_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A mark points into one running pass of our loader, which a copy does not have.
+        return super().__getstate__() | ({"_consumed": None} if isinstance(self.loader, Loader) else {})
+
+    def state_dict(self) -> Any:
+        if isinstance(self.loader, Loader):
+            return state_at(self.loader, self._consumed)
+        return self._snapshot() if self._consumed is None else copy.deepcopy(self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._consumed = None
+
+
+def innermost(loader: Any) -> Any:
+    """The loader inside any number of Prefetchers."""
+    while isinstance(loader, Prefetcher):
+        loader = loader.loader
+    return loader
+
+
+def batches_ahead(loader: object) -> int:
+    """How many batches have been drawn from the innermost loader, and not yet handed over."""
+    return loader._unconsumed + batches_ahead(loader.loader) if isinstance(loader, Prefetcher) else 0
+
+
+def settings_of(prefetcher: Prefetcher) -> tuple[torch.device | None, Mover]:
+    """Its device, if it was given one, and its rules."""
+    return prefetcher._device, prefetcher._mover
+
+
+@contextlib.contextmanager
+def data_ranks_from(count: Callable[[], int]) -> Iterator[None]:
+    """Let a trainer say how many ranks share the data, for the warning about a missing DistributedSampler."""
+    _DATA_RANKS.append(count)
+    try:
+        yield
+    finally:
+        _DATA_RANKS.remove(count)
+
+
+def stop(prefetcher: Prefetcher) -> None:
+    """End its iterations, and free the batches that they have read ahead."""
+    for iteration in list(prefetcher._iterations):
+        iteration.close()
+
+
+def is_resumable(loader: object) -> bool:
+    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods and not accelerate_loaders.only_seems_resumable(loader)
+
+
+def is_unsharded(loader: object, data_ranks: int) -> bool:
+    """Whether it is a DataLoader that gives each of several ranks all the data."""
+    if accelerate_loaders.is_prepared(loader):  # it shares out the batches, though not always by a sampler
+        return False
+    return data_ranks > 1 and is_unsharded_dataloader(loader)
