@@ -111,6 +111,15 @@ def shared_storage(nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor, or an array that was made from one, still uses `storage`."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
+WorkerFailure: Any = torch._utils.ExceptionWrapper
+"""What a worker sends in place of a batch. The DataLoader raises its `exc_type` when that batch's turn comes."""
+
+
 def calling_fetcher() -> Any:
     """The part of a DataLoader that called our caller, or `None`. It has `dataset` and `auto_collation`."""
     caller = sys._getframe(2).f_locals.get("self")
