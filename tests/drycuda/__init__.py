@@ -6,10 +6,15 @@ or use `processes.run`.
 
 Copies give right values. Other kernels are counted and skipped, unless the process imports `tests.drycuda.compute`.
 
+It has these rules of the real runtime, which are written from documents and reports:
+- A forked child of a process with a context may not call it.
+- Allocating, querying or waiting spoils a graph's capture: in global mode, from any thread.
+- On request, large copies end late, pinned memory runs out, or a device-side assert makes every call fail.
+
 It cannot show:
 - any time that a driver or a card takes;
-- early reuse of a host buffer, since all work is done when it is queued (tests/simdev shows that);
-- NCCL, cuBLAS, cuDNN, fused GRU and LSTM cells, and the capture of CUDA graphs.
+- early reuse of a small host buffer, since that copy is done when it is queued (tests/simdev shows that);
+- NCCL, cuBLAS, cuDNN, fused GRU and LSTM cells, and the replay of a graph. A capture runs its work at once.
 """
 
 import contextlib
@@ -26,16 +31,19 @@ _SOURCE = Path(__file__).with_name("drycuda.cpp")
 
 def build() -> Path:
     """Compile with plain g++, against the CUDA headers that pip installed; cached per source."""
-    headers = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "include")
-    if not (headers / "crt").is_dir():
+    packages = Path(sysconfig.get_path("purelib"), "nvidia")
+    found = [*packages.glob("*/include/cuda_runtime_api.h"), *packages.glob("*/include/crt")]
+    headers = sorted({path.parent for path in found})
+    if not any((folder / "crt").is_dir() for folder in headers):
         raise RuntimeError("drycuda needs the packages in requirements-cuda.txt. `make test-cuda` installs them.")
-    key = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
+    names = " ".join(folder.parent.name for folder in headers)  # they differ between CUDA 12 and 13
+    key = hashlib.sha256(_SOURCE.read_bytes() + names.encode()).hexdigest()[:12]
     library = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "drycuda", key, "libcuda.so.1")
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         partial = library.with_name(f"partial-{os.getpid()}")
         flags = ["-O2", "-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-        subprocess.run(["g++", *flags, "-I", headers, _SOURCE, "-o", partial], check=True)
+        subprocess.run(["g++", *flags, *(f"-I{folder}" for folder in headers), _SOURCE, "-o", partial], check=True)
         partial.replace(library)
     return library
 
@@ -67,6 +75,26 @@ def counting() -> Iterator[dict[str, int]]:
     before, added = stats(), {}
     yield added
     added.update({name: value - before[name] for name, value in stats().items()})
+
+
+@contextlib.contextmanager
+def late_copies() -> Iterator[None]:
+    """In the block, a copy of 256 KiB or more from pinned memory is done only when something waits for it."""
+    ctypes.CDLL(None).drycuda_set_dma(2)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).drycuda_set_dma(1)
+
+
+def limit_pinned_memory(mib: int) -> None:
+    """Refuse to pin more than this in all, as WSL2 does."""
+    ctypes.CDLL(None).drycuda_limit_pinned_mib(mib)
+
+
+def device_assert() -> None:
+    """From now on every call fails, as after an index that was out of range in a kernel."""
+    ctypes.CDLL(None).drycuda_device_assert()
 
 
 def _text_from(function: str) -> str:
