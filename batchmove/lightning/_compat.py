@@ -1,5 +1,6 @@
 """Every private name of Lightning's that we rely on, by feature, and the check that they are still there.
 
+A new release of Lightning may rename any of them, and the mixin must then say so, and not give a wrong value.
 Lightning's loops, fetchers and progress counters are private throughout. Their names with an underscore are used only
 here. A feature may use the others directly, as `_resume` does, once it has checked the `Needs` that lists them. The
 fields of a logged value are in `_logs_compat`.
@@ -44,9 +45,10 @@ def _paths(*choices: tuple[str, ...]) -> tuple[str, ...]:
 
 COUNTS = ("ready", "started", "processed", "completed")
 """Lightning counts each epoch and each batch four times."""
-_EVALUATION_LOOPS = ("fit_loop.epoch_loop.val_loop", "validate_loop", "test_loop")
-_LOOPS = ("fit_loop", *_EVALUATION_LOOPS, "predict_loop")
-_LOGGING_LOOPS = ("fit_loop.epoch_loop", *_EVALUATION_LOOPS)
+EVALUATION_LOOPS = ("fit_loop.epoch_loop.val_loop", "validate_loop", "test_loop")
+_LOOPS = ("fit_loop", *EVALUATION_LOOPS, "predict_loop")
+LOGGING_LOOPS = ("fit_loop.epoch_loop", *EVALUATION_LOOPS)
+"""Those that have results of their own."""
 _LOADERS = (*_paths(_LOOPS, ("_combined_loader",)), "combined._mode")
 
 DATAMODULE = Needs(
@@ -121,11 +123,11 @@ STEP_ORIGINS = Needs(
 LOGGED_VALUES = Needs(
     "get logged values right on several ranks",
     (
-        *_paths(_LOGGING_LOOPS, ("_results",), ("valid_items", "dataloader_idx", "log", "update_metrics")),
-        *_paths(_LOGGING_LOOPS, ("_results",), ("metrics", "reset")),
-        *_paths(_LOGGING_LOOPS, ("batch_progress.increment_processed",)),
-        *_paths((*_EVALUATION_LOOPS, "predict_loop"), ("run", "on_run_start", "on_run_end")),
-        *_paths(_EVALUATION_LOOPS, ("_store_dataloader_outputs",)),
+        *_paths(LOGGING_LOOPS, ("_results",), ("valid_items", "dataloader_idx", "log", "update_metrics")),
+        *_paths(LOGGING_LOOPS, ("_results",), ("metrics", "reset")),
+        *_paths(LOGGING_LOOPS, ("batch_progress.increment_processed",)),
+        *_paths((*EVALUATION_LOOPS, "predict_loop"), ("run", "on_run_start", "on_run_end")),
+        *_paths(EVALUATION_LOOPS, ("_store_dataloader_outputs",)),
         *_paths(("_logger_connector",), ("on_batch_end", "on_epoch_end", "_first_loop_iter")),
         "trainer.fit_loop.on_advance_end",
     ),
@@ -158,10 +160,10 @@ def missing_names(trainer: Any, needs: Needs) -> list[str]:
 
 def package_of(trainer: Any) -> Any:
     """`lightning.pytorch` or `pytorch_lightning`, whichever the Trainer is from. `None` for anything else."""
-    modules = [cls.__module__ for cls in type(trainer).__mro__]
-    return next(
-        (sys.modules[name] for name in _TRAINER_PACKAGES if any(m.startswith(f"{name}.") for m in modules)), None
-    )
+    for cls, name in itertools.product(type(trainer).__mro__, _TRAINER_PACKAGES):
+        if cls.__module__.startswith(f"{name}."):
+            return sys.modules[name]
+    return None
 
 
 def is_trainer(obj: object) -> bool:
@@ -203,8 +205,8 @@ def run_unwrapped(trainer: Any, *args: Any, **kwargs: Any) -> Any:
     return trainer._run(*args, **kwargs)
 
 
-def loops(trainer: Any) -> list[Any]:
-    return [operator.attrgetter(loop)(trainer) for loop in _LOOPS]
+def loops(trainer: Any, which: tuple[str, ...] = _LOOPS) -> list[Any]:
+    return [operator.attrgetter(loop)(trainer) for loop in which]
 
 
 def _loop_of(trainer: Any, stage: str | None = None) -> Any:
@@ -266,10 +268,6 @@ def mark_as_cycled(combined: Any, index: int) -> None:
         combined._iterator._consumed[index] = True
 
 
-def ends_with_shortest(combined: Any) -> bool:
-    return bool(combined._mode == "min_size")
-
-
 BATCH_INDICES = "_get_batch_indices"
 """The prediction loop's method that gives a loader's indices for all steps."""
 PREDICT_BATCH = "_predict_step"
@@ -292,15 +290,6 @@ def not_returning_predictions(loop: Any) -> Iterator[None]:
 def kept_predictions(loop: Any) -> list[list[Any]]:
     """A list for each loader."""
     return loop._predictions  # type: ignore[no-any-return]
-
-
-def evaluation_loops(trainer: Any) -> list[Any]:
-    return [operator.attrgetter(loop)(trainer) for loop in _EVALUATION_LOOPS]
-
-
-def logging_loops(trainer: Any) -> list[Any]:
-    """Those that have results of their own."""
-    return [operator.attrgetter(loop)(trainer) for loop in _LOGGING_LOOPS]
 
 
 def results_of(loop: Any) -> Any:
@@ -355,20 +344,22 @@ def training_batches_handed_over(trainer: Any) -> int:
     return int(loop._combined_loader._iterator._idx) - len(loop._data_fetcher.batches)
 
 
-def cycles(combined: Any) -> bool:
-    """Whether a loader that runs out is started again, until the longest has run out."""
-    return bool(combined._mode == "max_size_cycle")
+def mode_of(combined: Any) -> str:
+    """How a CombinedLoader joins its loaders.
+
+    With "sequential", a batch comes from one of them. With the others it has a part from each, until the shortest runs
+    out ("min_size") or the longest does. Meanwhile the shorter ones give `None` ("max_size"), or start again
+    ("max_size_cycle").
+    """
+    return combined._mode  # type: ignore[no-any-return]
 
 
 def has_run_out(combined: Any, loader: Any) -> bool:
     """Whether a cycled loader has been started again."""
-    ran_out = zip(combined.flattened, combined._iterator._consumed, strict=True) if cycles(combined) else ()
+    if mode_of(combined) != "max_size_cycle":
+        return False
+    ran_out = zip(combined.flattened, combined._iterator._consumed, strict=True)
     return any(has for other, has in ran_out if innermost(other) is innermost(loader))
-
-
-def is_sequential(combined: Any) -> bool:
-    """Whether a batch comes from one of the loaders, and not from all of them."""
-    return bool(combined._mode == "sequential")
 
 
 def limit_of(trainer: Any, loader: Any) -> float:
@@ -376,8 +367,8 @@ def limit_of(trainer: Any, loader: Any) -> float:
     combined = loaders_of(trainer)
     if combined is None or combined.limits is None:
         return math.inf
-    limits = zip(combined.flattened, combined.limits, strict=True)
-    return float(min((n for other, n in limits if other is loader or combined._mode == "min_size"), default=math.inf))
+    limits, ends_with_shortest = zip(combined.flattened, combined.limits, strict=True), mode_of(combined) == "min_size"
+    return float(min((n for other, n in limits if other is loader or ends_with_shortest), default=math.inf))
 
 
 def last_calls_before_drawing(trainer: Any) -> list[tuple[Any, str]]:
@@ -403,4 +394,4 @@ def parts_of(combined: Any) -> list[tuple[Path, Any]]:
         members = iterables.items() if isinstance(iterables, dict) else enumerate(iterables)
         return [found for key, member in members for found in find(member, (*path, key))]
 
-    return [] if combined is None or is_sequential(combined) else find(combined.iterables, ())
+    return [] if combined is None or mode_of(combined) == "sequential" else find(combined.iterables, ())

@@ -61,7 +61,8 @@ def _annotate(error: Exception, run: Run, step: Step, host_batch: Any) -> None:
 
 def _origins(trainer: Any, step: Step) -> list[str]:
     combined = _compat.loaders_of(trainer)
-    loaders = [combined.flattened[step.dataloader_idx]] if _compat.is_sequential(combined) else combined.flattened
+    is_from_one = _compat.mode_of(combined) == "sequential"
+    loaders = [combined.flattened[step.dataloader_idx]] if is_from_one else combined.flattened
     ours = [loader for loader in loaders if isinstance(innermost(loader), Loader)]
     return [describe_step(innermost(loader), step.batch_idx, batches_ahead(loader)) for loader in ours]
 

@@ -64,10 +64,10 @@ class _Fillers:
         run.has_fillers = True
         run.at_step_start.append(self._start_step)
         run.at_step_end.append(self._end_step)
-        for results in map(_compat.results_of, _compat.logging_loops(run.trainer)):
+        for results in map(_compat.results_of, _compat.loops(run.trainer, _compat.LOGGING_LOOPS)):
             run.wrap(results, "update_metrics", functools.partial(self._log, results))
         if run.trainer.world_size > 1 and ranks.world().connected:
-            for loop in (*_compat.evaluation_loops(run.trainer), run.trainer.predict_loop):
+            for loop in (*_compat.loops(run.trainer, _compat.EVALUATION_LOOPS), run.trainer.predict_loop):
                 run.wrap(loop, "on_run_start", self._start_loop)
 
     def _start_loop(self, original: Callable[[], None]) -> None:

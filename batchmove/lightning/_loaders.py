@@ -7,10 +7,11 @@ the data, is wrapped in one of our loaders. Any other loader that would do that 
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchmove._core.errors import BatchMoveError, warn
 from batchmove._core.paths import type_name
+from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.base import Loader, saved_position, source_of, tracker_of
 from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
 from batchmove._loaders.sources import length_of, on_host
@@ -23,21 +24,15 @@ from batchmove.lightning._run import Run
 _STEP = "iterations_this_epoch"  # in torchtext's own state
 
 
-class DataRanks(NamedTuple):
-    rank: int
-    size: int
-    group: Any
-
-
 def attach(run: Run) -> None:
     def process(original: Callable[[Any], Any], loader: Any) -> Any:
         ranks = _data_ranks(run.trainer)
         _build_batches_on_host(run, innermost(loader))
         if is_torchtext_iterator(loader):
-            loader = _shared_out(run, loader, ranks.size)
+            loader = _shared_out(run, loader, ranks.world_size)
         _give_ranks(run, loader, ranks)
-        if ranks.size > 1:
-            _check_sharing(run, loader, ranks.size)
+        if ranks.world_size > 1:
+            _check_sharing(run, loader, ranks.world_size)
         for watch in run.loader_watchers:
             watch(loader)
         processed = original(loader)
@@ -45,7 +40,7 @@ def attach(run: Run) -> None:
         return processed
 
     run.wrap(run.trainer.strategy, "process_dataloader", process)
-    run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).size), run)
+    run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).world_size), run)
 
 
 def _build_batches_on_host(run: Run, loader: Any) -> None:
@@ -76,20 +71,20 @@ def _shared_out(run: Run, iterator: Any, ranks: int) -> Any:
     return loader
 
 
-def _data_ranks(trainer: Any) -> DataRanks:
+def _data_ranks(trainer: Any) -> Ranks:
     """What Lightning gives a DistributedSampler, and the process group of those ranks if it is not the default one."""
     given = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     mesh: Any = getattr(trainer.strategy, "device_mesh", None)
     has_own_group = "data_parallel" in (getattr(mesh, "mesh_dim_names", None) or ())
-    return DataRanks(given["rank"], given["num_replicas"], mesh.get_group("data_parallel") if has_own_group else None)
+    return Ranks(given["rank"], given["num_replicas"], group=mesh.get_group("data_parallel") if has_own_group else None)
 
 
-def _give_ranks(run: Run, loader: Any, ranks: DataRanks) -> None:
+def _give_ranks(run: Run, loader: Any, ranks: Ranks) -> None:
     """To each of our loaders, from the outside in: an IterableLoader may wrap another."""
     strategy = run.trainer.strategy
     while isinstance(loader := innermost(loader), Loader):
         tracker = tracker_of(loader)
-        run.stay_in(tracker.placed(*ranks, strategy.root_device), loader)
+        run.stay_in(tracker.placed(ranks.rank, ranks.world_size, ranks.group, strategy.root_device), loader)
         # Loaders agree on a seed within their group. Ranks outside it, or with none as under XLA, must shuffle alike.
         chooses_its_seed = tracker.placement.is_default and not tracker.seed.is_given
         if run.trainer.world_size > 1 and chooses_its_seed and not tracker.ranks_can_agree():

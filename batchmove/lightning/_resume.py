@@ -1,7 +1,14 @@
-"""Keep Lightning's count of steps and epochs in line with the position of our training loaders.
+"""Have a resumed fit go on from the exact batch, however it stopped.
 
-While a fit runs, the loaders follow it, so that any checkpoint holds their place after the last trained batch.
-When a fit resumes, Lightning's counters are set to that place.
+Lightning saves a loader's state as it is, which may be batches ahead of what the weights have learnt from. And it
+resumes by counters of its own, which may disagree with that state. So:
+
+- While a fit runs, our training loaders *follow* it. They ask `_FollowedFit` how many steps have been learnt from, and
+  any checkpoint holds their place after the last of those.
+- When a fit resumes, `_fit` has Lightning's counters set to the loaders' place (`_rewind`). It then has the loaders set
+  up (`_start_loaders`), in the course of which Lightning calls `_load_states`.
+
+A *label* is Lightning's number for an epoch. `_fit_progress` does the work on the counters.
 """
 
 import contextlib
@@ -33,18 +40,22 @@ def _report_missing_names(run: Run, loader: Any) -> None:
 
 
 class _FollowedFit:
-    """It is the `Trainer` that `FollowedEpochs` asks."""
+    """Wraps the fit loop. Its public methods are those of the `Trainer` protocol, which `FollowedEpochs` asks."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._loop = run, run.trainer, run.trainer.fit_loop
         self._batches = self._loop.epoch_loop.batch_progress
         self._followed: dict[int, tuple[Loader, FollowedEpochs]] = {}  # by the index among the loaders
         self._resuming: Stopped | None = None
+        """Where the checkpoint's fit stopped, from the rewind until the loaders have started."""
         self._nothing_left = False
+        """Whether the resumed epoch has no more steps, and only its end is to come."""
         self._is_setting_up = False
         self._learnt = LearntSteps(run.trainer)
         self._loaded_in = 0
-        self._standing_states: list[Any] = []  # what a checkpoint gets, while the loaders' own states would be wrong
+        """The label of the epoch in which Lightning last asked for the loaders."""
+        self._standing_states: list[Any] = []
+        """What a checkpoint gets, while the loaders' own states would be wrong."""
         self._watches_steps = False
         run.wrap(self._loop, "run", self._fit)
         run.wrap(self._loop, "setup_data", self._set_up_data)
@@ -79,7 +90,9 @@ class _FollowedFit:
         """A resumed job may stop again before its loaders have been given their states, as in the sanity check."""
         if self._learnt.note_running_step():
             self._standing_states = []
-        states = self._standing_states or (self._positions_to_load() and _compat.loader_states_to_load(self._trainer))
+        states = self._standing_states
+        if not states and self._positions_to_load():
+            states = _compat.loader_states_to_load(self._trainer)
         return original() | ({_compat.SAVED_LOADER_STATES: list(states)} if states else {})
 
     def _states_now(self) -> list[Any]:
@@ -88,19 +101,21 @@ class _FollowedFit:
     def _set_up_data(self, original: Callable[[], None]) -> None:
         """For a moment Lightning has new loaders that know nothing yet, and a signal may save a checkpoint then."""
         standing = self._standing_states
-        if self._positions_to_load() or (self._followed and self._trainer.reload_dataloaders_every_n_epochs):
+        may_reload = self._followed and self._trainer.reload_dataloaders_every_n_epochs
+        if may_reload or self._positions_to_load():
             self._standing_states = self._states_now()
         self._set_up(original)
         self._standing_states = standing
 
     def _fit(self, original: Callable[[], None]) -> None:
         for state in _compat.loader_states_to_load(self._trainer):
-            if "signs" in (saved_position(state) or ()):
+            if "signs" in (saved_position(state) or ()):  # it was saved without the mixin
                 _fit_progress.give_back_untrained_batch(self._loop, state["position"])
         if positions := self._positions_to_load():
             self._rewind(positions)
         self._standing_states = []
-        if self._trainer.ckpt_path is not None or positions or not self._followed:
+        is_resumed = self._trainer.ckpt_path is not None or positions
+        if is_resumed or not self._followed:
             self._start_loaders()
         original()
         self._release()
@@ -110,8 +125,9 @@ class _FollowedFit:
         if saved is not None:
             _fit_progress.count_only_trained(self._loop, Progress(**saved))
         self._resuming = _fit_progress.find_place(self._loop, positions)
-        if self._resuming.stop is Stop.BETWEEN_EPOCHS and steps.completed < steps.processed and self._loop.restarting:
-            _compat.count_step_for_loggers(self._trainer)
+        was_saved_in_batch_end = steps.completed < steps.processed and self._loop.restarting
+        if was_saved_in_batch_end and self._resuming.stop is Stop.BETWEEN_EPOCHS:
+            _compat.count_step_for_loggers(self._trainer)  # Lightning would, if it went on with that epoch
         _fit_progress.go_to(self._loop, self._resuming)
         self._loaded_in = self._resuming.epoch if saved is None else saved["loaded_in"]
 
@@ -133,6 +149,7 @@ class _FollowedFit:
             epochs.processed = epochs.completed = place.epoch
 
     def _start_loaders(self) -> None:
+        """Set the loaders up before Lightning would, since its counters may have to be fitted to them."""
         self._release()
         if self._resuming is None:
             self._loop.setup_data()
@@ -153,6 +170,7 @@ class _FollowedFit:
         self._learnt.note_all(self._nothing_left)
 
     def _set_up(self, original: Callable[[], None]) -> None:
+        """Batches that are drawn during this call are Lightning's own reading ahead, and not a user's look."""
         self._is_setting_up = True
         try:
             original()
@@ -224,13 +242,12 @@ class _FollowedFit:
         lengths = [length_of(loader) for loader in self._loaders()]
         if None in lengths:
             return
-        pick = min if _compat.ends_with_shortest(_compat.loaders_of(self._trainer, "train")) else max
+        pick = min if _compat.mode_of(_compat.loaders_of(self._trainer, "train")) == "min_size" else max
         whole = pick(filter(None, lengths), default=0)
         deciding = [(loader, epochs.start) for i, (loader, epochs) in self._followed.items() if lengths[i] == whole]
-        if not any(
-            start.earlier or start.world_size != tracker_of(loader).find_ranks().world_size
-            for loader, start in deciding
-        ):
+        world_sizes = [(start.world_size, tracker_of(loader).find_ranks().world_size) for loader, start in deciding]
+        has_changed_before = any(start.earlier for _, start in deciding)
+        if not has_changed_before and all(saved == present for saved, present in world_sizes):
             return
         left = pick(steps_left(loader, start) or 0 for loader, start in deciding)
         if total < whole:  # under `limit_train_batches`, the steps so far still count
@@ -245,6 +262,7 @@ class _FollowedFit:
             self._set_up(functools.partial(original, fetcher))
 
     def _step(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        """Around Lightning's `advance`, which draws one batch and trains on it."""
         learnt = self._learnt
         is_over, self._nothing_left = self._nothing_left, False
         if is_over:

@@ -1,4 +1,8 @@
-"""The compiled `batch_mover` of each module or DataModule, and what its counting has learnt about lists."""
+"""Turn `batch_mover`, which may be plain data from a YAML file, into a `Mover`, and keep that for the next step.
+
+`{"dtype": {"x": "bfloat16"}}` means `Mover(dtype={"x": torch.bfloat16})`. The attribute stays as the user set it, so
+that it can be a hyperparameter, and it may be changed at any time. So the compiled form is kept here, apart from it.
+"""
 
 import dataclasses
 import weakref
@@ -13,6 +17,8 @@ from batchmove._mover import PLAIN, Mover, Options, with_options
 
 
 class Rules:
+    """One owner's `batch_mover`, compiled."""
+
     def __init__(self, given: Any) -> None:
         self._given = _plain(given)
         self.mover = _compiled(self._given)
@@ -40,7 +46,8 @@ def _plain(value: Any) -> Any:
     """A copy made of dicts and lists, also of a configuration library's own containers."""
     if isinstance(value, Mapping):
         return {key: _plain(member) for key, member in value.items()}
-    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str | tuple) else value
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | tuple)
+    return list(map(_plain, value)) if is_list else value
 
 
 def _compiled(given: Any) -> Mover:

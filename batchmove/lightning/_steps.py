@@ -50,9 +50,7 @@ def attach(run: Run) -> None:
     for hook in modules_own:
         run.wrap(run.module, hook, end_after)
     # A step that `on_train_batch_start` cancels has no end of its own, and is the last of its epoch.
-    hooks: dict[str, Callable[..., None]] = {
-        hook: end for hook in (*_ENDS, "on_train_epoch_end") if hook not in modules_own
-    }
+    hooks: dict[str, Any] = {hook: end for hook in (*_ENDS, "on_train_epoch_end") if hook not in modules_own}
     for stage in _STAGES:
         draws_itself = run.hands_over_iterator(stage) and run.can(_compat.STEP_ORIGINS)
         hooks[f"on_{stage}_batch_start"] = _Start(run, stage, draws_itself).in_our_callback
@@ -134,7 +132,7 @@ def _unwrapped(loader: Any) -> Any:
 def origins_of(trainer: Any, stage: str | None, dataloader_idx: int, batch_idx: int) -> list[Origin]:
     """One for each loader that has a part in the running stage's batch with these numbers."""
     combined = _compat.loaders_of(trainer, stage)
-    if _compat.is_sequential(combined):
+    if _compat.mode_of(combined) == "sequential":
         loader = _unwrapped(combined.flattened[dataloader_idx])
         return [Origin(loader, (), batch_idx)]
     parts = _compat.parts_of(combined)
@@ -149,7 +147,7 @@ def _origin(trainer: Any, is_training: bool, combined: Any, path: Path, wrapped:
         batch_idx = _compat.training_batches_handed_over(trainer) - 1
     if len(combined.flattened) == 1:
         return Origin(loader, path, batch_idx)
-    length, cycles = length_of(loader), _compat.cycles(combined)
+    length, cycles = length_of(loader), _compat.mode_of(combined) == "max_size_cycle"
     if not length:
         has_run_out = _compat.has_run_out(combined, wrapped)
         return Origin(loader, path, None if has_run_out else batch_idx, is_outlasted=has_run_out)

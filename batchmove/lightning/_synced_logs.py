@@ -93,9 +93,6 @@ class _StepValue(NamedTuple):
     weight: float
     """It is 0 for a filler's value, and otherwise 1."""
 
-    def share(self) -> _Contribution:
-        return _tensor_share(self.entry, self.value, self.weight)
-
 
 class _Request(NamedTuple):
     place: _Moment
@@ -112,7 +109,7 @@ class _Schedule:
         self._run, self._meetings, self._trainer = run, meetings, run.trainer
         self._steps = 0  # since a loader or an epoch last ended
         self._has_ended_epoch = False
-        for loop in _compat.logging_loops(run.trainer):
+        for loop in _compat.loops(run.trainer, _compat.LOGGING_LOOPS):
             results = _compat.results_of(loop)
             run.wrap(results, "update_metrics", functools.partial(self._log, results))
             run.wrap(results, "metrics", self._read)
@@ -121,7 +118,7 @@ class _Schedule:
         run.before(connector, "on_batch_end", self._end_step)
         run.before(connector, "on_epoch_end", self._end_epoch)
         self._watch_training()
-        for loop in _compat.evaluation_loops(run.trainer):
+        for loop in _compat.loops(run.trainer, _compat.EVALUATION_LOOPS):
             run.wrap(loop, "run", functools.partial(self._evaluate, loop))
             run.before(loop, "on_run_end", self._end_evaluation_steps)
             meetings.store_outputs[id(_compat.results_of(loop))] = getattr(loop, _compat.STORE_LOADER_OUTPUTS)
@@ -146,7 +143,8 @@ class _Schedule:
 
     def _log(self, results: Any, original: Callable[..., None], key: str, value: Any, weight: Any) -> None:
         entry = Entry(results[key])
-        if not (entry.on_step and isinstance(value, torch.Tensor) and entry.is_synced):
+        would_be_synced_now = entry.on_step and entry.is_synced and isinstance(value, torch.Tensor)
+        if not would_be_synced_now:
             original(key, value, weight)
             return
         with entry.unsynced():
@@ -154,6 +152,7 @@ class _Schedule:
         self._meetings.add_step_value(key, entry, counts=self._trainer.training or not _fillers.is_filler(self._run))
 
     def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
+        """Someone reads the epoch's values. The ranks meet for as long as that reduces more of this rank's."""
         waiting = math.inf
         while not on_step and 0 < len(unreduced := self._meetings.unreduced()) < waiting:
             waiting = len(unreduced)
@@ -161,6 +160,7 @@ class _Schedule:
         return original(on_step)
 
     def _in_step(self, moment: int) -> None:
+        """The moments of a step are: 0 when it has returned, 1 after the callbacks' hooks, and 2 at its very end."""
         if self._meetings.step_values:
             phase = _Stage.TRAINING if self._trainer.training else _Stage.EVALUATING
             self._meetings.hold_for_step(_Moment(phase, self._dataloader_idx(), self._steps, moment))
@@ -229,7 +229,7 @@ class _Meetings:
         for group, values in by_group.items():
             if group is None and self._reduce_if_alike(place, values):
                 continue
-            shares: dict[str, _Contribution | None] = {key: value.share() for key, value in values.items()}
+            shares: dict[str, _Contribution | None] = {key: _tensor_share(*value) for key, value in values.items()}
             if group is None:
                 self._meet(_Request(place, shares))
             else:  # the ranks outside it may never come
@@ -293,7 +293,7 @@ class _Meetings:
     def _store_outputs(self, dataloader_idx: int) -> None:
         """A rank that had no batch of that loader does this too, so that all ranks return the same results."""
         results, combined = self._results, _compat.loaders_of(self._run.trainer)
-        is_one_of_several = _compat.is_sequential(combined) and len(combined.flattened) > 1
+        is_one_of_several = _compat.mode_of(combined) == "sequential" and len(combined.flattened) > 1
         with _compat.looking_at_loader(self._run.trainer, dataloader_idx if is_one_of_several else None):
             self.store_outputs[id(results)]()
 
