@@ -1,4 +1,8 @@
-"""The operations as functions: shorthand for `Mover(**options)` and one of its methods."""
+"""The operations as functions, for a caller who does not want to hold a `Mover`.
+
+`move(batch, "cuda", keep=["lengths"])` is `Mover(keep=["lengths"]).move(batch, "cuda")`. The `Mover` for each set of
+options is cached, so calling a function on every step compiles nothing again.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar, Unpack
@@ -32,7 +36,7 @@ def move(batch: T, device: DeviceLike, **options: Unpack[Options]) -> T:
     >>> move({"x": torch.ones(2), "name": "a"}, "meta")
     {'x': tensor(..., device='meta', size=(2,)), 'name': 'a'}
     """
-    return (mover_for(options) if options else PLAIN).move(batch, device)
+    return (mover_for(options) if options else PLAIN).move(batch, device)  # this spares the hot path a call
 
 
 @public
@@ -50,7 +54,7 @@ def pin(batch: T, **options: Unpack[Options]) -> T:
     Raises:
         BatchMoveError: If a part cannot be opened. The message names the part.
     """
-    return (mover_for(options) if options else PLAIN).pin(batch)
+    return mover_for(options).pin(batch)
 
 
 @public
@@ -68,7 +72,7 @@ def batch_size(batch: Any, **options: Unpack[Options]) -> int:
         BatchMoveError: If nothing in the batch has samples, or if their number is in doubt. The message says what would
             settle it.
     """
-    return (mover_for(options) if options else PLAIN).batch_size(batch)
+    return mover_for(options).batch_size(batch)
 
 
 @public
@@ -92,7 +96,7 @@ def split(batch: T, parts: int | Sequence[int], **options: Unpack[Options]) -> l
     >>> split({"x": torch.arange(3), "id": ["a", "b", "c"]}, 2)
     [{'x': tensor([0, 1]), 'id': ['a', 'b']}, {'x': tensor([2]), 'id': ['c']}]
     """
-    return (mover_for(options) if options else PLAIN).split(batch, parts)
+    return mover_for(options).split(batch, parts)
 
 
 @public
@@ -110,7 +114,7 @@ def concat(shards: Sequence[T], **options: Unpack[Options]) -> T:
         BatchMoveError: If the shards differ in structure, in a shape that `pad` does not cover, or in a plain value
             that `dims` does not set to `None`.
     """
-    return (mover_for(options) if options else PLAIN).concat(shards)
+    return mover_for(options).concat(shards)
 
 
 @public
@@ -128,7 +132,7 @@ def scatter(batch: T, devices: Sequence[DeviceLike], **options: Unpack[Options])
     Raises:
         BatchMoveError: If `split` or `move` would raise it.
     """
-    return (mover_for(options) if options else PLAIN).scatter(batch, devices)
+    return mover_for(options).scatter(batch, devices)
 
 
 @public
@@ -146,4 +150,4 @@ def gather(shards: Sequence[Any], device: DeviceLike, **options: Unpack[Options]
     Raises:
         BatchMoveError: If the outputs cannot be moved, or differ in structure or in a shape that `pad` does not cover.
     """
-    return (mover_for(options) if options else PLAIN).gather(shards, device)
+    return mover_for(options).gather(shards, device)

@@ -29,8 +29,8 @@ from batchmove._pickles import lasting, public
 from batchmove._pickles.old_paths import with_old_names
 from batchmove._registry import Registry, current_routes
 from batchmove._spawn import Sealed
-from batchmove._split import operations
-from batchmove._split.memory import Memory, carry_receipts
+from batchmove._split import operations, receipts
+from batchmove._split.memory import Memory
 from batchmove._split.reader import Reader, Scattered
 from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
@@ -41,6 +41,8 @@ PadRules = float | Mapping[Any, float | None] | None
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `Mover`, for the functions that pass them on."""
+
     keep: Iterable[PatternLike]
     dtype: DtypeRules
     dims: DimsRules
@@ -147,7 +149,7 @@ class Mover(SharedState):
             raise
         if is_shard:
             by_id: dict[Any, Any] = {key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()}
-            carry_receipts(by_id)
+            receipts.carry(by_id)
         return moved
 
     def pin(self, batch: T) -> T:
@@ -303,10 +305,12 @@ def routes_of(mover: Mover) -> Routes:
 
 
 def options_of(mover: Mover) -> Mapping[str, Any]:
+    """The arguments that it was made with. They must not be changed."""
     return mover._given
 
 
 def move_rules(mover: Mover) -> MoveRules:
+    """Its compiled `keep` and `dtype` rules."""
     return mover._move_rules
 
 
@@ -348,6 +352,8 @@ def checked_mover(name: str, mover: object) -> Mover:
 
 def mover_for(options: Mapping[str, Any]) -> Mover:
     """The compiled form of `options`, cached so that a warning given once is not given on every call."""
+    if not options:
+        return PLAIN
     if unknown := options.keys() - Options.__annotations__.keys():
         raise UsageError(f"there is no option {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}.")
     try:

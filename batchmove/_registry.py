@@ -1,4 +1,11 @@
-"""`Registry` and `register`: where users say how their own types are handled."""
+"""`Registry` and `register`: where users say how their own types are handled.
+
+A registration may come at any time and from any thread, while a `Mover` that was made earlier is in use. So a registry
+makes new `Routes` on each change, and swaps them into the one `CurrentRoutes` that its Movers hold.
+
+A spawned rank starts with an empty default registry, and lacks what the script registered under its main guard.
+`SpawnRegistrations` takes those along.
+"""
 
 import threading
 from collections.abc import Callable, Iterable

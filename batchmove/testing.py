@@ -1,4 +1,9 @@
-"""The handler laws, for your own tests."""
+"""`check_handler`: the handler laws, for your own tests.
+
+A handler with a mistake in it rarely fails at once. One whose `flatten` forgets an attribute moves every batch without
+complaint, until the model reads that attribute. So each operation is tried on an example, and the result is compared
+with what Python stores for the original, which no handler has a say in.
+"""
 
 from typing import Any, Unpack
 
@@ -26,15 +31,23 @@ class _Broken(BatchMoveError, AssertionError):
 
 @public_in("testing")
 def check_handler(example: Any, **options: Unpack[Options]) -> None:
-    """Raise an `AssertionError` that names the law and the path, unless the handlers get `example` right.
-
-    The example should be on the CPU and hold at least two samples. The laws:
+    """Check that the handlers get an example right. The laws are:
 
     1. No operation changes the example.
     2. Rebuilding it from its own children gives an equal object of the same type.
     3. Moving it moves every tensor that the handler shows, unless a rule keeps it, and changes nothing else.
     4. A `Handler` shows every tensor that the object holds.
     5. If it has a batch size, the shards' sizes add up to that, and `concat` undoes `split`.
+
+    Args:
+        example: An object of your type, on the CPU, with at least two samples.
+        **options: Those of `Mover`, such as `registry` and `dims`.
+
+    Returns:
+        Nothing, if every law holds.
+
+    Raises:
+        AssertionError: If a law does not hold. It names the law and the path, and is also a `BatchMoveError`.
     """
     mover = Mover(**options)
     routes, bare = routes_of(mover), BUILT_IN_ROUTES
@@ -67,6 +80,7 @@ def check_handler(example: Any, **options: Unpack[Options]) -> None:
 
 
 def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Routes) -> None:
+    """Laws 3 and 4. Of a function or a `.to` it asks only that something has moved."""
     if type(moved) is not type(example) and route.kind is Kind.OPEN:
         raise _Broken(f"moving turned a {type_name(example)} into a {type_name(moved)}.")
     places = list(places_in(moved, routes_of(mover), move_rules(mover).rule))
@@ -90,6 +104,7 @@ def _check_moved(example: Any, moved: Any, mover: Mover, route: Route, bare: Rou
 
 
 def _check_split(example: Any, mover: Mover, bare: Routes) -> None:
+    """Law 5, for two shards and for one shard a sample."""
     try:
         size = mover.batch_size(example)
     except BatchMoveError as error:
@@ -128,15 +143,9 @@ def _compare(law: str, wanted: dict[Path, Any], found: dict[Path, Any]) -> None:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        if a.is_nested and b.is_nested:
-            return b.is_meta or (a.size(0) == b.size(0) and all(map(_equal, a.unbind(), b.unbind())))
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return False
-        if a.is_meta or b.is_meta:
-            return True
-        a, b = a.to_dense(), b.to_dense()
-        return bool(((a == b) | ((a != a) & (b != b))).all())
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fc"))
-    return a is b or (type(a) is type(b) and bool(a == b))
+    """Stricter than `all_equal`, which takes 1 for 1.0. A tensor on the meta device has no values to differ in."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return type(a) is type(b) and object_state.all_equal([a, b])
+    if a.is_nested and b.is_nested:
+        return b.is_meta or (a.size(0) == b.size(0) and all(map(_equal, a.unbind(), b.unbind())))
+    return a.dtype == b.dtype and object_state.all_equal([a, b])

@@ -133,6 +133,7 @@ def gaps_in_help(function):
 
 def test_help_says_what_each_public_function_takes_and_returns():
     public = [getattr(bm, name) for name in bm.__all__ if name.islower()]
+    public += [bm.testing.check_handler, bm.Ragged]
     public += [bm.Mover, bm.Fields, bm.StaticBatch, bm.DataParallel, bm.DistributedDataParallel]
     for cls in (bm.Mover, bm.Registry, bm.Handler, bm.StaticBatch):
         public += [getattr(cls, name) for name in vars(cls) if not name.startswith("_")]

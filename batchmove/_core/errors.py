@@ -97,6 +97,7 @@ def quoted(argument: object) -> str:
 
 
 def require_int(name: str, value: object, least: int) -> int:
+    """The argument `name` as an `int`. NumPy's and torch's integers count, and `True` does not."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
     except TypeError:
@@ -107,5 +108,6 @@ def require_int(name: str, value: object, least: int) -> int:
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Refuse the argument `name` unless it is one of `choices`, and of that one's type."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {quoted(value)}.")

@@ -95,6 +95,7 @@ def places_in(
 
 
 def tensors_in(batch: Any, routes: Routes, rule: Rule | None = None) -> Iterator[Place]:
+    """Every tensor, kept or not, once for each place where it is."""
     return (place for place in places_in(batch, routes, rule) if isinstance(place.obj, torch.Tensor))
 
 

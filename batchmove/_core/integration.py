@@ -18,6 +18,8 @@ Resumption = tuple[Callable[[Any], Any], Any]
 
 @dataclass(frozen=True)
 class PicklingHelp:
+    """How to pickle one library's objects."""
+
     needs_help: Callable[[type], bool]
     """Whether plain pickling fails on a class's instances, always or in some states."""
     state_of: Callable[[Any], Any]

@@ -7,7 +7,7 @@ pattern to paste. Keys are the user's, so they may be huge, unprintable, or data
 import enum
 import math
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -46,8 +46,15 @@ def shorten(text: str) -> str:
 
 
 def dotted(path: Iterable[Hashable]) -> str:
+    """A path as text, such as `targets.0.boxes`: safe for a terminal, and shortened if it is very long."""
     steps = [escape(shorten(step if isinstance(step, str) else repr(step))) for step in map(_by_name, path)]
     return ".".join(steps if len(steps) <= 16 else [*steps[:8], "..", *steps[-4:]])
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The names for a sentence, such as "a, b and 3 more"."""
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
 
 
 def _by_name(step: Hashable) -> Hashable:

@@ -24,6 +24,8 @@ UNSET: Any = object()
 
 @lasting("Pattern")
 class Pattern(NamedTuple):
+    """One pattern of one option. `dims={"a.b": 1}` gives `Pattern("dims", ("a", "b"), 1)`."""
+
     option: str
     steps: Path
     value: Any = None
@@ -47,6 +49,7 @@ _Cursor = tuple[Pattern, int]  # a pattern, and how many of its steps the path h
 
 
 def parse(option: str, pattern: object, value: object = None) -> Pattern:
+    """A pattern as the user wrote it, checked. `option` is the argument that it was given in."""
     if isinstance(pattern, str):
         steps: Path = tuple(pattern.split(".")) if pattern else ()
         if "" in steps:
@@ -76,6 +79,7 @@ def parse_keep(keep: object) -> tuple[Pattern, ...]:
 
 
 def parse_dtype(dtype: object) -> tuple[Pattern, ...]:
+    """A bare dtype is the rule for every part."""
     if dtype is None:
         return ()
     rules = dtype if isinstance(dtype, Mapping) else {"**": dtype}
@@ -103,6 +107,7 @@ def parse_dims(dims: object) -> tuple[Pattern, ...]:
 
 
 def parse_pad(pad: object) -> tuple[Pattern, ...]:
+    """A bare number is the rule for every part."""
     if pad is None:
         return ()
     rules = pad if isinstance(pad, Mapping) else {"**": pad}

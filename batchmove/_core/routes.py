@@ -21,18 +21,22 @@ class SharedState:
 
 
 class Kind(enum.Enum):
+    """What a traversal does with an object."""
+
     VALUE = enum.auto()  # holds no tensor
     SHARED = enum.auto()  # never entered
     TENSOR = enum.auto()
-    ARRAY = enum.auto()
-    OPEN = enum.auto()
-    FUNCTION = enum.auto()
-    OWN_TO = enum.auto()
+    ARRAY = enum.auto()  # NumPy's, which is cut like a tensor but stays on the host
+    OPEN = enum.auto()  # its handler gives its children
+    FUNCTION = enum.auto()  # moved by a function that the user registered
+    OWN_TO = enum.auto()  # moved by its own `.to`
     OPAQUE = enum.auto()  # can be moved, but nothing can open it
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Route:
+    """How one type is handled. `name` is what `describe` shows."""
+
     kind: Kind
     name: str
     handler: ExtendedHandler = ExtendedHandler()  # noqa: RUF009 - stateless

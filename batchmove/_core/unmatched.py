@@ -17,6 +17,7 @@ from batchmove._core.routes import Kind, Routes
 
 
 def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
+    """Warn of each of the patterns that matches no part of the batch."""
     waiting = dict.fromkeys(pattern for pattern in patterns if not pattern.matches_everything)
     rule = compile_rule(waiting)
     for place in places_in(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
@@ -36,6 +37,7 @@ def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> N
 
 
 def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
+    """The warning for one pattern, with those of `paths` that are most like it."""
     known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
     wanted = dotted(pattern.steps)
     last = escape(str(pattern.steps[-1]))

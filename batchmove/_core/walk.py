@@ -23,6 +23,7 @@ from batchmove._core.routes import Kind, Route, Routes
 
 
 def can_fill_later(obj: Any) -> bool:
+    """Whether a copy of the object can be made empty first, which that of a tuple cannot."""
     return object_state.container_base(type(obj)) not in object_state.IMMUTABLE
 
 

@@ -220,6 +220,7 @@ def _device(found: dict[str, Any], architectures: list[str]) -> Finding:
 
 
 def examine() -> list[Finding]:
+    """The findings, in the order in which they are printed."""
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         results = dict(zip(_LIBRARIES.values(), pool.map(_probe, _LIBRARIES), strict=True))
     torch = results.pop("torch")

@@ -17,7 +17,7 @@ from torch import nn
 
 from batchmove._core.errors import UsageError
 from batchmove._core.inspect import Place, places_in, tensors_in
-from batchmove._core.paths import as_pattern, dotted, show, type_name, without_data
+from batchmove._core.paths import as_pattern, dotted, show, some, type_name, without_data
 from batchmove._core.routes import Kind
 from batchmove._diagnostics.describe import describe_without_content
 from batchmove._mover import PLAIN, Mover, move_rules, routes_of
@@ -30,7 +30,6 @@ _DEVICE_ERROR = re.compile(
 )
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module holds what its `.to()` moves."""
-_MOST_NAMES = 8
 _LONGEST_ATTRIBUTE, _DEEPEST_ATTRIBUTE = 1000, 16
 """A model's containers are searched up to this many items and levels. A larger one is a vocabulary or the like."""
 
@@ -119,16 +118,10 @@ def _notes_on_lengths(error: BaseException, batch: Any, mover: Mover) -> list[st
         return ["the sequence lengths must be on the host. Pass lengths.cpu(), or keep them there with a keep rule."]
     rule = ", ".join(dict.fromkeys(as_pattern(place.path) for place in found))
     return [
-        f"the sequence lengths in {_some([show(place.path) for place in found])} are on {found[0].obj.device}, but "
+        f"the sequence lengths in {some([show(place.path) for place in found])} are on {found[0].obj.device}, but "
         f"packing needs them on the host. Leave them there with keep=[{rule}]; under Lightning, "
         f"batch_mover = batchmove.Mover(keep=[{rule}])."
     ]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + (
-        f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    )
 
 
 def _main_device(tensors: list[torch.Tensor]) -> torch.device | None:
@@ -144,7 +137,7 @@ def _strays(note: str, named: list[tuple[str, torch.Tensor]], wanted: torch.devi
         is_host_scalar = tensor.is_cpu and tensor.ndim == 0  # which mixes with any device
         if tensor.device != wanted and not is_host_scalar:
             groups[tensor.device].append(name)
-    phrases = (f"{_some(names)} {'is' if len(names) == 1 else 'are'} on {device}" for device, names in groups.items())
+    phrases = (f"{some(names)} {'is' if len(names) == 1 else 'are'} on {device}" for device, names in groups.items())
     return [note.format(found=phrase, wanted=wanted) for phrase in phrases]
 
 

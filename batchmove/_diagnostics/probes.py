@@ -76,6 +76,7 @@ def _torchtext_batch() -> str | None:
 
 
 def probe(name: str) -> None:
+    """Import the module `name` and report on it. For torch, try each device too."""
     try:
         module = importlib.import_module(name)
         batch = _torchtext_batch() if name == "torchtext" else None

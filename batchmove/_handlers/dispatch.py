@@ -35,6 +35,7 @@ class Registrations(dict[Key, Registered]):
 
 
 def same_class(a: Key, b: Key) -> bool:
+    """Whether two keys of registrations, each a class or a dotted name, mean the same class."""
     if isinstance(a, str) == isinstance(b, str):
         return a == b
     name, cls = (a, b) if isinstance(a, str) else (b, a)

@@ -17,10 +17,12 @@ from batchmove._core.paths import Path, dotted, type_name
 
 
 def has_state(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that slicing or `torch.cat` may lose something of."""
     return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
 
 
 def take(tensor: Any, start: int, stop: int, axis: int) -> Any:
+    """The rows from `start` to `stop`. An attribute with an entry for each row is cut too."""
     axis %= tensor.ndim
     piece = tensor[(slice(None),) * axis + (slice(start, stop),)] if axis else tensor[start:stop]
     if _wraps_other_tensors(tensor):
@@ -33,6 +35,7 @@ def take(tensor: Any, start: int, stop: int, axis: int) -> Any:
 
 
 def concat(shards: Sequence[Any], axis: int) -> Any:
+    """Undo `take`. An attribute that is not per sample must be the same in every shard."""
     first, joined = shards[0], torch.cat(list(shards), axis)
     if _wraps_other_tensors(first):
         return joined

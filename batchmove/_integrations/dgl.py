@@ -1,4 +1,8 @@
-"""DGL's batches of graphs. They move by their own `.to`."""
+"""DGL's batches of graphs. They move by their own `.to`, so only cutting needs help.
+
+A batch is one large graph whose edges point at its nodes, and cutting its tensors by rows would break them. DGL's own
+`unbatch` and `batch` renumber them.
+"""
 
 import importlib
 import itertools

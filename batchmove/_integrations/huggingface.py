@@ -1,4 +1,8 @@
-"""The Hugging Face types that no general handler gets right. Nothing here imports transformers."""
+"""The Hugging Face types that no general handler gets right. Nothing here imports transformers.
+
+A `BatchEncoding` has a `.to`, but that works in place and would hide its tensors from the rules. It is opened like any
+mapping. A key-value cache holds a list of layers, which would otherwise be taken for samples.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Registrations that the user made with torch's pytree or with optree. Read only."""
+"""Registrations that the user made with torch's pytree or with optree.
+
+Whoever has told `torch.export` how their class comes apart should not have to tell us again. Both registries are only
+read, and each entry is adapted to a handler.
+"""
 
 import sys
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,8 @@
-"""TensorDict and tensorclass. Nothing here imports tensordict."""
+"""TensorDict and tensorclass. Nothing here imports tensordict.
+
+Their own `.to` moves every entry, so a `keep` rule could not reach one, and nothing could be packed. They are opened
+instead. Rebuilding must then do what that `.to` does: put the `device` right, and share no lock with the original.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -34,6 +38,8 @@ class _Collection(ExtendedHandler):
 
 
 class TensorDict(_Collection):
+    """Its children are its entries."""
+
     def flatten(self, obj: Any) -> Children:
         return obj._tensordict  # type: ignore[no-any-return]
 
@@ -59,6 +65,8 @@ def _holds_no_tensor(child: Any) -> bool:
 
 
 class LazyStack(_Collection):
+    """Its children are the tensordicts that it stacks."""
+
     def flatten(self, obj: Any) -> Children:
         return dict(enumerate(obj.tensordicts))
 
@@ -67,6 +75,8 @@ class LazyStack(_Collection):
 
 
 class TensorClass(_Collection):
+    """Its children are the entries of the tensordict inside, and its fields that are no tensors."""
+
     name = "tensorclass"
 
     def flatten(self, obj: Any) -> Children:

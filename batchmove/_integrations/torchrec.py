@@ -1,4 +1,8 @@
-"""torchrec's jagged types. The lengths that they cache stay on the host."""
+"""torchrec's jagged types, which hold a varying number of ids for each feature of each sample.
+
+The values lie in one flat tensor, feature by feature. So one sample's values are in as many runs as there are features,
+and a shard is gathered from those. When they move, the lengths that they cache stay on the host.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -30,13 +34,10 @@ class Jagged(Splitter):
 
     def concat(self, shards: Sequence[Any], along: Along = FIRST_AXIS) -> Any:
         lengths = [self.lengths(shard) for shard in shards]
-        ends = [
-            _starts(shard)[:: own.size(1)] if own.size(1) else None for shard, own in zip(shards, lengths, strict=True)
-        ]
-        rows = range(len(lengths[0]))
-        spans = [
-            (shard, end[row], end[row + 1]) for row in rows for shard, end in zip(shards, ends, strict=True) if end
-        ]
+        sizes = [own.size(1) for own in lengths]
+        # Each shard that has samples, with where each of its features starts.
+        filled = [(shard, _starts(shard)[::size]) for shard, size in zip(shards, sizes, strict=True) if size]
+        spans = [(shard, starts[row], starts[row + 1]) for row in range(len(lengths[0])) for shard, starts in filled]
         return self.make(shards[0], torch.cat(lengths, 1), spans)
 
     def lengths(self, obj: Any) -> Any:

@@ -53,7 +53,7 @@ def move_flat(batch: Any, routes: Routes, target: Target, non_blocking: bool, pa
     moved = [*tensors]
     direct: Iterable[int] = range(len(moved))
     try:
-        if target.streams and (pack or (pack is None and len(moved) >= upload.FEW)):
+        if target.streams and (len(moved) >= upload.FEW if pack is None else pack):
             direct = upload.upload(moved, None, device, bool(pack), non_blocking)
         for index in direct:
             moved[index] = moved[index].to(device, None, non_blocking)
@@ -299,6 +299,7 @@ def results_are_final() -> Iterator[None]:
 
 
 def remember_result(result: Any, device: torch.device, routes: Routes) -> None:
+    """Note that a function or a `.to` has made `result` for `device`, for as long as `result` lives."""
     would_be_called_again = routes[type(result)].call is not None
     if would_be_called_again and (token := _token_of(result, routes)) is not None:
         _RESULTS[id(result), device] = token

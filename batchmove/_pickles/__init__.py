@@ -22,6 +22,7 @@ LASTING: dict[str, Any] = {}
 
 
 def public(thing: T) -> T:
+    """Decorate an exported class or function, so that pickles call it `batchmove.NAME`."""
     return _moved(thing, "batchmove")
 
 
@@ -41,6 +42,8 @@ def _moved(thing: T, module: str) -> T:
 
 
 def lasting(name: str) -> Callable[[T], T]:
+    """Decorate a private class or function, so that pickles call it `batchmove._pickles.NAME`."""
+
     def register(thing: T) -> T:
         LASTING[name] = thing
         named: Any = thing

@@ -1,4 +1,8 @@
-"""Bring what earlier releases stored up to today's form."""
+"""Bring what earlier releases stored up to today's form.
+
+Users keep loader states and pickled loaders for longer than they keep a release. Each function here takes one old
+form and gives the next, so that the loaders themselves read only the newest.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""Stand-ins for the private modules that the pickles of release 0.1 name, and that have since gone."""
+"""Stand-ins for the private modules that the pickles of release 0.1 name, and that have since gone.
+
+A checkpoint from then may hold a `batchmove._ops.mover.Mover`. pickle imports that module and asks it for the name, so
+`sys.modules` gets an empty module by each old path, which answers with today's class.
+"""
 
 import importlib
 import sys

@@ -115,9 +115,10 @@ def refuse_idle_rules(layout: Layout, was_cut: Collection[Part], patterns: Colle
         if not isinstance(container, Container) or container.along.rule is None or container in layout.per_sample:
             continue
         for name, child in container.children.items():
-            rule = container.along.rule.step(name)
             is_absent = child is None or (isinstance(child, Mapping | list | tuple) and not child)
-            if rule is None or rule.axis is None or is_absent or container.parts.get(name) in was_cut:
+            is_uncut = not is_absent and container.parts.get(name) not in was_cut
+            rule = container.along.rule.step(name) if is_uncut else None
+            if rule is None or rule.axis is None:
                 continue
             if any(pattern in patterns and not pattern.has_wildcard for pattern in rule.matched):
                 raise BatchMoveError(
@@ -127,6 +128,7 @@ def refuse_idle_rules(layout: Layout, was_cut: Collection[Part], patterns: Colle
 
 
 def refuse_uncut_parts(layout: Layout, was_cut: Collection[Part]) -> None:
+    """A table or an object that was not cut, though it has a length, may describe the samples."""
     for part in layout.reached:
         if part in was_cut:
             continue
@@ -142,6 +144,7 @@ _SIZE = re.compile(r"_*(batch_size|bsz|n(um)?_?(samples|examples|sentences|graph
 
 
 def may_follow_the_size(path: Path, value: Any) -> bool:
+    """Whether a value that cannot be cut is of a kind that may count or list the samples."""
     is_a_count = type(value) is int and bool(_SIZE.fullmatch(_name(path[-1:])))
     return is_a_count or isinstance(value, range | array.array | torch.nn.Module)
 
@@ -209,6 +212,7 @@ def may_number_rows(key: Hashable) -> bool:
 
 
 def _name(path: Path) -> str:
+    """The last key on the path that is a name, in lower case."""
     return next((step.lower() for step in reversed(path) if isinstance(step, str) and len(step) < 200), "")
 
 
@@ -220,7 +224,8 @@ def refuse_numbering_with_no_rule(layout: Layout, verb: str, renumbers: bool) ->
         for found in _numberings(part, size):
             has_flat_rows = any(ragged.flat_axis(tensor.shape or (), found.rows) is not None for tensor in tensors)
             is_about_one_row_each = found.form == "index" and 1 < size < 2 * found.samples
-            if has_flat_rows and 1 < found.samples != size and found.rows > 1 and not is_about_one_row_each:
+            shows_another_size = found.samples > 1 and found.samples != size and found.rows > 1
+            if has_flat_rows and shows_another_size and not is_about_one_row_each:
                 problem = f"it is read as {size} sample(s), but {show(part.path)} shows {found.samples} in it"
             elif renumbers and found.form in ("index", "offsets") and found.samples <= size == found.rows:
                 problem = f"{show(part.path)} looks like the {found.form} of flat rows, but has no rule"
@@ -252,8 +257,9 @@ def _numberings(part: Part, size: int) -> Iterator[_Numbering]:
     name, rule = _name(part.path), part.along.rule
     is_a_list_of_values = isinstance(part, List) and part.rows is None
     is_suspect = (isinstance(part, Rows) or is_a_list_of_values) and may_number_rows(name)
+    may_be_lengths = is_a_list_of_values and _LENGTHS.search(name)
     has_a_rule = rule is not None and bool(rule.matched)
-    if has_a_rule or not (is_suspect or (is_a_list_of_values and _LENGTHS.search(name))):
+    if has_a_rule or not (is_suspect or may_be_lengths):
         return
     numbers = _host_numbers(part)
     if numbers is None:
@@ -265,6 +271,7 @@ def _numberings(part: Part, size: int) -> Iterator[_Numbering]:
 
 
 def _numberings_by_name(name: str, matrix: np.ndarray) -> Iterator[_Numbering]:
+    """The ways in which these numbers could divide flat rows, if they are what `name` suggests."""
     numbers = matrix.flatten()
     count, first, last, is_sorted = len(numbers), int(numbers[0]), int(numbers[-1]), (np.diff(numbers) >= 0).all()
     if name == _POSITIONS:
@@ -280,7 +287,8 @@ def _numberings_by_name(name: str, matrix: np.ndarray) -> Iterator[_Numbering]:
     elif _SAMPLE_INDEX.search(name) or _ANY_INDEX.search(name):
         # `sample_idx` may be each sample's place in the dataset, but then no number is there twice.
         has_repeats = first == 0 and len(set(numbers.tolist())) < count
-        counts_samples = is_sorted and last > 0 and (has_repeats or _SAMPLE_INDEX.search(name))
+        rises = is_sorted and last > 0
+        counts_samples = rises and (has_repeats or _SAMPLE_INDEX.search(name))
         is_a_column = matrix.shape[1:] == (1,)  # as a sample's experimental batch is
         if (name == "batch_idx" or counts_samples) and not is_a_column:
             yield _Numbering("index", int(numbers.max()) + 1, count)
@@ -291,10 +299,12 @@ def _numberings_by_name(name: str, matrix: np.ndarray) -> Iterator[_Numbering]:
 def _host_numbers(part: Part) -> np.ndarray | None:
     """Its values, if they are on the host, and all are whole numbers that are not negative."""
     obj = part.obj
+    is_dense_on_host = type(obj) is torch.Tensor and obj.is_cpu and obj.layout is torch.strided
     if isinstance(obj, list | tuple):
         obj = np.array(obj) if all(type(item) is int for item in obj) else None
-    elif type(obj) is torch.Tensor and obj.is_cpu and obj.layout is torch.strided and part.shape is not None:
+    elif is_dense_on_host and part.shape is not None:
         obj = None if obj.ndim > 2 or obj.is_complex() or obj.is_quantized else obj.detach().double().numpy()
-    if not isinstance(obj, np.ndarray) or not obj.size or obj.dtype.kind not in "iuf" or not np.isfinite(obj).all():
+    holds_numbers = isinstance(obj, np.ndarray) and obj.size and obj.dtype.kind in "iuf"
+    if not holds_numbers or not (np.isfinite(obj) & (obj >= 0) & (obj == obj.round())).all():
         return None
-    return obj.astype(np.int64) if (obj >= 0).all() and (obj == obj.round()).all() else None
+    return np.asarray(obj, np.int64)

@@ -41,7 +41,8 @@ _NO_SIZE = frozenset[int]()
 _SETTING = re.compile(r"(^|_)(size|shape|hw|wh|resolution|stride|kernel|scale|mean|std|range)$")
 
 
-def both(a: Sizes, b: Sizes) -> Sizes:
+def in_common(a: Sizes, b: Sizes) -> Sizes:
+    """The numbers of samples that both allow."""
     if a is None or b is None:
         return b if a is None else a
     return a & b
@@ -65,6 +66,7 @@ def is_alike(part: List) -> bool:
 
 
 def _kind(part: Part, depth: int = 3) -> object:
+    """What must be the same for two parts to be samples of one dataset. Their sizes need not be."""
     if isinstance(part, Rows) and hasattr(part.obj, "dtype"):
         return part.obj.ndim, part.obj.dtype
     if isinstance(part, List) and depth:
@@ -85,6 +87,7 @@ def _kind_of_column(part: Part) -> object:
 
 
 def value_kind(value: Any) -> type:
+    """A value's type, except that 1 and 0.5 are of one kind."""
     return float if isinstance(value, numbers.Real) else type(value)
 
 
@@ -110,6 +113,7 @@ def width(part: List) -> int | None:
 
 
 def _only(sizes: Iterable[int | None]) -> int | None:
+    """The one size that all have, or else `None`."""
     different = set(sizes)
     return different.pop() if len(different) == 1 else None
 
@@ -132,15 +136,17 @@ class Uncollated(enum.IntEnum):
 
 
 def uncollated(part: List) -> Uncollated:
+    """The strongest sign that the list's items are single samples, from the plain values in them."""
     records = [_plain_values(item) for item in part.parts.values()]
     found = Uncollated.NONE
     for key, first in records[0].items() if records else ():
         column = [record.get(key) for record in records]
         is_a_number = isinstance(first, numbers.Real | torch.Tensor)
         differs = isinstance(first, torch.Tensor) or not all_equal(column)  # a device's tensor is never waited for
-        if is_a_number and differs and len(records) > 1 and part.rows is not None:
+        differs_beside_tensors = differs and part.rows is not None
+        if is_a_number and differs_beside_tensors and len(records) > 1:
             return Uncollated.LABELS
-        if is_a_number or len(records) == 1 or (differs and part.rows is not None):
+        if is_a_number or differs_beside_tensors or len(records) == 1:
             found = Uncollated.SOME
     return found
 
@@ -164,15 +170,19 @@ def _plain_values(item: Part) -> dict[Any, Any]:
 def may_be_time_major(part: List) -> bool:
     """An RNN's `(h, c)` in a batch of two fits only as two samples, but has its samples on axis 1."""
     shapes = [inner.shape or () for inner in part.parts.values()] if isinstance(part.obj, tuple) else []
-    return len(shapes) == len(part.items) == 2 and shapes[0] == shapes[1] and shapes[0][1:2] == (2,) != shapes[0][:1]
+    is_a_matching_pair = len(shapes) == len(part.items) == 2 and shapes[0] == shapes[1]
+    return is_a_matching_pair and shapes[0][1:2] == (2,) and shapes[0][0] != 2
 
 
 def _is_a_tuple_of_records(part: List, tree: PartTree) -> bool:
     """The batch `({"image": a, "label": 3}, {"image": b, "label": 7})` is fields as a tuple, but samples as records."""
-    return part is tree.top and isinstance(part.obj, tuple) and is_alike(part) and uncollated(part) is Uncollated.LABELS
+    is_the_batch_as_a_tuple = part is tree.top and isinstance(part.obj, tuple)
+    return is_the_batch_as_a_tuple and is_alike(part) and uncollated(part) is Uncollated.LABELS
 
 
 def _holds_single_graphs(part: List) -> bool:
+    """Whether each item is one graph, or a record around one. A list of nothing but graphs is a field."""
+
     def has_one(item: Part) -> bool:
         if not isinstance(item, Container):
             return item.handler.is_one_sample(item.obj)
@@ -207,22 +217,24 @@ class Fit:
             self._work_out()
 
     def _work_out(self) -> None:
+        """Fill in the sizes that each part allows, and for a list also those under each of its two readings."""
         self.sizes: dict[Part, Sizes] = {}
         self.as_fields: dict[List, Sizes] = {}
         self.as_samples: dict[List, frozenset[int]] = {}
         for part in self.tree.parts:
             self.sizes[part] = self._of_list(part) if isinstance(part, List) else self._of(part)
         given = None if self.given_size is None else frozenset([self.given_size])
-        self.whole = both(self.sizes.get(self.tree.root) if self.tree.root else None, given)
+        self.whole = in_common(self.sizes.get(self.tree.root) if self.tree.root else None, given)
 
     def known(self, part: List) -> bool | None:
+        """Whether the list is per sample, if a rule or the caller has said."""
         return self._known.get(part) if part.by_rule is None else part.by_rule
 
     def _of(self, part: Part) -> Sizes:
         if isinstance(part, Container):
             sizes = None
             for inner in part.parts.values():
-                sizes = both(sizes, self.sizes.get(inner))
+                sizes = in_common(sizes, self.sizes.get(inner))
             return sizes
         if isinstance(part, Flat | Key):
             return ragged.sizes_by_shape(part)
@@ -245,10 +257,12 @@ class Fit:
         return may_hold_columns and inside is not None
 
     def _may_be_samples(self, part: List, inside: Sizes) -> bool:
+        if inside is None:  # it holds plain values
+            return True
         if part is self.tree.top:
-            return inside is None or (is_alike(part) and not inputs_and_targets(part, self))
+            return is_alike(part) and not inputs_and_targets(part, self)
         is_excused = self._allows_unlike_items and (self.given_size is not None or not isinstance(part.obj, tuple))
-        return inside is None or self._counts_values or is_excused or is_alike(part)
+        return self._counts_values or is_excused or is_alike(part)
 
 
 def inputs_and_targets(batch: List, fit: Fit) -> bool:
@@ -260,7 +274,9 @@ def inputs_and_targets(batch: List, fit: Fit) -> bool:
         return False
     each_is_a_batch = all(fit.sizes[item] for item in batch.parts.values())
     is_square = batch.rows == MIXED and width(batch) == 2  # `[(source, target), (source, target)]`
-    return each_is_a_batch and not (is_square or uncollated(batch) > Uncollated.NONE or _holds_single_graphs(batch))
+    if not each_is_a_batch or is_square:
+        return False
+    return uncollated(batch) is Uncollated.NONE and not _holds_single_graphs(batch)
 
 
 # The rules for a list that fits both ways
@@ -276,7 +292,7 @@ class Facts:
     def __init__(self, part: List, fit: Fit, beside: list[List], sizes: frozenset[int]) -> None:
         self.part, self.fit, self.beside, self.sizes = part, fit, beside, sizes
         self.length, self.is_top, self.has_tensors = len(part.items), part is fit.tree.top, part.rows is not None
-        self.rows = part.rows if part.rows in sizes else _only(both(sizes, fit.as_fields[part]) or ())
+        self.rows = part.rows if part.rows in sizes else _only(in_common(sizes, fit.as_fields[part]) or ())
         """The number of samples if its items are fields."""
 
     @cached_property
@@ -298,7 +314,8 @@ def plain_values(facts: Facts) -> bool | None:
         return SAMPLES
     may_be_collated = collated_size(facts.part) in facts.sizes
     is_a_table = all(isinstance(item, List | LookupTable) for item in facts.part.parts.values())
-    has_columns = is_a_table and facts.fit.as_fields[facts.part] and (facts.is_top or facts.rows != facts.length)
+    is_inner_square = not facts.is_top and facts.rows == facts.length  # then its rows are taken for the samples
+    has_columns = is_a_table and facts.fit.as_fields[facts.part] and not is_inner_square
     return None if may_be_collated or (has_columns and facts.length <= FEW) else SAMPLES
 
 
@@ -308,14 +325,14 @@ def tuples_and_pairs(facts: Facts) -> bool | None:
     if facts.uncollated > Uncollated.NONE:
         return None
     if isinstance(part.obj, tuple):
-        may_be_zipped = is_square or any(
-            len(other.items) == facts.length for other in facts.beside if other is not part
-        )
+        others = (other for other in facts.beside if other is not part)
+        may_be_zipped = is_square or any(len(other.items) == facts.length for other in others)
         lacks_its_second = facts.length == 2 and part.items[1] is None  # such as `(target, weight)`
         return FIELDS if facts.is_top or lacks_its_second or not may_be_zipped else None
     has_stacked_items = part.rows not in (None, MIXED)
     is_a_pair = facts.length == 2 and (has_stacked_items or not is_square)
-    return FIELDS if facts.is_top and (is_a_pair or (facts.length == 1 and has_stacked_items)) else None
+    is_a_lone_field = facts.length == 1 and has_stacked_items
+    return FIELDS if facts.is_top and (is_a_pair or is_a_lone_field) else None
 
 
 def neighbours(facts: Facts) -> bool | None:
@@ -325,7 +342,8 @@ def neighbours(facts: Facts) -> bool | None:
         if other.rows is None and not other.is_private and not may_be_a_setting(other):
             may_be_columns = len(other.items) <= FEW and width(other) == facts.rows
             counts |= {len(other.items), collated_size(other), facts.rows if may_be_columns else None}
-        can_only_be_samples = len(other.items) == facts.length and not both(facts.sizes, facts.fit.as_fields[other])
+        fits_as_fields = in_common(facts.sizes, facts.fit.as_fields[other])
+        can_only_be_samples = len(other.items) == facts.length and not fits_as_fields
         if can_only_be_samples and not facts.fit.has_a_stacked_tensor:  # so nothing here was stacked, as in detection
             return SAMPLES
     as_samples, as_fields = facts.length in counts, facts.rows in counts - {None}
@@ -358,7 +376,7 @@ def few_against_many(facts: Facts) -> bool | None:
 RULES = (records, plain_values, neighbours, tuples_and_pairs, lists_of_lists, few_against_many)
 
 
-# BatchReading a batch
+# Reading a batch
 
 
 class Reason(enum.IntEnum):
@@ -371,6 +389,8 @@ class Reason(enum.IntEnum):
 
 
 class BatchReading(NamedTuple):
+    """A layout, with how sure each verdict in it is."""
+
     layout: Layout
     """A list that is in doubt has one of its two readings here, so this is not to be used until that is settled."""
     reasons: dict[List, Reason]
@@ -379,6 +399,8 @@ class BatchReading(NamedTuple):
 
 
 class _Verdict(NamedTuple):
+    """Verdicts sort with the surest first."""
+
     reason: Reason
     rank_of_rule: int
     per_sample: bool
@@ -427,16 +449,17 @@ class _ListDecider:
             if verdict.reason is Reason.DOUBT:
                 self._doubts[part] = len(self._sizes) > 1 or _is_a_tuple_of_records(part, self._fit.tree)
             fits = self._fit.as_samples if verdict.per_sample else self._fit.as_fields
-            self._sizes = both(self._sizes, fits[part]) or self._sizes
+            self._sizes = in_common(self._sizes, fits[part]) or self._sizes
             if not verdict.per_sample:
                 inside += _outermost_lists(part.parts.values())
         return inside
 
     def _judge(self, part: List, beside: list[List]) -> _Verdict:
+        """Ask in the contract's order: what is known, then the sizes, then the `RULES`."""
         if (known := self._fit.known(part)) is not None:
             return _Verdict(Reason.KNOWN, 0, known)
         fits_as_samples = bool(self._sizes & self._fit.as_samples[part])
-        if not fits_as_samples or not both(self._sizes, self._fit.as_fields[part]):
+        if not fits_as_samples or not in_common(self._sizes, self._fit.as_fields[part]):
             is_doubtful = may_be_time_major(part) if fits_as_samples else _is_a_tuple_of_records(part, self._fit.tree)
             return _Verdict(Reason.DOUBT if is_doubtful else Reason.SIZES, 0, fits_as_samples)
         facts = Facts(part, self._fit, beside, self._sizes)

@@ -4,6 +4,7 @@ Each tensor and each per-sample list is cut, and the containers around them are 
 no samples goes to every shard as it is. `Reorder` takes the samples in any order, for `collect`.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -15,21 +16,8 @@ from batchmove._core.errors import BatchMoveError, Refusal
 from batchmove._core.paths import as_pattern, reraise, type_name
 from batchmove._core.walk import StandIns, can_fill_later
 from batchmove._handlers.splitter import own_size
-from batchmove._split import ragged
-from batchmove._split.layout import (
-    Container,
-    Flat,
-    Key,
-    Layout,
-    List,
-    LookupTable,
-    Loop,
-    Part,
-    RaggedGroup,
-    Rows,
-    descend,
-)
-from batchmove._split.memory import Receipt, leave_receipt
+from batchmove._split import ragged, receipts
+from batchmove._split.layout import Container, Flat, Key, Layout, List, LookupTable, Loop, Part, Rows, descend
 
 Pieces = Sequence[Any] | None
 """What each shard gets of a part. `None` means that all of them share the original."""
@@ -51,6 +39,7 @@ def shard_sizes(size: int, parts: int | Sequence[int]) -> list[int]:
 
 
 def point_back(stand_ins: StandIns, key: Any, loop: Loop) -> Any:
+    """What a copy holds in place of the ancestor that `loop` refers to."""
     if not can_fill_later(loop.obj):
         raise Refusal(
             f"it leads back to an immutable container. If it is shared, pass dims={{{as_pattern(loop.path)}: None}}."
@@ -59,11 +48,13 @@ def point_back(stand_ins: StandIns, key: Any, loop: Loop) -> Any:
 
 
 class Cut:
+    """One cutting of one batch, into shards of the given sizes."""
+
     def __init__(self, layout: Layout, sizes: list[int]) -> None:
         self._layout, self._sizes = layout, sizes
         self._bounds = [0, *itertools.accumulate(sizes)]
         self._whole = layout.size or 0
-        self._row_maps: dict[RaggedGroup, ragged.RowMap] = {}
+        self._rows_of_group = functools.cache(ragged.rows_of_group)
         self._stand_ins = StandIns()
         self._done: dict[Part, Pieces] = {}
 
@@ -100,9 +91,7 @@ class Cut:
                 return None
             return [point_back(self._stand_ins, (part.target, n), part) for n in range(len(self._sizes))]
         if isinstance(part, Flat | Key):
-            if part.group not in self._row_maps:
-                self._row_maps[part.group] = ragged.rows_of_group(part.group, self._whole)
-            rows = self._row_maps[part.group]
+            rows = self._rows_of_group(part.group, self._whole)
             return ragged.cut(part, rows, self._bounds) if ragged.has_rows(part, rows) else None
         is_a_shared_table = isinstance(part, LookupTable) and part not in self._layout.per_sample
         return None if is_a_shared_table else self.take_rows(part)
@@ -125,6 +114,7 @@ class Cut:
         return pieces
 
     def leave_receipts(self) -> None:
+        """Give one tensor of each shard a receipt, if `concat` could otherwise read the shard in another way."""
         lists = self._layout.lists
         if not lists and not self._layout.tree.groups:
             return
@@ -134,17 +124,17 @@ class Cut:
         samples = next((part for part in per_sample if part.rows is not None), None)
         for number, (start, size) in enumerate(zip(self._bounds, self._sizes, strict=False)):
             if leaf is not None:
-                leave_receipt(cut[leaf][number], Receipt(leaf.path, size, lists))
+                receipts.leave(cut[leaf][number], receipts.Receipt(leaf.path, size, lists))
             elif samples is not None and size:
-                _leave_with_first_sample(samples, start, Receipt(samples.path, size, lists))
+                _leave_with_first_sample(samples, start, receipts.Receipt(samples.path, size, lists))
 
 
-def _leave_with_first_sample(samples: List, start: int, receipt: Receipt) -> None:
+def _leave_with_first_sample(samples: List, start: int, receipt: receipts.Receipt) -> None:
     """For a batch whose tensors are all in per-sample lists."""
     item = samples.parts.get(start)
     leaf = next((part for part in descend(item) if isinstance(part, Rows)), None)
     if item is not None and leaf is not None:
-        leave_receipt(leaf.obj, receipt._replace(path=(*samples.path, 0, *leaf.path[len(item.path) :])))
+        receipts.leave(leaf.obj, receipt._replace(path=(*samples.path, 0, *leaf.path[len(item.path) :])))
 
 
 def says_size(part: Container, size: int) -> bool:

@@ -17,7 +17,7 @@ import torch
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.handler import Along, Samples
-from batchmove._core.paths import Path, as_pattern, has_pattern, show
+from batchmove._core.paths import Path, as_pattern, has_pattern, show, some
 from batchmove._core.ragged import LengthsFunction, Ragged
 from batchmove._split import checks, ragged
 from batchmove._split.layout import Part
@@ -68,6 +68,8 @@ class _Candidate(NamedTuple):
 
 
 class Inference:
+    """One search for the rules: find the candidates that pass for each part, and then choose one of them."""
+
     def __init__(self, prober: Prober) -> None:
         self._prober, self._first = prober, prober.trials[0].base
         self._shared: list[Path] = []
@@ -77,6 +79,7 @@ class Inference:
         """Each with whether its length varies."""
 
     def run(self) -> Dims:
+        """The rules, as a dict for `dims`. It raises, with the paths, if some part has none."""
         self._visit(())
         narrowed = {path: self._narrowed_by_a_change(fitting) for path, fitting in self._fitting.items()}
         chosen = {path: choice for path in narrowed if (choice := self._choose(narrowed[path], narrowed))}
@@ -93,7 +96,7 @@ class Inference:
         dims = {_pattern(path): rule for path, rule in rules.items()}
         if not lost:
             return dims
-        names = ", ".join(map(show, lost[:6])) + (f" and {len(lost) - 6} more" if len(lost) > 6 else "")
+        names = some([show(path) for path in lost], 6)
         cause = (
             f"no rule describes {names}. Such a part is not what each sample would give alone, as with edges that "
             "point at other rows or a total over the batch; or nothing in the batch says whose its rows are. Add each "

@@ -6,6 +6,7 @@ a batch has room for only one of them, and the other stacks them.
 """
 
 import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,10 +18,10 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, Refusal, ShardError
 from batchmove._core.object_state import all_equal
 from batchmove._core.paths import Path, as_pattern, is_field_name, reraise, show, type_name
-from batchmove._core.patterns import Rule
+from batchmove._core.patterns import Rule, step_along
 from batchmove._core.routes import SHARED, Routes
 from batchmove._core.walk import StandIns
-from batchmove._handlers import padding
+from batchmove._handlers import tensor_subclasses
 from batchmove._handlers.containers import ITEMS
 from batchmove._handlers.splitter import own_size
 from batchmove._handlers.user import UserHandler
@@ -42,6 +43,8 @@ from batchmove._split.layout import (
 
 
 class _Join:
+    """Goes through the shards' trees side by side. A subclass says what becomes of plain values."""
+
     verb: str
 
     def __init__(self, layouts: Sequence[Layout], routes: Routes, pad: Rule | None) -> None:
@@ -67,6 +70,13 @@ class _Join:
             reraise(error, self.verb, self._at)
 
     def _join(self, values: Sequence[Any], found: Sequence[Any], path: Path, owner: Container | None) -> Any:
+        """Join what each shard has at `path`.
+
+        Args:
+            values: Those objects.
+            found: The part for each of them, or `None` for one that has nothing to cut.
+            owner: The container around them in the first shard.
+        """
         self._at = path
         if all(part is None for part in found):
             return self.join_values(values, path, owner)
@@ -85,9 +95,11 @@ class _Join:
         return self._done[key]
 
     def _leaf(self, parts: list[Any], values: Sequence[Any], path: Path) -> Any:
+        """Join parts that are not opened: tensors, flat rows, tables, and objects that their handler joins."""
         first = parts[0]
-        fill = None if first.shape is None else padding.pad_value(self._pad, path)
-        pad = functools.partial(padding.padded, fill=fill, path=path)
+        rule = None if first.shape is None else step_along(self._pad, path)
+        fill = rule.matched[0].value if rule and rule.matched else None
+        pad = functools.partial(_padded, fill=fill, path=path)
         if isinstance(first, Flat | Key):
             sizes = [layout.size for layout in self._layouts]
             if None in sizes:
@@ -118,6 +130,7 @@ class _Join:
         return joined
 
     def _remade(self, parts: list[Container], children: dict[Any, Any]) -> Any:
+        """The first shard's container around the joined children, with its own count of samples put right."""
         first, handler = parts[0], parts[0].handler
         joined = handler.rebuild(first.obj, children)
         if (name := handler.traits.size_attribute) is not None:
@@ -134,8 +147,8 @@ class _Join:
         states = [_state(part.obj) for part in parts]
         for name in dict.fromkeys(name for state in states for name in state if name not in first.children):
             values = [state.get(name) for state in states]
-            is_shared = self._routes[type(values[0])] is SHARED
-            if is_shared or result.get(name) is not values[0] or all_equal(values) or _backs_a_child(parts, values):
+            is_first_shards = result.get(name) is values[0] and self._routes[type(values[0])] is not SHARED
+            if not is_first_shards or all_equal(values) or _backs_a_child(parts, values):
                 continue
             self._at = (*first.path, name)
             raise Refusal(
@@ -210,6 +223,7 @@ def _backs_a_child(parts: list[Container], values: list[Any]) -> bool:
 
 
 def _family(part: Part) -> tuple[type, type]:
+    """Parts can be joined if this is the same for all of them."""
     kind = Rows if isinstance(part, LookupTable) else type(part)
     return kind, torch.Tensor if isinstance(part.obj, torch.Tensor) else type(part.obj)
 
@@ -220,3 +234,49 @@ def _different_things(values: Sequence[Any]) -> Refusal:
 
 def _summary(value: Any) -> str:
     return type_name(value) if array_shape(value) is None else f"{type_name(value)}{list(value.shape)}"
+
+
+# The `pad` option
+#
+# Each shard may be padded to its own longest sample, so that one has the shape (2, 7) and the next (2, 9). With
+# `pad=0`, the first is filled up to (2, 9).
+
+
+def _padded(values: Sequence[Any], axis: int, fill: Any, path: Path) -> Sequence[Any]:
+    """Each of the tensors or arrays, filled up at the end of its other axes to the size of the largest."""
+    if fill is None or len({value.ndim for value in values}) > 1:
+        return values  # joining them gives any error
+    largest = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
+    results = []
+    for value in values:
+        extra = [0 if n == axis % value.ndim else size - value.shape[n] for n, size in enumerate(largest)]
+        results.append(_pad(value, extra, fill, path) if any(extra) else value)
+    return results
+
+
+def _pad(value: Any, extra: list[int], fill: Any, path: Path) -> Any:
+    if not _can_hold(value, fill):
+        raise Refusal(
+            f"its dtype, {value.dtype}, cannot hold the pad value {fill!r}. "
+            f"Give it one of its own, as in pad={{{as_pattern(path)}: 0}}."
+        )
+    if isinstance(value, np.ndarray):
+        return np.pad(value, [(0, size) for size in extra], constant_values=fill)
+    if value.layout is not torch.strided:
+        raise Refusal("a sparse tensor cannot be padded. Give the shards one shape.")
+    result = value.new_full([size + more for size, more in zip(value.shape, extra, strict=True)], fill)
+    result[tuple(slice(size) for size in value.shape)] = value
+    return tensor_subclasses.with_state_of(value, result)
+
+
+def _can_hold(value: Any, fill: Any) -> bool:
+    """A mask of booleans would take -100 for `True`."""
+    is_tensor = isinstance(value, torch.Tensor)
+    if is_tensor and value.is_floating_point():
+        return not math.isfinite(fill) or abs(fill) <= torch.finfo(value.dtype).max
+    if value.is_complex() if is_tensor else value.dtype.kind not in "biu":
+        return True
+    if str(value.dtype).endswith("bool"):
+        return fill in (0, 1)
+    limits = torch.iinfo(value.dtype) if is_tensor else np.iinfo(value.dtype)
+    return bool(limits.min <= fill <= limits.max and fill == int(fill))

@@ -28,6 +28,8 @@ def array_shape(obj: Any) -> tuple[int, ...] | None:
 
 
 class Part:
+    """Something in a batch that could be cut, with its handler and what the rules say about it."""
+
     rows: int | None = None
     """The number of samples if no list in it is per sample. `None` if nothing in it has rows."""
 
@@ -106,6 +108,8 @@ class Key(Part):
 
 @dataclass(eq=False)
 class PartTree:
+    """A batch's parts. `root` is `None` if it has nothing that could be cut."""
+
     batch: Any
     root: Part | None = None
     parts: list[Part] = field(default_factory=list)
@@ -127,6 +131,8 @@ class PartTree:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """A `PartTree` in which every list has been decided."""
+
     tree: PartTree
     size: int | None
     """The number of samples. `None` if nothing in the batch has any, or if a model's outputs do not agree on one."""

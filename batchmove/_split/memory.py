@@ -1,17 +1,11 @@
-"""What one call leaves for a later one, so that a list which could be read in two ways is read as it was before.
+"""`Memory`: what earlier batches showed, so that a short last batch is read as the full ones were.
 
 `[a, b, c, d]` with four lengths can only be four samples. The epoch's last batch, `[e, f]`, looks like an input and
-its target, unless one remembers. A `Memory` holds such lessons, each for a list at the same path in a batch with the
-same keys and types.
-
-The shards `[a]` and `[b]` could come from the samples `[a, b]`, or from the one tensor `[cat(a, b)]`. Nothing in them
-says which, and a list cannot be tagged. So `split` leaves a `Receipt` with one tensor of each shard, which lasts as
-long as that tensor does. For a shard without one, such as a copy, `concat` goes by the contract.
+its target, unless one remembers. A lesson holds for a list at the same path, in a batch with the same keys and types.
 """
 
 import itertools
-import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from batchmove._core.paths import Path
@@ -34,7 +28,8 @@ class _Lesson(NamedTuple):
     def holds_for(self, part: List) -> bool:
         if self.length not in (None, len(part.items)) or _common([self.shape, _shape(part)]) != self.shape:
             return False
-        return not self.per_sample or (part.rows is None and not _is_bare(part)) or is_alike(part)
+        is_named_list_of_values = part.rows is None and not _is_bare(part)
+        return not self.per_sample or is_named_list_of_values or is_alike(part)
 
 
 class Memory:
@@ -48,10 +43,12 @@ class Memory:
         """The values, such as `"num_samples": 4`, that an earlier batch showed not to follow its size."""
 
     def recall(self, tree: PartTree) -> dict[List, bool]:
+        """Whether each list is per sample, for those that an earlier batch has taught."""
         lessons = ((part, self._lessons.get(_lesson_key(tree, part))) for part in (tree.lists if self._lessons else ()))
         return {part: lesson.per_sample for part, lesson in lessons if lesson and lesson.holds_for(part)}
 
     def learn(self, reading: BatchReading) -> None:
+        """Keep the verdicts on a batch's lists, unless any was in doubt."""
         if len(self._lessons) + len(self.shared_values) > _MOST:
             self._lessons, self.shared_values = {}, set()
         layout = reading.layout
@@ -100,38 +97,3 @@ def _shape(part: List) -> Shape:
 
 def _common(shapes: list[Shape]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False))
-
-
-class Receipt(NamedTuple):
-    path: Path
-    """Where in the shard its tensor is."""
-    size: int
-    lists: Mapping[Path, bool]
-    """Whether each list is per sample."""
-
-
-_RECEIPTS: dict[int, tuple[int, Receipt, weakref.ref[Any]]] = {}
-_numbers = itertools.count()
-
-
-def leave_receipt(tensor: Any, receipt: Receipt) -> None:
-    if type(tensor).__weakrefoffset__:
-        key, forget = id(tensor), _RECEIPTS.pop
-        _RECEIPTS[key] = next(_numbers), receipt, weakref.ref(tensor, lambda _: forget(key, None))
-
-
-def carry_receipts(moved: Mapping[int, Any]) -> None:
-    """Pass the receipts on to moved tensors, which are given under the ids of their originals."""
-    for key, tensor in moved.items() if _RECEIPTS else ():
-        if found := _RECEIPTS.get(key):
-            leave_receipt(tensor, found[1])
-
-
-def find_receipt(tree: PartTree) -> Receipt | None:
-    """The latest, since a dataset's own tensor may still have one from an earlier batch."""
-    latest, receipt = -1, None
-    for part in tree.parts if _RECEIPTS else ():
-        found = None if isinstance(part, Container) else _RECEIPTS.get(id(part.obj))
-        if found is not None and found[0] > latest and found[1].path == part.path:
-            latest, receipt = found[:2]
-    return receipt

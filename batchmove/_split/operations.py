@@ -26,6 +26,7 @@ from batchmove._split.reader import Reader, Scattered
 
 @operation("batch_size")
 def batch_size(reader: Reader, batch: Any) -> int:
+    """The number of samples."""
     pairs_are_fields = reader.memory is None or not reader.memory.knows_a_batch_of_samples
     size = shortcuts.count(batch, pairs_are_fields) if _is_plain(reader) else None
     return _checked_size(reader.batch(batch, "count"), "count") if size is None else size
@@ -33,6 +34,7 @@ def batch_size(reader: Reader, batch: Any) -> int:
 
 @operation("split")
 def split(reader: Reader, batch: Any, parts: int | Sequence[int]) -> list[Any]:
+    """The shards. `parts` is the most to make, or their sizes."""
     if _is_plain(reader) and (size := shortcuts.size_to_split(batch)) is not None:
         sizes = shard_sizes(size, parts)
         return [batch] if len(sizes) == 1 else shortcuts.split(batch, sizes)
@@ -51,6 +53,7 @@ def split_arguments(reader: Reader, arguments: Any, parts: int, axis: int) -> tu
 
 @operation("concat")
 def concat(reader: Reader, pad: Rule | None, shards: Sequence[Any]) -> Any:
+    """The batch that `split` would cut into these shards."""
     if len(shards) == 1 or _shares_everything(reader):
         return shards[0]
     return _concat(reader, pad, reader.shards(shards))
@@ -60,6 +63,7 @@ def concat(reader: Reader, pad: Rule | None, shards: Sequence[Any]) -> Any:
 def gather(
     reader: Reader, pad: Rule | None, shards: Sequence[Any], device: torch.device, axis: int, inputs: Scattered | None
 ) -> Any:
+    """Merge outputs that are on `device` already. `inputs` is what a wrapper knows of the model's inputs."""
     if _shares_everything(reader):
         return shards[0]
     return Gather(reader.outputs(shards, axis, inputs), reader.routes, pad, device).run()

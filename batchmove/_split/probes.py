@@ -75,6 +75,8 @@ class Probe:
 
 
 class Trial(NamedTuple):
+    """The batches that are collated from one group of samples. `base` has each of them once."""
+
     base: Probe
     again: Probe
     """The same samples in reverse, and then the first one twice more."""
@@ -85,6 +87,8 @@ class Trial(NamedTuple):
 
 
 class Prober:
+    """Runs the experiments on one collate function, and answers questions about a part of its batches."""
+
     def __init__(self, collate_fn: Callable[[Any], Any], groups: Sequence[Sequence[Any]], routes: Routes) -> None:
         """The samples in each of `groups` can be collated together."""
         self._collate_fn, self.routes, self._seeds = collate_fn, routes.opening, itertools.count(1)
@@ -205,7 +209,8 @@ def _close(a: Any, b: Any) -> bool:
         return all_equal([one.state_dict() if isinstance(one, torch.nn.Module) else one for one in (a, b)])
     if a.shape != b.shape:
         return 0 in a.shape and 0 in b.shape  # no rows may be `zeros(0)` in one batch and `zeros(0, 4)` in another
-    if isinstance(a, torch.Tensor) and a.dtype == b.dtype and (a.is_floating_point() or a.is_complex()):
+    is_inexact_tensor = isinstance(a, torch.Tensor) and (a.is_floating_point() or a.is_complex())
+    if is_inexact_tensor and a.dtype == b.dtype:
         return torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-4, atol=1e-6, equal_nan=True)
     is_inexact = isinstance(a, np.ndarray) and a.dtype.kind in "fc"
     return np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) if is_inexact else all_equal([a, b])

@@ -19,6 +19,8 @@ from batchmove._split.layout import Flat, Key, Part, PartTree, RaggedGroup
 
 
 class RowMap(NamedTuple):
+    """Which rows of a flat part belong to each sample."""
+
     starts: list[int]
     """The first row of each sample, and then the number of rows."""
     order: torch.Tensor | None = None
@@ -81,6 +83,7 @@ def _size_by_key(group: RaggedGroup, numbers: torch.Tensor) -> int:
 
 
 def rows_of_group(group: RaggedGroup, size: int) -> RowMap:
+    """The `RowMap` that all the parts with one rule share, in a batch of `size` samples."""
     key = group.lengths if group.key is None else group.key.obj
     return row_map(group.rule, key, size, group.flats[0] if group.flats else None)
 
@@ -146,6 +149,7 @@ def flat_axis(shape: Sequence[int], total: int) -> int | None:
 
 
 def axis_of(part: Part, total: int) -> int | None:
+    """The axis on which a flat part has its `total` rows: the one that a rule gives it, if that fits."""
     shape, axis = shape_of(part), part.along.axis
     if shape == (1, 1) and isinstance(part, Flat) and part.group.rule.offsets is not None:
         axis = 1  # packed sequences, of one token in all
@@ -165,10 +169,12 @@ def _checked_axis(part: Flat | Key, rows: RowMap) -> int:
 
 
 def has_rows(part: Flat | Key, rows: RowMap) -> bool:
+    """Whether the part is cut. A list that is only inside a ragged container must have an item for each row."""
     return isinstance(part, Key) or part.is_named or len(part.obj) == rows.starts[-1]
 
 
 def cut(part: Flat | Key, rows: RowMap, bounds: Bounds) -> Sequence[Any]:
+    """Each shard's piece of a flat part; or of an index or offsets, which then start at 0 again."""
     if isinstance(part, Key) and part.group.rule.index is None:
         has_total = len(part.obj) == len(rows.starts)
         return [shifted(part.obj[a : b + has_total], -rows.starts[a]) for a, b in itertools.pairwise(bounds)]
@@ -187,6 +193,7 @@ def take_rows(part: Part, axis: int, rows: RowMap, bounds: Bounds) -> Sequence[A
 
 
 def slices(part: Part, axis: int, bounds: Bounds) -> Sequence[Any]:
+    """The runs of rows between each two `bounds`, for a part of any type."""
     items = part.handler.items(part.obj)
     if items is None:
         along = part.along if axis == part.along.axis else Along(axis, part.along.rule, memo=part.along.memo)
@@ -229,6 +236,7 @@ def runs(order: Sequence[int] | np.ndarray, size: int) -> tuple[list[int], list[
 
 
 def concat(parts: Sequence[Flat | Key], maps: Sequence[RowMap], pad: Callable[[list[Any], int], Sequence[Any]]) -> Any:
+    """Undo `cut`. `maps` has each shard's `RowMap`, and `pad` brings tensors to one shape beside an axis."""
     first, rule = parts[0], parts[0].group.rule
     if isinstance(first, Key) and rule.index is None:
         return _joined(first, 0, _continued_offsets(parts, maps))
@@ -260,6 +268,7 @@ def _continued_offsets(keys: Sequence[Flat | Key], maps: Sequence[RowMap]) -> li
 
 
 def shifted(numbers: Any, amount: int, column: int | None = None) -> Any:
+    """A tensor, array or list with `amount` added to each number, or only to those in `column`."""
     if column is not None:
         matrix = numbers.copy() if isinstance(numbers, np.ndarray) else numbers.clone()
         matrix[:, column] = shifted(numbers[:, column], amount)

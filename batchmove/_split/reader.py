@@ -17,10 +17,10 @@ from batchmove._core.paths import Path, show
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import CurrentRoutes, Routes
 from batchmove._core.unmatched import warn_unmatched
-from batchmove._split import checks, contract, ragged
+from batchmove._split import checks, contract, ragged, receipts
 from batchmove._split.contract import BatchReading, Fit, Reason
 from batchmove._split.layout import MIXED, Container, Key, Layout, List, LookupTable, Part, PartTree, Rows, descend
-from batchmove._split.memory import Memory, find_receipt
+from batchmove._split.memory import Memory
 from batchmove._split.scan import scan
 
 Known = Mapping[Path, bool]
@@ -73,6 +73,7 @@ class Reader:
         return tree
 
     def _fit(self, tree: PartTree, by_path: Known, size: int | None, verb: str) -> Fit:
+        """The sizes that the batch allows, given the lists that are known `by_path` and those that are recalled."""
         known = {part: by_path[part.path] for part in tree.lists if part.path in by_path} if by_path else {}
         recalled = self.memory.recall(tree) if self.memory else {}
         fit = Fit(tree, recalled | known, size)
@@ -85,8 +86,9 @@ class Reader:
 
     def _read(self, tree: PartTree, known: Known, size: int | None, verb: str) -> BatchReading:
         has_only_tensors = not tree.groups and not any(isinstance(part, List | LookupTable) for part in tree.parts)
-        if size is None and has_only_tensors and tree.root and tree.root.rows not in (None, MIXED):
-            return BatchReading(Layout(tree, tree.root.rows), {}, {})  # there is nothing to decide
+        rows = tree.root.rows if tree.root else None
+        if size is None and has_only_tensors and rows not in (None, MIXED):
+            return BatchReading(Layout(tree, rows), {}, {})  # there is nothing to decide
         fit = self._fit(tree, known, size, verb)
         reading = contract.read(fit)
         if reading is None:
@@ -94,6 +96,7 @@ class Reader:
         return reading
 
     def _check(self, layout: Layout, verb: str, renumbers: bool) -> None:
+        """Refuse a layout whose sizes agree, but whose shards would be wrong. Counting `renumbers` nothing."""
         checks.refuse_closed_objects(layout, self.routes, verb)
         if not layout.size:
             return
@@ -124,7 +127,7 @@ class Reader:
 
     def _told(self, tree: PartTree, known: Known, size: int | None) -> tuple[Known, int | None]:
         """What is known of a shard's lists and size, with what `split` left on its receipt if that still fits."""
-        receipt = find_receipt(tree) if size is None else None
+        receipt = receipts.find(tree) if size is None else None
         if receipt and self._fit(tree, {**known, **receipt.lists}, receipt.size, "concatenate").whole:
             return {**known, **receipt.lists}, receipt.size
         return known, size
@@ -137,7 +140,7 @@ class Reader:
         by_contract: set[Path] = set()
         sizes: list[int | None] = []
         for number, tree in enumerate(trees):
-            receipt = None if inputs else find_receipt(tree)
+            receipt = None if inputs else receipts.find(tree)
             size = inputs.sizes[number] if inputs else receipt and receipt.size
             known |= receipt.lists if receipt else {}
             has_rows = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))
@@ -243,6 +246,7 @@ def _with_joined_values(layouts: list[Layout], columns: Mapping[Path, list[Any]]
 
 
 def _are_joined_tables(tables: list[LookupTable], sizes: Sequence[int | None]) -> bool:
+    """Whether the shards' tables hold their samples, and are not copies of one look-up table."""
     lengths = _lengths(tables)
     fit_the_sizes = all(size in (None, length) for size, length in zip(sizes, lengths, strict=False))
     return fit_the_sizes or not (set(lengths) == {1} or all_equal([table.obj for table in tables]))
@@ -275,10 +279,12 @@ def _is_an_output_per_sample(
     is_ragged = knows_sizes and any(part.rows == MIXED for part in column) and all(map(contract.is_alike, column))
     # A list of one shape is the several outputs too, if it is the whole output or holds losses of shape [1].
     shapes = {inner.shape for part in column for inner in descend(part) if inner.shape is not None}
-    return (by_contract or is_ragged) and (holds_records or len(shapes) > 1 or (bool(first.path) and shapes != {(1,)}))
+    are_several_outputs = len(shapes) <= 1 and (not first.path or shapes == {(1,)})
+    return (by_contract or is_ragged) and (holds_records or not are_several_outputs)
 
 
 def _are_values_per_sample(lists: list[List], sizes: list[int | None]) -> bool:
+    """For an output that is a list of plain values, such as decoded texts, and is as long in every shard."""
     first, are_as_long = lists[0], _lengths(lists) == sizes
     if all(isinstance(item, str | bytes) for part in lists for item in part.items):
         return True

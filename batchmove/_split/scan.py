@@ -40,6 +40,7 @@ class _Context(NamedTuple):
 
 
 def scan(batch: Any, routes: Routes, rule: Rule | None, along: Along, verb: str) -> PartTree:
+    """The tree of a batch. `along` has the default axis, and `verb` is what an error says was being done."""
     return _Scan(PartTree(batch), routes.opening, along, verb).run(rule)
 
 
@@ -75,6 +76,7 @@ class _Scan:
         return context._replace(groups=context.groups | groups) if groups else context
 
     def _visit(self, obj: Any, path: Path, rule: Rule | None, context: _Context) -> Part | None:
+        """The part for `obj`, or `None` if it has nothing to cut. `keyed` are the `Ragged` rules that name it."""
         self._at = path
         route = self._routes[type(obj)]
         if route is VALUE or route is SHARED:
@@ -144,6 +146,7 @@ class _Scan:
         return None
 
     def _open(self, obj: Any, path: Path, handler: ExtendedHandler, along: Along, context: _Context) -> Container:
+        """The part for a container. A list that is known to hold samples is not looked into."""
         check_depth(self._verb, path)
         items = handler.items(obj)
         if items is not None and handler.traits.inline is None and len(handler.flatten(obj)) > len(items):
@@ -174,6 +177,7 @@ class _Scan:
         return is_outermost and all(self._routes[type(item)].handler.traits.is_guess for item in items)
 
     def _fill(self, container: Container, context: _Context) -> None:
+        """Visit the children, and note the number of rows that they have in common."""
         obj, path = container.obj, container.path
         own = container.handler.own_dims(obj)
         rule, context = merge(container.along.rule, own), self._scope(obj, own, context)
@@ -228,6 +232,7 @@ def _check_axis(part: Part) -> None:
 
 
 def _mark_private_lists(container: Container) -> None:
+    """A list under `_names` may be bookkeeping that is as long as the batch by chance, so it is not guessed at."""
     handler = container.handler.inner if isinstance(container.handler, Sliceable) else container.handler
     if not (handler.traits.is_guess or isinstance(handler, RecordHandler)):
         return

@@ -54,6 +54,7 @@ def _holds_only_tensors(record: dict[Any, Any]) -> bool:
 
 
 def _add_sizes(parts: Any, sizes: set[int], depth: int) -> bool:
+    """Add the first axis of each tensor in `parts` to `sizes`. It is false if some part needs the tree."""
     if type(parts) is dict and _needs_a_look(tuple(parts)):
         return False
     for value in parts.values() if type(parts) is dict else parts:
@@ -87,5 +88,6 @@ def _needs_a_look(keys: tuple[Hashable, ...]) -> bool:
 
 
 def split(batch: dict[Any, torch.Tensor], sizes: list[int]) -> list[Any]:
+    """Cut a dict that `size_to_split` has accepted."""
     columns = [tensor.split_with_sizes(sizes) for tensor in batch.values()]
     return [dict(zip(batch, row, strict=False)) for row in zip(*columns, strict=False)]

@@ -20,7 +20,7 @@ from batchmove._core import object_state
 from batchmove._core.paths import Path, dotted, escape, type_name, without_data
 from batchmove._diagnostics.describe.guarded import attempt, is_tensor, one_line
 from batchmove._diagnostics.describe.tree import Node, Tree, nbytes
-from batchmove._mover import PLAIN, Mover, Options, move_rules, mover_for
+from batchmove._mover import Mover, Options, move_rules, mover_for
 from batchmove._pickles import lasting, public
 
 _LIST_ITEMS = 3
@@ -64,7 +64,7 @@ def describe(batch: Any, **options: Unpack[Options]) -> str:
       lengths  Tensor   [4] int64 cpu  32 B  stays: a keep rule
     2 tensors: 160 B on cpu
     """
-    rules = move_rules(mover_for(options) if options else PLAIN)
+    rules = move_rules(mover_for(options))
     return Description(_render(Tree(batch, rules.routes, rules.rule, shows_content=True)))
 
 

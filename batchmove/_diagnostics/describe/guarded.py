@@ -24,6 +24,7 @@ def is_tensor(obj: Any) -> bool:
 
 
 def attempt(read: Callable[[], Any], otherwise: Any = None) -> Any:
+    """What `read()` returns, or `otherwise` if it raises."""
     try:
         return read()
     except Exception:

@@ -139,6 +139,7 @@ class Tree:
 
 
 def nbytes(tensor: torch.Tensor) -> int:
+    """The bytes that a tensor's values take, in any layout."""
     if tensor.layout is torch.sparse_coo:
         return sum(part.nbytes for part in _torch_compat.coo_parts(tensor))
     stored = tensor if tensor.layout is torch.strided or tensor.is_mkldnn else tensor.values()

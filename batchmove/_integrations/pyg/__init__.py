@@ -1,4 +1,10 @@
-"""PyG's data and batch classes. Nothing here imports PyG."""
+"""PyG's data and batch classes. Nothing here imports PyG.
+
+A batch is one large graph, whose `edge_index` points at the rows of its `x`. To move it is simple, and this file opens
+it so that rules and packing reach each attribute. To cut it, each attribute must be divided among the graphs
+(`shares.py`), and its indices renumbered (`cutting.py`, `joining.py`). Temporal data has events for samples
+(`events.py`).
+"""
 
 import itertools
 import weakref

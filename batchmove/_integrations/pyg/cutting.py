@@ -1,9 +1,13 @@
-"""Cut a PyG batch by graph, without taking the graphs apart."""
+"""Cut a PyG batch by graph, without taking the graphs apart.
+
+PyG's `to_data_list` needs valid records, and loses what was added after collation. So each attribute is sliced by its
+`Share`, and what collation added to the indices of the shard's first graph is taken off them again.
+"""
 
 import itertools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +50,7 @@ def each(function: Any, like: Any, *others: Any) -> Any:
 
 
 def _take(value: Any, share: Any, a: int, b: int) -> Any:
+    """What the graphs from `a` to `b` have of one attribute."""
     if share is None or value is None:
         return value
     if isinstance(share, dict):
@@ -89,19 +94,25 @@ def _records_of(value: Any, share: Any, field: str) -> Any:
     return getattr(share, field)
 
 
-def _is_recordable(share: Any) -> bool:
-    return all(map(_is_recordable, share.values())) if isinstance(share, dict) else isinstance(share, Share)
-
-
 def _narrowed(share: Any, a: int, b: int) -> Any:
+    """The share of an attribute in the shard of the graphs from `a` to `b`."""
     if isinstance(share, dict):
         return {key: _narrowed(part, a, b) for key, part in share.items()}
     increments = None if share.increments is None else share.increments[a:b] - share.increments[a]
     return Share(share.axis, share.slices[a : b + 1] - share.slices[a], increments)
 
 
-def assemble(like: Any, graphs: int, parts: dict[Any, tuple[dict[str, Any], dict[str, Any], Any]]) -> Any:
-    """A batch like `like`, from each store's values, the shares to record, and the node counts."""
+class StoreContents(NamedTuple):
+    """What one store of a new batch gets."""
+
+    values: dict[str, Any]
+    shares: dict[str, Any]
+    """Those that are to be recorded."""
+    node_counts: list[int] | None
+
+
+def assemble(like: Any, graphs: int, parts: dict[Any, StoreContents]) -> Any:
+    """A batch like `like` with these stores, and with records that fit them."""
     new = type(like).__copy__(like)
     records: dict[str, dict[Any, Any]] = {"slices": {}, "increments": {}}
     for key, store in stores_of(new).items():
@@ -122,38 +133,17 @@ def assemble(like: Any, graphs: int, parts: dict[Any, tuple[dict[str, Any], dict
     return new
 
 
-def node_counts_of(division: Division, key: Any) -> list[int] | None:
-    store = division.stores[key]
-    if "num_nodes" not in items_of(store):
-        return None
-    nodes = division.nodes(key)
-    return store.__dict__.get("_num_nodes") if nodes is None else nodes.diff().tolist()
-
-
-def recorded_names(division: Division, key: Any, shares: dict[str, Any]) -> list[str]:
-    known = record_of(division.data, "_slice_dict", key) or {}
-    return [name for name, share in shares.items() if name in known and _is_recordable(share)]
-
-
 def cut(data: Any, bounds: Bounds, rule: Rule | None) -> list[Any]:
+    """A batch for the graphs between each two `bounds`."""
     division = Division(data, rule)
     refuse_empty_shards(bounds, "a batch of graphs")
-    stores = {}
+    spans = list(itertools.pairwise(bounds))
+    shards: list[dict[Any, StoreContents]] = [{} for _ in spans]
     for key, store in division.stores.items():
-        shares = division.shares(key)
-        stores[key] = (items_of(store), shares, recorded_names(division, key, shares), node_counts_of(division, key))
-    return [
-        assemble(
-            data,
-            b - a,
-            {
-                key: (
-                    {name: _take(value, shares.get(name), a, b) for name, value in items.items()},
-                    {name: _narrowed(shares[name], a, b) for name in recorded},
-                    None if counts is None else counts[a:b],
-                )
-                for key, (items, shares, recorded, counts) in stores.items()
-            },
-        )
-        for a, b in itertools.pairwise(bounds)
-    ]
+        shares, counts = division.shares(key), division.node_counts(key)
+        recorded = division.recorded_names(key, shares)
+        for shard, (a, b) in zip(shards, spans, strict=True):
+            values = {name: _take(value, shares.get(name), a, b) for name, value in items_of(store).items()}
+            narrowed = {name: _narrowed(shares[name], a, b) for name in recorded}
+            shard[key] = StoreContents(values, narrowed, counts and counts[a:b])
+    return [assemble(data, b - a, shard) for shard, (a, b) in zip(shards, spans, strict=True)]

@@ -1,4 +1,8 @@
-"""Cut and join PyG's `TemporalData`, whose samples are events."""
+"""Cut and join PyG's `TemporalData`, whose samples are events.
+
+`src`, `dst` and `t` have one row for each event. But the loader also adds `neg_dst`, which may have several, and
+`n_id`, which lists the nodes that the events touch and so must be worked out again for each shard.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -17,17 +21,20 @@ _NODES = ("src", "dst", "neg_dst")
 
 
 def count(events: Any) -> int:
+    """The number of events."""
     items = items_of(events.stores[0])
     return len(items["src"] if "src" in items else next(iter(items.values()), ()))
 
 
 def take(events: Any, start: int, stop: int, rule: Rule | None) -> Any:
+    """The events from `start` to `stop`."""
     shares = _rows_per_event(events, rule)
     items = items_of(events.stores[0])
     return _with(events, {name: items[name][start * rows : stop * rows] for name, rows in shares.items()})
 
 
 def concat(shards: Sequence[Any], rule: Rule | None) -> Any:
+    """Undo `take`."""
     names = [_rows_per_event(shard, rule).keys() for shard in shards]
     columns = {
         name: [items_of(shard.stores[0]).get(name) for shard in shards] for name in items_of(shards[0].stores[0])

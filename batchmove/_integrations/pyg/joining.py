@@ -1,4 +1,8 @@
-"""Join PyG batches into one."""
+"""Join PyG batches into one.
+
+The second shard's `edge_index` starts at node 0 again, and must point past the first shard's nodes. So each index is
+raised by what collating the earlier graphs would have added to it, which their class's `__inc__` says.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,7 +16,7 @@ from batchmove._core.object_state import all_equal
 from batchmove._core.paths import as_pattern
 from batchmove._core.patterns import Rule
 from batchmove._handlers.tensors import TENSOR_ROWS, relayout
-from batchmove._integrations.pyg.cutting import assemble, cut, each, node_counts_of, nodes_of, recorded_names, rewrap
+from batchmove._integrations.pyg.cutting import StoreContents, assemble, cut, each, nodes_of, rewrap
 from batchmove._integrations.pyg.shares import Division, Share, dense
 from batchmove._integrations.pyg.stores import items_of, stores_of
 
@@ -26,30 +30,23 @@ class _Joint:
         # The records say what was added to each graph, but not what the last would add to the next.
         self.last_graphs = [cut(d.data, [d.graphs - 1, d.graphs], rule)[0] for d in self.divisions[:-1]]
 
-    def _has_rule(self, key: Any, name: str) -> bool:
-        return self.divisions[0].axis(key, name) is None
-
     def join(self, key: Any, name: str, values: list[Any], shares: list[Any], lasts: list[Any]) -> tuple[Any, Any]:
         """The joined value and its share. `lasts` holds the value for the last graph of each earlier shard."""
         first, share = values[0], shares[0]
         if share is None or first is None:
-            if name != "num_nodes" and not self._has_rule(key, name) and not all_equal(values):
+            may_differ = name == "num_nodes" or self.divisions[0].axis(key, name) is None
+            if not may_differ and not all_equal(values):
                 raise Refusal(
                     f"the shards differ in {name!r}, which is not per graph. If the first shard's will do, pass "
                     f"dims={{{as_pattern(('**', name))}: None}}."
                 )
             return first, None
         if isinstance(share, dict) or (isinstance(share, str) and not isinstance(first, torch.Tensor)):
-            pairs = {
-                k: self.join(
-                    key,
-                    k if isinstance(k, str) else name,
-                    [value[k] for value in values],
-                    [part if isinstance(part, str) else part[k] for part in shares],
-                    [last[k] for last in lasts],
-                )
-                for k in (first if isinstance(first, Mapping) else range(len(first)))
-            }
+            pairs = {}  # a dict or a list of tensors is joined member by member
+            for k in first if isinstance(first, Mapping) else range(len(first)):
+                members, last_members = [value[k] for value in values], [last[k] for last in lasts]
+                their_shares = [part if isinstance(part, str) else part[k] for part in shares]
+                pairs[k] = self.join(key, k if isinstance(k, str) else name, members, their_shares, last_members)
             return each(lambda k, _: pairs[k][0], first), {k: pair[1] for k, pair in pairs.items()}
         if share == "ptr":
             return _chain(values), None
@@ -58,10 +55,9 @@ class _Joint:
         joined = Share(share.axis, _chain([part.slices for part in shares]))
         if isinstance(first, list | tuple):
             return type(first)(itertools.chain(*values)), joined
-        if isinstance(share.axis, tuple):
-            return _block_diagonal(values) if len(share.axis) == 2 else TENSOR_ROWS.concat(
-                values, Along(*share.axis)
-            ), joined
+        if isinstance(share.axis, tuple):  # a sparse tensor
+            is_adjacency = len(share.axis) == 2
+            return _block_diagonal(values) if is_adjacency else TENSOR_ROWS.concat(values, Along(*share.axis)), joined
         plain = [dense(value) for value in values]
         if all(part.increments is not None for part in shares):
             offsets = [torch.zeros_like(share.increments[0])]
@@ -77,6 +73,7 @@ class _Joint:
 
 
 def _chain(pointers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Join vectors such as `ptr`: `[0, 2, 5]` and `[0, 3]` give `[0, 2, 5, 8]`."""
     parts = [pointers[0]]
     for pointer in pointers[1:]:
         parts.append(pointer[1:] + parts[-1][-1])
@@ -93,6 +90,7 @@ def _block_diagonal(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def join(shards: Sequence[Any], rule: Rule | None) -> Any:
+    """One batch with the graphs of all the shards."""
     joint = _Joint(shards, rule)
     first = joint.divisions[0]
     layouts = [{key: set(items_of(store)) for key, store in d.stores.items()} for d in joint.divisions]
@@ -101,20 +99,13 @@ def join(shards: Sequence[Any], rule: Rule | None) -> Any:
     parts = {}
     for key, store in first.stores.items():
         shares = [division.shares(key) for division in joint.divisions]
-        pairs = {
-            name: joint.join(
-                key,
-                name,
-                [items_of(division.stores[key])[name] for division in joint.divisions],
-                [share.get(name) for share in shares],
-                [items_of(stores_of(graph)[key])[name] for graph in joint.last_graphs],
-            )
-            for name in items_of(store)
-        }
-        counts = [node_counts_of(division, key) for division in joint.divisions]
-        parts[key] = (
-            {name: value for name, (value, _) in pairs.items()},
-            {name: pairs[name][1] for name in recorded_names(first, key, shares[0])},
-            None if counts[0] is None else [nodes for shard in counts for nodes in shard or ()],
-        )
+        values, joined_shares = {}, {}
+        for name in items_of(store):
+            column = [items_of(division.stores[key])[name] for division in joint.divisions]
+            lasts = [items_of(stores_of(graph)[key])[name] for graph in joint.last_graphs]
+            values[name], joined_shares[name] = joint.join(key, name, column, [own.get(name) for own in shares], lasts)
+        recorded = {name: joined_shares[name] for name in first.recorded_names(key, shares[0])}
+        counts = [division.node_counts(key) for division in joint.divisions]
+        node_counts = None if counts[0] is None else [nodes for shard in counts for nodes in shard or ()]
+        parts[key] = StoreContents(values, recorded, node_counts)
     return assemble(shards[0], joint.starts[-1], parts)

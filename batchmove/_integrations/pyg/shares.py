@@ -22,13 +22,18 @@ from batchmove._integrations.pyg.stores import RECORDS, graph_count, items_of, r
 class Share(NamedTuple):
     """How one value is divided among the graphs."""
 
-    axis: Any  # for a sparse tensor a tuple, with two axes if it is block-diagonal
+    axis: Any
+    """For a sparse tensor a tuple, with two axes if it is block-diagonal."""
     slices: torch.Tensor
+    """Where each graph's rows start, and then their number."""
     increments: torch.Tensor | None = None
-    order: torch.Tensor | None = None  # sorts the rows by graph, where they are not
+    """For indices: what was added to each graph's, so that they point at its own nodes."""
+    order: torch.Tensor | None = None
+    """Sorts the rows by graph, where they are not."""
 
 
 def _pointers(owners: torch.Tensor, graphs: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """From each row's graph, where each graph's rows start; and the order that sorts them, if they need it."""
     owners = owners.cpu()
     slices = torch.nn.functional.pad(torch.bincount(owners, minlength=graphs).cumsum(0), (1, 0))
     return slices, None if bool((owners.diff() >= 0).all()) else owners.argsort(stable=True)
@@ -71,6 +76,7 @@ class Division:
             )
 
     def nodes(self, key: Any) -> torch.Tensor | None:
+        """Where each graph's nodes of the type `key` start, and then their number. `None` if nothing says."""
         items = items_of(self.stores[key]) if key in self.stores else {}
         if isinstance(items.get("ptr"), torch.Tensor):
             return items["ptr"].cpu()  # type: ignore[no-any-return]
@@ -82,8 +88,10 @@ class Division:
         return slices
 
     def _recorded(self, key: Any, name: str) -> Any:
+        """An attribute's share by PyG's records, or `None` if it has none that still fit it."""
         slices, increments = (record_of(self.data, record, key) or {} for record in RECORDS[:2])
-        if name not in slices or (name.startswith("edge_") and "label" not in name and self._is_rewired(key)):
+        is_per_edge = name.startswith("edge_") and "label" not in name
+        if name not in slices or (is_per_edge and self._is_rewired(key)):
             return None
         return self._from_record(key, name, items_of(self.stores[key])[name], slices[name], increments.get(name))
 
@@ -95,12 +103,10 @@ class Division:
             self._rewired[key] = False
             if isinstance(increments, torch.Tensor) and isinstance(edges, torch.Tensor) and increments.any():
                 starts = increments.reshape(self.graphs, -1)[1:, 0].contiguous()
-                found, order = _pointers(
-                    torch.bucketize(dense(edges)[0].cpu().contiguous(), starts, right=True), self.graphs
-                )
-                self._rewired[key] = (
-                    order is not None or not isinstance(slices, torch.Tensor) or not torch.equal(found, slices)
-                )
+                owners = torch.bucketize(dense(edges)[0].cpu().contiguous(), starts, right=True)
+                found, order = _pointers(owners, self.graphs)
+                is_as_recorded = order is None and isinstance(slices, torch.Tensor) and torch.equal(found, slices)
+                self._rewired[key] = not is_as_recorded
         return self._rewired[key]
 
     def _from_record(self, key: Any, name: str, value: Any, slices: Any, increments: Any) -> Any:
@@ -156,6 +162,7 @@ class Division:
         return self._recorded(key, name) or self._guess(key, (name,), value, axis)
 
     def _guess(self, key: Any, path: tuple[Any, ...], value: Any, axis: Any) -> Any:
+        """The share of an attribute with no record. It goes with the nodes, edges or graphs, by its size."""
         name, graphs = path[0], torch.arange(self.graphs + 1)
         if isinstance(value, list | tuple) and len(value) == self.graphs:
             return Share(0, graphs)
@@ -169,8 +176,9 @@ class Division:
         nodes = self.nodes(key)
         if is_sparse(value) and nodes is not None and value.shape == (int(nodes[-1]),) * 2:
             return Share((0, 1), torch.stack([nodes, nodes], 1))
-        is_index = ("index" in name or name == "face") and isinstance(value, torch.Tensor)
-        if is_index and axis is UNSET and not value.is_floating_point() and (share := self._indices(key, value)):
+        holds_integers = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        is_index = holds_integers and ("index" in name or name == "face")
+        if is_index and axis is UNSET and (share := self._indices(key, value)):
             # One number per graph is a node index only if each points into its own graph.
             per_graph = value.shape == (self.graphs,)
             if not per_graph or (share.order is None and torch.equal(share.slices, graphs)):
@@ -189,7 +197,7 @@ class Division:
         )
 
     def shares(self, key: Any) -> dict[str, Any]:
-        """The share of each attribute. Those that number the graphs or point into them are markers."""
+        """The share of each attribute. For a vector that numbers the graphs, it is the word "batch" or "ptr"."""
         items = items_of(self.stores[key])
         shares: dict[str, Any] = {}
         for name, value in items.items():
@@ -200,6 +208,22 @@ class Division:
             elif name != "num_nodes":
                 shares[name] = self.share(key, name, value)
         return shares
+
+    def node_counts(self, key: Any) -> list[int] | None:
+        """Each graph's `num_nodes`, if the store has that attribute."""
+        if "num_nodes" not in items_of(self.stores[key]):
+            return None
+        nodes = self.nodes(key)
+        return self.stores[key].__dict__.get("_num_nodes") if nodes is None else nodes.diff().tolist()
+
+    def recorded_names(self, key: Any, shares: dict[str, Any]) -> list[str]:
+        """The attributes whose shares go into a new batch's records, so that PyG can take its graphs apart."""
+        known = record_of(self.data, "_slice_dict", key) or {}
+        return [name for name, share in shares.items() if name in known and _is_recordable(share)]
+
+
+def _is_recordable(share: Any) -> bool:
+    return all(map(_is_recordable, share.values())) if isinstance(share, dict) else isinstance(share, Share)
 
 
 def dense(value: Any) -> Any:

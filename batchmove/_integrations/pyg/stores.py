@@ -13,10 +13,12 @@ RECORDS = ("_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes")
 
 
 def items_of(store: Any) -> dict[str, Any]:
+    """A store's attributes: its own dict, and no copy."""
     return store.__dict__["_mapping"]  # type: ignore[no-any-return]
 
 
 def stores_of(data: Any) -> dict[Any, Any]:
+    """The stores by node or edge type. That of the whole graph is under `None`."""
     return {store.__dict__.get("_key"): store for store in data.stores}
 
 
@@ -46,11 +48,14 @@ def is_dense(data: Any) -> bool:
 
 
 def is_one_sample(data: Any) -> bool:
+    """Whether it is a single graph, so that a list of them is a batch."""
     is_batch = record_of(data, "_num_graphs") is not None or _has(data, "batch", "ptr")
-    return not (is_batch or is_events(data) or is_dense(data) or seed_count(data) is not None)
+    has_other_samples = is_events(data) or is_dense(data) or seed_count(data) is not None
+    return not is_batch and not has_other_samples
 
 
 def graph_count(data: Any) -> int | None:
+    """The number of graphs, by the records or else by `ptr` or `batch`. `None` if it is no batch."""
     if (recorded := record_of(data, "_num_graphs")) is not None:
         return int(recorded)
     stores = [items_of(store) for store in data.stores]
@@ -73,5 +78,6 @@ def seed_count(data: Any) -> int | None:
 
 
 def sample_count(data: Any) -> int:
+    """Its seeds, or else its graphs. A single graph is one sample."""
     counts = (count for count in (seed_count(data), graph_count(data)) if count is not None)
     return next(counts, 1)
