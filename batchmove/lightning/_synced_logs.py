@@ -143,7 +143,7 @@ class _Schedule:
 
     def _log(self, results: Any, original: Callable[..., None], key: str, value: Any, weight: Any) -> None:
         entry = Entry(results[key])
-        would_be_synced_now = entry.on_step and entry.is_synced and isinstance(value, torch.Tensor)
+        would_be_synced_now = isinstance(value, torch.Tensor) and entry.on_step and entry.is_synced
         if not would_be_synced_now:
             original(key, value, weight)
             return
