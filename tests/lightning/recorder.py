@@ -2,7 +2,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchmove.lightning import BatchMoveMixin
-from tests.helpers import QUIET
+from tests.helpers import QUIET, run
 
 
 def recorder(pl, look=lambda module, batch: batch, mixin=True, **attributes):
@@ -54,3 +54,8 @@ def one_of_two_ranks(pl, rank=0):
         broadcast = reduce = lambda self, value, *args, **kwargs: value
 
     return Strategy(parallel_devices=[Strategy.root_device])
+
+
+def on_ranks(count, script, *arguments):
+    """Run a script on several ranks, and return what they printed."""
+    return run("tests/scripts/forked_ranks.py", count, script, *arguments)

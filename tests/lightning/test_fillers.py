@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchmove as bm
-from tests.helpers import torchrun
-from tests.lightning.recorder import one_of_two_ranks, recorder, trainer
+from tests.lightning.recorder import on_ranks, one_of_two_ranks, recorder, trainer
 
 VALUES = torch.tensor([9.0, 1, 2, 4, 3, 20])
 
 
 def test_evaluation_is_exact_on_three_ranks():
-    output = torchrun(3, "tests/scripts/evaluating.py")
+    output = on_ranks(3, "tests/scripts/evaluating.py")
     assert all(f"rank {rank} is done" in output for rank in range(3))
 
 

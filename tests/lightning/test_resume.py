@@ -242,7 +242,7 @@ def test_batches_that_were_only_accumulated_are_trained_again(pl, kind, tmp_path
 
 @pytest.mark.parametrize("finder", ["scale_batch_size", "lr_find", "BatchSizeFinder", "LearningRateFinder"])
 @pytest.mark.parametrize("make", [bm.DatasetLoader, lambda *args: bm.IterableLoader(DataLoader(*args))])
-def test_a_fit_after_a_finder_trains_whole_epochs(pl, finder, make, tmp_path):
+def test_a_fit_after_a_finder_trains_whole_epochs(pl, finder, make, tmp_path, quick_collections):
     def look(module, batch):
         if len(batch) > 8:
             raise RuntimeError("CUDA out of memory.")

@@ -1,5 +1,7 @@
 """`batch_mover` as data: a dict, a hyperparameter, and a LightningCLI's YAML."""
 
+import runpy
+
 import pytest
 import pytorch_lightning
 import torch
@@ -84,10 +86,13 @@ def test_a_checkpoint_with_a_dict_loads_without_batchmove(tmp_path):
     assert "lengths" in run("-c", script, saved(tmp_path, AS_DATA))
 
 
-def test_the_manuals_yaml_sets_the_rules_through_lightning_cli(tmp_path):
+def test_the_manuals_yaml_sets_the_rules_through_lightning_cli(tmp_path, monkeypatch, capsys):
     config = ROOT / "examples/lightning_cli.yaml"
     assert f"```yaml\n{config.read_text()}```" in (ROOT / "docs/lightning.md").read_text()
-    output = run(ROOT / "examples/lightning_cli.py", "fit", "--config", config, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["lightning_cli.py", "fit", "--config", str(config)])
+    runpy.run_path(str(ROOT / "examples/lightning_cli.py"), run_name="__main__")
+    output = capsys.readouterr().out
     assert "x is torch.bfloat16" in output and "timestamps is torch.float32" in output
     (checkpoint,) = tmp_path.rglob("*.ckpt")
     assert Regression.load_from_checkpoint(checkpoint).batch_mover["keep"] == ["lengths"]

@@ -6,13 +6,13 @@ import torch
 from torch.utils.data import DataLoader
 
 import batchmove as bm
-from tests.helpers import bucket, by_rank, text_dataset, torchrun
-from tests.lightning.recorder import one_of_two_ranks, recorder, run_stage, trainer
+from tests.helpers import bucket, by_rank, text_dataset
+from tests.lightning.recorder import on_ranks, one_of_two_ranks, recorder, run_stage, trainer
 from tests.scripts import tensor_parallel
 
 
 def test_tensor_parallel_ranks_get_the_same_batches_and_data_ranks_share_them_out(tmp_path):
-    torchrun(4, tensor_parallel.__file__, tmp_path)
+    on_ranks(4, tensor_parallel.__file__, tmp_path)
     every_row = list(range(tensor_parallel.ROWS))
     first, second, third, fourth = by_rank(tmp_path)
     assert first["two"] == second["two"] and third["two"] == fourth["two"]
@@ -62,7 +62,7 @@ def test_loaders_that_give_every_rank_all_the_data_are_reported(pl):
         rows_on(pl, 0, bm.IterableLoader(torch.arange(4).split(1), shard=True, uneven="allow"))
 
 
-def test_a_loader_that_lightning_has_replaced_is_freed(pl):
+def test_a_loader_that_lightning_has_replaced_is_freed(pl, quick_collections):
     def train_dataloader(self):
         made.append(weakref.ref(source := DataLoader(range(1))))
         return bm.IterableLoader(source)
