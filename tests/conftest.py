@@ -2,9 +2,13 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
 import batchmove as bm
 from tests import deprecations
+
+# The tests' tensors are tiny. On a busy machine, waking torch's other threads takes far longer than an operator does.
+torch.set_num_threads(1)
 
 if importlib.util.find_spec("hypothesis"):  # benchmarks/gpu.py runs some tests without it
     importlib.import_module("tests.strategies")  # seeds every law

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -22,6 +23,26 @@ def examine(tmp_path, code, *flags, **libraries):
     return run("-m", "batchmove", "doctor", *flags, code=code, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
 
 
+probe_once = functools.cache(doctor._probe)
+
+
+@pytest.fixture
+def examine_with_torchtext(tmp_path, monkeypatch, capsys):
+    """Run the doctor in this process, with a torchtext of the given source. torch is probed once for all the tests."""
+
+    def examine(source, code):
+        (tmp_path / "torchtext.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr(doctor, "_LIBRARIES", {"torch": "torch", "torchtext": "torchtext"})
+        monkeypatch.setattr(
+            doctor, "_probe", lambda name: (probe_once if name == "torch" else probe_once.__wrapped__)(name)
+        )
+        assert doctor.run(as_json=False) == code
+        return capsys.readouterr().out
+
+    return examine
+
+
 def test_this_installation_is_sound():
     report = json.loads(run("-m", "batchmove", "doctor", "--json"))
     checks = {check["name"]: check for check in report["checks"]}
@@ -37,13 +58,13 @@ def test_this_installation_is_sound():
         ("import os; os.abort()", "signal 6"),
     ],
 )
-def test_a_torchtext_that_does_not_fit_is_named_with_the_cure(tmp_path, source, cause):
-    output = examine(tmp_path, 1, torchtext=source)
+def test_a_torchtext_that_does_not_fit_is_named_with_the_cure(examine_with_torchtext, source, cause):
+    output = examine_with_torchtext(source, 1)
     assert cause in output and "pip install torchtext==0.6.0" in output and "1 problem found" in output
 
 
-def test_a_missing_optional_library_is_no_problem(tmp_path):
-    assert "absent   torchtext" in examine(tmp_path, 0, torchtext=GONE)
+def test_a_missing_optional_library_is_no_problem(examine_with_torchtext):
+    assert "absent   torchtext" in examine_with_torchtext(GONE, 0)
 
 
 def test_it_runs_even_if_torch_crashes(tmp_path):

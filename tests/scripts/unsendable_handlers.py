@@ -1,14 +1,13 @@
-"""Spawn a process with a module, while handlers are registered that cannot be pickled. It prints each outcome."""
+"""Spawn a process as the mixin does, while handlers are registered that cannot be pickled. It prints each outcome."""
 
 import multiprocessing
 import threading
 from types import SimpleNamespace
 
-import pytorch_lightning as pl
 import torch
 
 import batchmove as bm
-from batchmove.lightning import BatchMoveMixin
+from batchmove._registry import SpawnRegistrations
 
 LOCK = threading.Lock()
 Imported, Guarded, Replaced, Late = (
@@ -25,11 +24,7 @@ bm.register(Imported, lambda obj, device: LOCK and halve(obj, device))
 bm.register(Replaced, halve)
 
 
-class Model(BatchMoveMixin, pl.LightningModule):
-    pass
-
-
-def rank(model):
+def rank(registrations):
     bm.register(Late, halve)
     for cls in (Imported, Guarded, Replaced, Late, SimpleNamespace):
         try:
@@ -41,6 +36,6 @@ def rank(model):
 if __name__ == "__main__":
     for cls in (Guarded, Replaced, Late):
         bm.register(cls, lambda obj, device: LOCK and obj, replace=True)
-    process = multiprocessing.get_context("spawn").Process(target=rank, args=(Model(),))
+    process = multiprocessing.get_context("spawn").Process(target=rank, args=(SpawnRegistrations(),))
     process.start()
     process.join()
