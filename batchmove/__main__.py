@@ -1,4 +1,4 @@
-"""The command line."""
+"""`python -m batchmove doctor`, which must run even where torch cannot be imported."""
 
 import argparse
 import sys

@@ -133,7 +133,7 @@ class Mover(SharedState):
     __call__ = move
 
     def _moved(self, batch: Any, device: DeviceLike, is_shard: bool = False) -> Any:
-        """A shard takes its receipt along, so that `concat` can still tell how it was cut."""
+        """The work of `move`. A shard takes its receipt along, so that `concat` can still tell how it was cut."""
         rules, routes = self._move_rules, self._registered.routes
         try:
             target = devices.target(device)
@@ -142,12 +142,12 @@ class Mover(SharedState):
                 if moved is not None:
                     return moved
             walk = Move(routes, target, rules.non_blocking, rules.pack)
-            moved = rules.run(walk, batch, (), is_shard)
+            moved = rules.run(walk, batch, is_shard=is_shard)
         except Exception as error:
             if str(device).partition(":")[0] == "mps":
                 refuse_float64(batch, routes, rules.rule, error)
             raise
-        if is_shard:
+        if is_shard:  # a key of `converted` is an id, or a pair that begins with one
             by_id: dict[Any, Any] = {key[0] if type(key) is tuple else key: new for key, new in walk.converted.items()}
             receipts.carry(by_id)
         return moved
@@ -230,10 +230,8 @@ class Mover(SharedState):
             BatchMoveError: If `split` or `move` would raise it.
         """
         targets = _checked_devices(devices)
-        return [
-            move_shard(self, shard, device)
-            for shard, device in zip(self.split(batch, len(targets)), targets, strict=False)
-        ]
+        shards = self.split(batch, len(targets))
+        return [move_shard(self, shard, device) for shard, device in zip(shards, targets, strict=False)]
 
     def gather(self, shards: Sequence[Any], device: DeviceLike) -> Any:
         """Move the outputs of several shards to one device, and merge them.

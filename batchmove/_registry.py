@@ -15,7 +15,7 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, Refusal, UsageError
 from batchmove._core.handler import Handler, defines
 from batchmove._core.routes import CurrentRoutes
-from batchmove._handlers.dispatch import Key, Registered, Registrations, make_routes, same_class
+from batchmove._handlers.dispatch import ClassOrName, Registered, Registrations, make_routes, same_class
 from batchmove._integrations import INTEGRATIONS
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Sealed
@@ -34,7 +34,7 @@ class Registry:
         self._lock = threading.Lock()
         self._entries = Registrations()
         self._current = CurrentRoutes(make_routes(self._entries, INTEGRATIONS))
-        self._inherited: set[Key] = set()
+        self._inherited: set[ClassOrName] = set()
 
     @staticmethod
     def default() -> "Registry":
@@ -56,10 +56,10 @@ class Registry:
     __copy__ = copy
 
     @overload
-    def register(self, type_or_dotted_name: Key, *, replace: bool = False) -> Callable[[H], H]: ...
+    def register(self, type_or_dotted_name: ClassOrName, *, replace: bool = False) -> Callable[[H], H]: ...
     @overload
-    def register(self, type_or_dotted_name: Key, handler: H, *, replace: bool = False) -> H: ...
-    def register(self, type_or_dotted_name: Key, handler: Any = None, *, replace: bool = False) -> Any:
+    def register(self, type_or_dotted_name: ClassOrName, handler: H, *, replace: bool = False) -> H: ...
+    def register(self, type_or_dotted_name: ClassOrName, handler: Any = None, *, replace: bool = False) -> Any:
         """Say how a class and its subclasses are handled.
 
         Args:
@@ -95,7 +95,7 @@ class Registry:
             self._replace({k: v for k, v in entries.items() if k not in taken} | {key: checked})
         return handler
 
-    def _replace(self, entries: dict[Key, Registered]) -> None:
+    def _replace(self, entries: dict[ClassOrName, Registered]) -> None:
         self._entries = Registrations(entries)
         self._current.routes = make_routes(self._entries, INTEGRATIONS)
 
@@ -114,17 +114,17 @@ def current_routes(registry: Registry | None) -> CurrentRoutes:
 
 
 @lasting("make_registry")
-def _from_entries(entries: dict[Key, Registered]) -> Registry:
+def _from_entries(entries: dict[ClassOrName, Registered]) -> Registry:
     registry = Registry()
     registry._replace(entries)
     return registry
 
 
-def _name(key: Key) -> str:
+def _name(key: ClassOrName) -> str:
     return key if isinstance(key, str) else object_state.full_name(key)
 
 
-def _checked_key(key: object) -> Key:
+def _checked_key(key: object) -> ClassOrName:
     if isinstance(key, type):
         return key
     if isinstance(key, str) and "." in key and all(key.split(".")):
@@ -191,7 +191,7 @@ class _LeftBehind(Handler[Any]):
 
 
 @lasting("inherit_registrations")
-def _inherit(entries: list[tuple[Key, Registered]], left_behind: Iterable[tuple[str, Any, str]] = ()) -> None:
+def _inherit(entries: list[tuple[ClassOrName, Registered]], left_behind: Iterable[tuple[str, Any, str]] = ()) -> None:
     for key, handler in entries:
         DEFAULT.register(key, handler, replace=True)
         DEFAULT._inherited.add(key)

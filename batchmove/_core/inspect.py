@@ -13,7 +13,7 @@ from batchmove._core.paths import Path, check_depth, reraise
 from batchmove._core.patterns import Rule, merge
 from batchmove._core.routes import Kind, Route, Routes
 
-_LARGEST_KEPT = 1024
+LARGEST_KEPT = 1024
 """Items in a kept container, above which it is taken to be kept so as not to be walked, as a vocabulary is."""
 
 
@@ -52,7 +52,7 @@ class Place(NamedTuple):
     @property
     def is_large_and_kept(self) -> bool:
         """Whether opening this part would cost the time that its `keep` rule is there to save."""
-        return self.kept and isinstance(self.obj, dict | list | tuple) and len(self.obj) > _LARGEST_KEPT
+        return self.kept and isinstance(self.obj, dict | list | tuple) and len(self.obj) > LARGEST_KEPT
 
 
 def places_in(

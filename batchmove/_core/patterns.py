@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
         return ".".join(names) if len(names) == len(self.steps) else self.steps
 
 
-_Cursor = tuple[Pattern, int]  # a pattern, and how many of its steps the path has used up
+_Match = tuple[Pattern, int]  # a pattern, and how many of its steps the path has used up
 
 
 def parse(option: str, pattern: object, value: object = None) -> Pattern:
@@ -121,7 +121,7 @@ class Rule:
 
     __slots__ = ("_for_any_key", "_for_key", "_next", "axis", "cursors", "dtype", "is_named", "keep", "matched")
 
-    def __init__(self, cursors: tuple[_Cursor, ...]) -> None:
+    def __init__(self, cursors: tuple[_Match, ...]) -> None:
         self.cursors = cursors
         self.matched = tuple(pattern for pattern, used in cursors if used == len(pattern.steps))
         first = {pattern.option: pattern for pattern in reversed(self.matched)}
@@ -172,7 +172,7 @@ class Rule:
             rule = self._next[key] = _state(tuple(self._advance(key)))
             return rule
 
-    def _advance(self, key: Hashable) -> Iterable[_Cursor]:
+    def _advance(self, key: Hashable) -> Iterable[_Match]:
         for position in sorted(self._for_any_key + self._for_key.get(key, [])):
             pattern, used = self.cursors[position]
             if used == len(pattern.steps):
@@ -196,8 +196,8 @@ def _spellings(step: Hashable) -> tuple[Hashable, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _state(cursors: tuple[_Cursor, ...]) -> Rule | None:
-    closed: dict[_Cursor, None] = {}
+def _state(cursors: tuple[_Match, ...]) -> Rule | None:
+    closed: dict[_Match, None] = {}
     for pattern, used in cursors:
         closed[pattern, used] = None
         while pattern.steps[used : used + 1] == ("**",):  # `**` also matches no step at all

@@ -11,7 +11,7 @@ from typing import Any
 from batchmove._core.errors import UsageError, require_int
 from batchmove._pickles import lasting, public
 
-_Path = str | int | tuple[Hashable, ...]
+_WrittenPath = str | int | tuple[Hashable, ...]
 _FORMS = ("index", "lengths", "offsets", "ends", "each", "blocks")
 
 
@@ -37,10 +37,10 @@ class Ragged:
     """
 
     # An older pickle lacks the later fields, and then reads these defaults from the class.
-    index: _Path | None = None
-    lengths: _Path | Callable[[Any], Any] | None = None
-    offsets: _Path | None = None
-    ends: _Path | None = None
+    index: _WrittenPath | None = None
+    lengths: _WrittenPath | Callable[[Any], Any] | None = None
+    offsets: _WrittenPath | None = None
+    ends: _WrittenPath | None = None
     each: int | None = None
     blocks: int | None = None
     column: int | None = None
@@ -72,7 +72,7 @@ def argument_of(ragged: Ragged) -> tuple[str, Any]:
     return next((form, getattr(ragged, form)) for form in _FORMS if getattr(ragged, form) is not None)
 
 
-def key_path(ragged: Ragged) -> _Path | None:
+def key_path(ragged: Ragged) -> _WrittenPath | None:
     """The path of the part that tells the samples' rows apart. A function, `each` and `blocks` have none."""
     name, value = argument_of(ragged)
     return None if name in ("each", "blocks") or callable(value) else value

@@ -109,7 +109,9 @@ class Walk:
         # Given if `convert(tensor)` is `tensor.to(device, non_blocking=non_blocking)`, to save the call.
         self._device, self._non_blocking = device, non_blocking
         self._prefix = prefix
-        self._plain = routes.plain_tensor  # the type that needs no dispatch; `None` inside a plain object
+        self._quick_type = routes.plain_tensor
+        """The type that `open` converts itself. It is `None` inside an object that was opened by a guess, so that
+        those tensors go through `visit`, which tells `guessed_at`."""
         self.built: dict[Hashable, Any] = {}
         """What each opened object has become, by its id."""
         self._trail: dict[int, Hashable] = {}  # the open objects by id, each with the key being visited
@@ -121,6 +123,7 @@ class Walk:
         return (*self._prefix, *self._trail.values())
 
     def run(self, batch: Any, rule: Rule | None) -> Any:
+        """The remade batch. An error gains the path at which it was raised."""
         try:
             while True:
                 out = self.visit(batch, self.routes[type(batch)], rule)
@@ -159,6 +162,7 @@ class Walk:
         self._left_behind[self.path] = reason
 
     def visit(self, obj: Any, route: Route, rule: Rule | None) -> Any:
+        """What one part becomes, whatever its kind."""
         if rule is not None and rule.keep:
             return self.leave(obj)
         kind = route.kind
@@ -170,7 +174,7 @@ class Walk:
             key = id(obj) if dtype is None else (id(obj), dtype)
             if key not in self.converted:
                 self.converted[key] = self._convert(obj, dtype)
-            if self._plain is None and self.converted[key] is not obj:
+            if self._quick_type is None and self.converted[key] is not obj:
                 self.guessed_at(obj)
         elif kind is _VALUE:
             return obj
@@ -190,7 +194,10 @@ class Walk:
         return self.leave(array)
 
     def open(self, obj: Any, route: Route, rule: Rule | None, ident: int) -> Any:  # noqa: C901
-        # This is the hot loop, and the one stack frame that a level of nesting costs.
+        """Convert the children of a container, and rebuild it if any has changed. `ident` is its id.
+
+        This is the hot loop, and the one stack frame that a level of nesting costs, so it is not cut into functions.
+        """
         built, trail, leaves = self.built, self._trail, self.routes.leaves
         memo_key = ident if rule is None else (ident, rule)
         if memo_key in built:
@@ -202,7 +209,7 @@ class Walk:
         if len(trail) >= MAX_DEPTH:  # the path is made only if it is needed
             check_depth(self.verb, self.path)
 
-        inline, plain = route.inline, self._plain
+        inline, outer_quick_type = route.inline, self._quick_type
         pairs: Any
         if inline is dict:
             children, pairs = obj, obj.items()
@@ -211,7 +218,8 @@ class Walk:
             pairs = children.items()
         elif inline is not None:
             children = obj
-            pairs = () if obj and type(obj[0]) in leaves and leaves.issuperset(map(type, obj)) else enumerate(obj)
+            holds_only_values = obj and type(obj[0]) in leaves and leaves.issuperset(map(type, obj))
+            pairs = () if holds_only_values else enumerate(obj)
         else:
             children = self.flattened.get(ident)
             if children is None:
@@ -219,18 +227,18 @@ class Walk:
             pairs = children.items()
             rule = merge(rule, route.handler.traits.keep)
             if route.handler.traits.is_guess:
-                self._plain = None
+                self._quick_type = None
         before = self.items_seen
         self.items_seen = before + len(children)
 
-        new: Any = None
-        quick = self._plain
+        new: Any = None  # the children of the copy, from the first one that changes
+        quick_type = self._quick_type
         converted, device = self.converted, self._device
-        key = last = None
+        key = routed_type = None  # `inner` is the route of `routed_type`, kept for a run of like children
         try:
             for key, child in pairs:
                 cls = type(child)
-                if cls is quick and (rule is None or rule.step(key) is None):
+                if cls is quick_type and (rule is None or rule.step(key) is None):
                     child_id = id(child)
                     if child_id in converted:
                         out = converted[child_id]
@@ -244,8 +252,8 @@ class Walk:
                     continue
                 else:
                     trail[ident] = key
-                    if cls is not last:
-                        last, inner = cls, self.routes[cls]
+                    if cls is not routed_type:
+                        routed_type, inner = cls, self.routes[cls]
                     below = None if rule is None else rule.step(key)
                     if inner.kind is _OPEN and (below is None or not below.keep):
                         out = self.open(child, inner, below, id(child))
@@ -258,10 +266,10 @@ class Walk:
         except Exception:
             trail[ident] = key
             raise
-        if last is not None:
+        if routed_type is not None:  # only then was the object put on the trail
             del trail[ident]
         if inline is None:
-            self._plain = plain
+            self._quick_type = outer_quick_type
 
         if new is None:
             new = obj

@@ -1,4 +1,8 @@
-"""Which epoch a loader is in, and how far. It knows nothing of trainers: see `trainer_epochs.py` for those."""
+"""Which epoch a loader is in, and how far, so that it can stop at any batch and go on from there.
+
+A `Cursor` is the place in one epoch, and is what a state saves under "position". A `Position` holds the current cursor,
+and says what the next iteration reads. Neither knows of trainers: see `trainer_epochs.py` for those.
+"""
 
 import dataclasses
 import enum
@@ -20,7 +24,7 @@ class Cursor:
     """The batches that this rank has been given at the current world size."""
     world_size: int = 1
     earlier: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    """The world size and the steps of each earlier stretch of this epoch."""
+    """The world size and the steps of each earlier *stretch*: a part of this epoch that ran at one world size."""
     steps: int | None = None
     """The last step, where that is known beforehand."""
     own_steps: int | None = None

@@ -26,6 +26,8 @@ class Bookmark(NamedTuple):
 
 
 class Tracker:
+    """One for each loader. The place is in `epochs`, which is a `FollowedEpochs` only while the mixin runs a fit."""
+
     def __init__(self, placement: Placement, seed: LoaderSeed) -> None:
         self.placement, self.seed = placement, seed
         self.epochs: AnnouncedEpochs | FollowedEpochs = AnnouncedEpochs(Position())

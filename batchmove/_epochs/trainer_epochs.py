@@ -54,6 +54,8 @@ class Signs(NamedTuple):
 
 
 class AnnouncedEpochs:
+    """The position is that after the last batch that was drawn. A trainer only announces each epoch's label."""
+
     def __init__(self, position: Position, label: int = 0, lag: int = 0, progress: Progress | None = None) -> None:
         self.position, self.label, self.lag = position, label, lag
         self._progress = progress, position.cursor
@@ -87,7 +89,8 @@ class AnnouncedEpochs:
     def announce(self, label: int) -> None:
         position, cursor = self.position, self.position.cursor
         self._read_signs(label)
-        if self.phase is Phase.SILENT and cursor.drawn and (cursor.running or self._reads_ahead):
+        has_drawn_ahead = cursor.drawn and (cursor.running or self._reads_ahead)
+        if self.phase is Phase.SILENT and has_drawn_ahead:
             # Lightning keeps one batch ahead of a loader without a length, and draws it before the first label.
             self._reads_ahead, self.phase = True, Phase.DREW_FIRST
             if cursor.first_step:

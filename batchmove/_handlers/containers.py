@@ -35,7 +35,7 @@ def new_attributes(values: Mapping[str, Any], children: Children) -> dict[str, A
     return {name: children[Attribute(name) if Attribute(name) in children else name] for name in values}
 
 
-class Dict(ExtendedHandler):
+class DictHandler(ExtendedHandler):
     """Exactly `dict`."""
 
     name = "dict"
@@ -62,7 +62,7 @@ class DictLike(ExtendedHandler):
         return object_state.remake(obj, items, values)
 
 
-class Chain(ExtendedHandler):
+class ChainMapHandler(ExtendedHandler):
     """A ChainMap, by its visible keys. An entry that an earlier map hides is under `(position, key)`."""
 
     name = "mapping"
@@ -88,7 +88,7 @@ class Chain(ExtendedHandler):
         return object_state.clone(obj, maps=maps, **new_attributes(self._others(obj), children))
 
 
-class Sequence(ExtendedHandler):
+class SequenceHandler(ExtendedHandler):
     """A list, a tuple, a deque or a subclass of one: its items by position, and then its attributes."""
 
     def __init__(self, name: str = "sequence", inline: type | None = None) -> None:
@@ -135,7 +135,7 @@ class ItemsAndAttributes(ExtendedHandler):
         return self._handler.rebuild(resized, {**self._handler.flatten(resized), **others})
 
 
-class NamedTupleLike(Sequence):
+class NamedTupleLike(SequenceHandler):
     """Its items go by their names, and are never samples."""
 
     def __init__(self, fields: tuple[str, ...]) -> None:
@@ -150,7 +150,7 @@ class NamedTupleLike(Sequence):
         return None
 
 
-class Set(Sequence):
+class SetHandler(SequenceHandler):
     """Its members go by their position in a fixed order, and are never samples."""
 
     def __init__(self) -> None:
@@ -174,16 +174,16 @@ def container_handler(cls: type) -> ExtendedHandler | None:
     """The handler for a class that inherits from a built-in container, or else `None`."""
     base = object_state.container_base(cls)
     if base is None:
-        return Chain() if issubclass(cls, ChainMap) else None
+        return ChainMapHandler() if issubclass(cls, ChainMap) else None
     if cls is dict:
-        return Dict()
+        return DictHandler()
     if cls is list or cls is tuple:
-        return Sequence(cls.__name__, cls)
+        return SequenceHandler(cls.__name__, cls)
     if issubclass(base, Mapping):
         return DictLike()
     if base in (set, frozenset):
-        return Set()
+        return SetHandler()
     for names in ("_fields", "__match_args__"):  # the second is for C types, such as torch.return_types
         if base is tuple and object_state.definer(cls, names):
             return NamedTupleLike(tuple(getattr(cls, names)))
-    return Sequence()
+    return SequenceHandler()

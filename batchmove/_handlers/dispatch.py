@@ -23,10 +23,10 @@ from batchmove._handlers.tensors import TENSOR_ROWS
 from batchmove._handlers.user import Fields, FieldsHandler
 
 Registered = Handler[Any] | Callable[[Any, Any], Any]
-Key = type | str
+ClassOrName = type | str
 
 
-class Registrations(dict[Key, Registered]):
+class Registrations(dict[ClassOrName, Registered]):
     """Those of one registry at one moment. Registering makes a new one."""
 
     def find(self, cls: type) -> Registered | None:
@@ -34,7 +34,7 @@ class Registrations(dict[Key, Registered]):
         return next((handler for key, handler in self.items() if same_class(key, cls)), None)
 
 
-def same_class(a: Key, b: Key) -> bool:
+def same_class(a: ClassOrName, b: ClassOrName) -> bool:
     """Whether two keys of registrations, each a class or a dotted name, mean the same class."""
     if isinstance(a, str) == isinstance(b, str):
         return a == b
@@ -88,7 +88,7 @@ class _Dispatch:
         return object_state.definer(cls, "__getitem__") is not None
 
     def _registration(self, cls: type) -> Route | None:
-        """The user's or a built-in one, for the nearest class in the MRO."""
+        """The user's or a built-in one, for the nearest class in the MRO, unless a nearer class defines `.to`."""
         to_owner = user.owner_of_to(cls) if self._moving else None
         nearer_to = None
         for base in cls.__mro__:

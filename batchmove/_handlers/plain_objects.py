@@ -116,7 +116,7 @@ _DEPTH = 5
 """What a property reads is usually stored in an attribute, or a little way down in one."""
 
 
-class _Swap(Walk):
+class _ReplaceById(Walk):
     """Puts new objects in place of old ones, which are given by their ids."""
 
     def __init__(self, swaps: Mapping[int, Any]) -> None:
@@ -143,7 +143,7 @@ def rebuild_through_properties(
     swaps = {id(old): child for old, child in changed.values() if old is not child}
     if swaps:
         ours = set(map(id, object_state.attributes(obj).values()))
-        stored = _Swap(swaps).run(stored, None)
+        stored = _ReplaceById(swaps).run(stored, None)
         # A setter may write into an attribute that held no old value, and must not reach the original's.
         stored = stored | {
             name: copy.copy(value) for name, value in stored.items() if type(value) is dict and id(value) in ours

@@ -60,9 +60,6 @@ def refuse_empty_shards(bounds: Bounds, what: str) -> None:
 # Objects with slicing of their own
 
 
-Join = Callable[[list[Any]], Any]
-
-
 def own_size(obj: Any) -> int | None:
     """What the object itself says: its `len`, or else the first number of its `shape`."""
     try:
@@ -136,7 +133,7 @@ def _checked(result: Any, like: Any, size: int, how: str) -> Any:
 
 
 @object_state.per_class
-def _own_concatenation(cls: type) -> Join | None:
+def _own_concatenation(cls: type) -> Callable[[list[Any]], Any] | None:
     """A static or class method such as `Boxes.cat([a, b])` or `Boxes.cat(a, b)`."""
     for name in ("cat", "concat", "concatenate"):
         if isinstance(inspect.getattr_static(cls, name, None), staticmethod | classmethod):

@@ -1,8 +1,8 @@
 """The contract: how many samples a batch has, and which of its lists are per sample, where no rule says.
 
 A list can be read in two ways. `[images, labels]` holds *fields*, each with every sample. `[caption, caption]` holds
-*samples*. `Fit` works out which readings make the batch's sizes agree. If both do, the first of `RULES` that answers
-decides, and if none does, the list is in doubt. docs/splitting.md states each rule. Nothing here has a memory.
+*samples*. `Fit` works out which readings make the batch's sizes agree. If both do, the first of `TIE_BREAKERS` that
+answers decides, and if none does, the list is in doubt. docs/splitting.md states each. Nothing here has a memory.
 """
 
 import enum
@@ -137,7 +137,7 @@ class Uncollated(enum.IntEnum):
 
 def uncollated(part: List) -> Uncollated:
     """The strongest sign that the list's items are single samples, from the plain values in them."""
-    records = [_plain_values(item) for item in part.parts.values()]
+    records = [_values_in(item) for item in part.parts.values()]
     found = Uncollated.NONE
     for key, first in records[0].items() if records else ():
         column = [record.get(key) for record in records]
@@ -151,7 +151,7 @@ def uncollated(part: List) -> Uncollated:
     return found
 
 
-def _plain_values(item: Part) -> dict[Any, Any]:
+def _values_in(item: Part) -> dict[Any, Any]:
     """The numbers, names and lists of them in an item, by path. A list with an entry for each row is collated."""
 
     def may_be_per_row(part: Part) -> bool:
@@ -200,7 +200,9 @@ class Fit:
     """Works out, from the leaves up, which numbers of samples each part could hold.
 
     Four tensors of 3 rows in a list fit 3 samples as fields, and 4 as samples. A list of plain values fits any number,
-    since all the samples may share it, unless the batch has nothing else to count.
+    since all the samples may share it, unless the batch has nothing else to count. Then `_counts_values` is set.
+
+    The answer is `batch_sizes`. It is empty if the parts disagree, and `None` if none of them has any samples.
     """
 
     def __init__(self, tree: PartTree, known: Mapping[List, bool], size: int | None) -> None:
@@ -209,10 +211,10 @@ class Fit:
         self.has_a_stacked_tensor = any(isinstance(part, Rows) for part in outside_lists)
         self._counts_values = self._allows_unlike_items = False
         self._work_out()
-        if self.whole is None:
+        if self.batch_sizes is None:
             self._counts_values = True
             self._work_out()
-        elif not self.whole and (size is not None or self.has_a_stacked_tensor):
+        elif not self.batch_sizes and (size is not None or self.has_a_stacked_tensor):
             self._allows_unlike_items = True  # as with an image for one sample and a video for the next
             self._work_out()
 
@@ -224,7 +226,7 @@ class Fit:
         for part in self.tree.parts:
             self.sizes[part] = self._of_list(part) if isinstance(part, List) else self._of(part)
         given = None if self.given_size is None else frozenset([self.given_size])
-        self.whole = in_common(self.sizes.get(self.tree.root) if self.tree.root else None, given)
+        self.batch_sizes = in_common(self.sizes.get(self.tree.root) if self.tree.root else None, given)
 
     def known(self, part: List) -> bool | None:
         """Whether the list is per sample, if a rule or the caller has said."""
@@ -279,7 +281,7 @@ def inputs_and_targets(batch: List, fit: Fit) -> bool:
     return uncollated(batch) is Uncollated.NONE and not _holds_single_graphs(batch)
 
 
-# The rules for a list that fits both ways
+# The tie-breakers, for a list that fits both ways. Each answers `SAMPLES`, `FIELDS`, or `None` to ask the next.
 
 
 class Facts:
@@ -373,7 +375,7 @@ def few_against_many(facts: Facts) -> bool | None:
     return FIELDS if facts.rows > FEW or has_more_rows else None
 
 
-RULES = (records, plain_values, neighbours, tuples_and_pairs, lists_of_lists, few_against_many)
+TIE_BREAKERS = (records, plain_values, neighbours, tuples_and_pairs, lists_of_lists, few_against_many)
 
 
 # Reading a batch
@@ -383,8 +385,9 @@ class Reason(enum.IntEnum):
     """Why a list was read as it was, from the surest to the least sure."""
 
     KNOWN = enum.auto()
+    """From a `dims` rule, a handler, an earlier batch or another shard."""
     SIZES = enum.auto()
-    RULE = enum.auto()
+    TIE_BREAK = enum.auto()
     DOUBT = enum.auto()
 
 
@@ -402,15 +405,15 @@ class _Verdict(NamedTuple):
     """Verdicts sort with the surest first."""
 
     reason: Reason
-    rank_of_rule: int
+    rank: int
     per_sample: bool
 
 
 def read(fit: Fit) -> BatchReading | None:
     """`None` if no reading makes the sizes agree."""
-    if fit.whole is None:
+    if fit.batch_sizes is None:
         return BatchReading(Layout(fit.tree, None), {}, {})
-    return _ListDecider(fit, fit.whole).run() if fit.whole else None
+    return _ListDecider(fit, fit.batch_sizes).run() if fit.batch_sizes else None
 
 
 class _ListDecider:
@@ -455,7 +458,7 @@ class _ListDecider:
         return inside
 
     def _judge(self, part: List, beside: list[List]) -> _Verdict:
-        """Ask in the contract's order: what is known, then the sizes, then the `RULES`."""
+        """Ask in the contract's order: what is known, then the sizes, then the `TIE_BREAKERS`."""
         if (known := self._fit.known(part)) is not None:
             return _Verdict(Reason.KNOWN, 0, known)
         fits_as_samples = bool(self._sizes & self._fit.as_samples[part])
@@ -463,9 +466,9 @@ class _ListDecider:
             is_doubtful = may_be_time_major(part) if fits_as_samples else _is_a_tuple_of_records(part, self._fit.tree)
             return _Verdict(Reason.DOUBT if is_doubtful else Reason.SIZES, 0, fits_as_samples)
         facts = Facts(part, self._fit, beside, self._sizes)
-        for rank, rule in enumerate(RULES):
-            if (answer := rule(facts)) is not None:
-                return _Verdict(Reason.RULE, rank, answer)
+        for rank, tie_breaker in enumerate(TIE_BREAKERS):
+            if (answer := tie_breaker(facts)) is not None:
+                return _Verdict(Reason.TIE_BREAK, rank, answer)
         return _Verdict(Reason.DOUBT, 0, FIELDS)
 
 

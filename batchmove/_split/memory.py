@@ -53,7 +53,7 @@ class Memory:
             self._lessons, self.shared_values = {}, set()
         layout = reading.layout
         for part, reason in () if reading.doubts else reading.reasons.items():
-            could_be_either = layout.size == 1 and reason is Reason.RULE
+            could_be_either = layout.size == 1 and reason is Reason.TIE_BREAK
             if reason is Reason.KNOWN or could_be_either or not part.items:
                 continue
             key = _lesson_key(layout.tree, part)

@@ -28,18 +28,19 @@ from batchmove._split.reader import Reader, Scattered
 def batch_size(reader: Reader, batch: Any) -> int:
     """The number of samples."""
     pairs_are_fields = reader.memory is None or not reader.memory.knows_a_batch_of_samples
-    size = shortcuts.count(batch, pairs_are_fields) if _is_plain(reader) else None
-    return _checked_size(reader.batch(batch, "count"), "count") if size is None else size
+    size = shortcuts.count(batch, pairs_are_fields) if _allows_shortcuts(reader) else None
+    return _checked_size(reader.batch(batch, "count", only_size=True), "count") if size is None else size
 
 
 @operation("split")
 def split(reader: Reader, batch: Any, parts: int | Sequence[int]) -> list[Any]:
     """The shards. `parts` is the most to make, or their sizes."""
-    if _is_plain(reader) and (size := shortcuts.size_to_split(batch)) is not None:
+    if _allows_shortcuts(reader) and (size := shortcuts.size_to_split(batch)) is not None:
         sizes = shard_sizes(size, parts)
         return [batch] if len(sizes) == 1 else shortcuts.split(batch, sizes)
     layout = reader.batch(batch, "split")
-    return _cut(reader, layout, shard_sizes(_checked_size(layout, "split"), parts))[0]
+    shards, _ = _cut(reader, layout, shard_sizes(_checked_size(layout, "split"), parts))
+    return shards
 
 
 @operation("split")
@@ -56,7 +57,7 @@ def concat(reader: Reader, pad: Rule | None, shards: Sequence[Any]) -> Any:
     """The batch that `split` would cut into these shards."""
     if len(shards) == 1 or _shares_everything(reader):
         return shards[0]
-    return _concat(reader, pad, reader.shards(shards))
+    return Concat(reader.shards(shards), reader.routes, pad).run()
 
 
 @operation("gather")
@@ -74,7 +75,7 @@ def reorder(reader: Reader, pad: Rule | None, shards: Sequence[Any], sizes: Sequ
     if _shares_everything(reader):
         return shards[0]
     layouts = reader.shards(shards, sizes)
-    layout = reader.joined(_concat(reader, pad, layouts), layouts[0].lists, sum(sizes))
+    layout = reader.joined(Concat(layouts, reader.routes, pad).run(), layouts[0].lists, sum(sizes))
     if layout.tree.root is None:
         return layout.tree.batch
     if not layout.tree.groups:
@@ -84,18 +85,14 @@ def reorder(reader: Reader, pad: Rule | None, shards: Sequence[Any], sizes: Sequ
     lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
     pieces = Cut(layout, lengths).run()
     in_order, their_sizes = [pieces[n] for n in chosen], [lengths[n] for n in chosen]
-    return _concat(reader, pad, reader.shards(in_order, their_sizes, layout.lists))
-
-
-def _concat(reader: Reader, pad: Rule | None, layouts: list[Layout]) -> Any:
-    return Concat(layouts, reader.routes, pad).run()
+    return Concat(reader.shards(in_order, their_sizes, layout.lists), reader.routes, pad).run()
 
 
 def _shares_everything(reader: Reader) -> bool:
     return reader.rule is not None and reader.rule.axis is None
 
 
-def _is_plain(reader: Reader) -> bool:
+def _allows_shortcuts(reader: Reader) -> bool:
     """Whether there is no rule, and no registration for a type that the shortcuts take for granted."""
     routes = reader.routes
     are_stock = routes[dict].inline is dict and routes[list].inline is list and routes[tuple].inline is tuple
@@ -103,6 +100,7 @@ def _is_plain(reader: Reader) -> bool:
 
 
 def _cut(reader: Reader, layout: Layout, sizes: list[int]) -> tuple[list[Any], Scattered]:
+    """The shards, and what a wrapper needs to know of them when it gathers the model's outputs."""
     if len(sizes) == 1:
         return [layout.tree.batch], Scattered(sizes, {})
     cut = Cut(layout, sizes)

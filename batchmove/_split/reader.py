@@ -36,7 +36,10 @@ class Scattered(NamedTuple):
 
 
 class Reader:
-    """With no `memory`, as for the plain functions, each batch is read on its own."""
+    """Holds one set of `dims` rules. With no `memory`, as for the plain functions, each batch is read on its own.
+
+    A `verb` is only what an error says was being done.
+    """
 
     def __init__(self, current: CurrentRoutes, patterns: Sequence[Pattern], memory: Memory | None) -> None:
         self.patterns = dict.fromkeys(pattern for pattern in patterns if pattern.option == "dims")
@@ -48,10 +51,10 @@ class Reader:
     def routes(self) -> Routes:
         return self._current.routes
 
-    def batch(self, batch: Any, verb: str, axis: int = 0) -> Layout:
-        """The layout of a batch that is to be cut. For the verb "count", only its size need be sure."""
+    def batch(self, batch: Any, verb: str, axis: int = 0, only_size: bool = False) -> Layout:
+        """The layout of a batch that is to be cut. With `only_size`, a doubt that leaves the size sure is let pass."""
         reading = self._read(self._scan(batch, Along(axis), verb), {}, None, verb)
-        is_cut = verb != "count" and reading.layout.size != 1
+        is_cut = not only_size and reading.layout.size != 1
         for part, decides_the_size in reading.doubts.items():
             if decides_the_size or is_cut:
                 raise checks.doubt_error(part, verb)
@@ -77,14 +80,15 @@ class Reader:
         known = {part: by_path[part.path] for part in tree.lists if part.path in by_path} if by_path else {}
         recalled = self.memory.recall(tree) if self.memory else {}
         fit = Fit(tree, recalled | known, size)
-        if recalled and not fit.whole:  # what was learnt gives way to a batch that it does not fit
+        if recalled and not fit.batch_sizes:  # what was learnt gives way to a batch that it does not fit
             recalled, fit = {}, Fit(tree, known, size)
         has_a_key = any(isinstance(group.key, Key) for group in tree.groups)
-        if has_a_key and (fit.whole is None or len(fit.whole) > 1):
+        if has_a_key and (fit.batch_sizes is None or len(fit.batch_sizes) > 1):
             return Fit(tree, recalled | known, ragged.size_by_values(tree, verb))
         return fit
 
     def _read(self, tree: PartTree, known: Known, size: int | None, verb: str) -> BatchReading:
+        """A verdict on each list. It raises if the sizes disagree, and leaves any doubts to the caller."""
         has_only_tensors = not tree.groups and not any(isinstance(part, List | LookupTable) for part in tree.parts)
         rows = tree.root.rows if tree.root else None
         if size is None and has_only_tensors and rows not in (None, MIXED):
@@ -112,6 +116,7 @@ class Reader:
         columns, repeats = _by_path(trees), _is_one_batch_repeated(trees)
         known = {**dict(_shown_across(columns, repeats)), **(lists or {})}
         told = [self._told(tree, known, sizes[number] if sizes else None) for number, tree in enumerate(trees)]
+        # Each shard is read alone. One that is unsure, or that disagrees with a surer one, is then read again.
         alone = [contract.read(self._fit(tree, *facts, verb)) for tree, facts in zip(trees, told, strict=True)]
         settled = _settled([reading for reading in alone if reading], columns)
         layouts = []
@@ -128,7 +133,7 @@ class Reader:
     def _told(self, tree: PartTree, known: Known, size: int | None) -> tuple[Known, int | None]:
         """What is known of a shard's lists and size, with what `split` left on its receipt if that still fits."""
         receipt = receipts.find(tree) if size is None else None
-        if receipt and self._fit(tree, {**known, **receipt.lists}, receipt.size, "concatenate").whole:
+        if receipt and self._fit(tree, {**known, **receipt.lists}, receipt.size, "concatenate").batch_sizes:
             return {**known, **receipt.lists}, receipt.size
         return known, size
 
@@ -146,7 +151,9 @@ class Reader:
             has_rows = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))
             if has_rows and (reading := contract.read(self._fit(tree, known, size, "gather"))):
                 # With no size to go by, outputs by level, such as `[{"stride": 8, ...}, ...]`, would pass for records.
-                sure = (part for part, reason in reading.reasons.items() if size is not None or reason < Reason.RULE)
+                sure = (
+                    part for part, reason in reading.reasons.items() if size is not None or reason < Reason.TIE_BREAK
+                )
                 by_contract |= {part.path for part in sure if part in reading.layout.per_sample}
                 size = reading.layout.size
             sizes.append(size)
@@ -207,7 +214,7 @@ def _settled(readings: list[BatchReading], columns: Mapping[Path, list[Any]]) ->
     for reading in readings:
         for part, reason in reading.reasons.items():
             per_sample = part in reading.layout.per_sample
-            if reason is Reason.RULE and not per_sample and _may_be_single_samples(part, columns[part.path]):
+            if reason is Reason.TIE_BREAK and not per_sample and _may_be_single_samples(part, columns[part.path]):
                 raise checks.doubt_error(part, "concatenate")
             if reason is Reason.DOUBT and _would_not_join_as_fields(part, columns[part.path]):
                 reason, per_sample = Reason.SIZES, True
@@ -280,7 +287,8 @@ def _is_an_output_per_sample(
     # A list of one shape is the several outputs too, if it is the whole output or holds losses of shape [1].
     shapes = {inner.shape for part in column for inner in descend(part) if inner.shape is not None}
     are_several_outputs = len(shapes) <= 1 and (not first.path or shapes == {(1,)})
-    return (by_contract or is_ragged) and (holds_records or not are_several_outputs)
+    looks_per_sample = by_contract or is_ragged
+    return looks_per_sample and (holds_records or not are_several_outputs)
 
 
 def _are_values_per_sample(lists: list[List], sizes: list[int | None]) -> bool:

@@ -76,13 +76,14 @@ class _Scan:
         return context._replace(groups=context.groups | groups) if groups else context
 
     def _visit(self, obj: Any, path: Path, rule: Rule | None, context: _Context) -> Part | None:
-        """The part for `obj`, or `None` if it has nothing to cut. `keyed` are the `Ragged` rules that name it."""
+        """The part for `obj`, or `None` if it has nothing to cut."""
         self._at = path
         route = self._routes[type(obj)]
         if route is VALUE or route is SHARED:
             return None
         if route is TENSOR and rule is None and context is self._outermost:
             return self._tensor(obj, path)
+        # The `Ragged` rules whose index, offsets, ends or lengths this part is.
         keyed = [context.groups[p.value] for p in rule.matched if p.option == "Ragged"] if rule else []
         context = _with_rule(context, rule, bool(keyed))
         handler = TENSOR_ROWS if route is TENSOR or route is ARRAY else route.handler

@@ -55,7 +55,7 @@ def _holds_only_tensors(record: dict[Any, Any]) -> bool:
 
 def _add_sizes(parts: Any, sizes: set[int], depth: int) -> bool:
     """Add the first axis of each tensor in `parts` to `sizes`. It is false if some part needs the tree."""
-    if type(parts) is dict and _needs_a_look(tuple(parts)):
+    if type(parts) is dict and _may_hold_an_index(tuple(parts)):
         return False
     for value in parts.values() if type(parts) is dict else parts:
         kind = type(value)
@@ -63,7 +63,10 @@ def _add_sizes(parts: Any, sizes: set[int], depth: int) -> bool:
             sizes.add(value.size(0))
         elif kind is list and sizes == {len(value)} and set(map(type, value)) == {str}:
             continue
-        elif not (kind in _SCALARS or (kind is dict and depth < 4 and _add_sizes(value, sizes, depth + 1))):
+        elif kind is dict and depth < 4:
+            if not _add_sizes(value, sizes, depth + 1):
+                return False
+        elif kind not in _SCALARS:
             return False
     return True
 
@@ -74,16 +77,17 @@ def size_to_split(batch: Any) -> int | None:
         return None
     sizes: set[int] = set()
     for value in batch.values():
-        if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested or not value.ndim:
+        is_dense = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+        if not is_dense or not value.ndim:
             return None
         sizes.add(value.size(0))
-    if len(sizes) != 1 or len(set(map(id, batch.values()))) < len(batch) or _needs_a_look(tuple(batch)):
+    if len(sizes) != 1 or len(set(map(id, batch.values()))) < len(batch) or _may_hold_an_index(tuple(batch)):
         return None
     return sizes.pop()
 
 
 @functools.lru_cache(maxsize=256)
-def _needs_a_look(keys: tuple[Hashable, ...]) -> bool:
+def _may_hold_an_index(keys: tuple[Hashable, ...]) -> bool:
     return any(map(may_number_rows, keys))
 
 

@@ -25,14 +25,14 @@ BY_RULE = {
     "lists_of_lists": ({"y": t(2), "boxes": [[t(1), t(3)], [t(4), t(5)]]}, 2),
     "few_against_many": ({"views": [t(16, 3), t(16, 3), t(16, 3)]}, 16),
 }
-RULES = [rule.__name__ for rule in contract.RULES]
+TIE_BREAKERS = [rule.__name__ for rule in contract.TIE_BREAKERS]
 
 
-@pytest.mark.parametrize("rule", ["unlike_items", *RULES])
+@pytest.mark.parametrize("rule", ["unlike_items", *TIE_BREAKERS])
 def test_each_rule_settles_a_batch_that_the_others_do_not(rule, monkeypatch):
     batch, size = BY_RULE[rule]
     assert len(bm.split(batch, 99)) == size
-    monkeypatch.setattr(contract, "RULES", [other for other in contract.RULES if other.__name__ != rule])
+    monkeypatch.setattr(contract, "TIE_BREAKERS", [other for other in contract.TIE_BREAKERS if other.__name__ != rule])
     if rule == "unlike_items":
         monkeypatch.setattr(contract, "is_alike", lambda part: True)
     with pytest.raises(bm.BatchMoveError, match="two ways"):
@@ -58,7 +58,7 @@ def test_inputs_and_targets_that_disagree_are_an_error_and_not_a_few_samples(bat
 
 def test_each_rule_has_a_row_in_the_manual():
     page = (ROOT / "docs/splitting.md").read_text().lower()
-    names = ["unlike_items", "inputs_and_targets", *RULES]
+    names = ["unlike_items", "inputs_and_targets", *TIE_BREAKERS]
     assert [name for name in names if f"| {name.replace('_', ' ')} |" not in page] == []
 
 

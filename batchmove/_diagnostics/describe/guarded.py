@@ -39,7 +39,7 @@ def one_line(error: Exception, shows_content: bool) -> str:
     return f"{type_name(error)}: {escape(message[:120])}" if message else type_name(error)
 
 
-class _Opened(NamedTuple):
+class _OpenedOnce(NamedTuple):
     obj: Any
     """Held so that its id is not used again."""
     children: Children
@@ -51,7 +51,7 @@ class GuardedRoutes(Routes):
 
     def __init__(self, routes: Routes) -> None:
         self.moving = routes
-        self._opened: dict[int, _Opened] = {}
+        self._opened: dict[int, _OpenedOnce] = {}
         super().__init__(self._guarded)
 
     def _guarded(self, cls: type) -> Route:
@@ -65,9 +65,9 @@ class GuardedRoutes(Routes):
         """The object's children. Each object is asked once, since a property may give new ones each time."""
         if id(obj) not in self._opened:
             try:
-                self._opened[id(obj)] = _Opened(obj, dict(handler.flatten(obj).items()), None)
+                self._opened[id(obj)] = _OpenedOnce(obj, dict(handler.flatten(obj).items()), None)
             except Exception as error:
-                self._opened[id(obj)] = _Opened(obj, attempt(lambda: _stored(obj), {}), error)
+                self._opened[id(obj)] = _OpenedOnce(obj, attempt(lambda: _stored(obj), {}), error)
         return self._opened[id(obj)].children
 
     def failure(self, obj: Any) -> Exception | None:

@@ -14,7 +14,7 @@ import torch
 
 from batchmove import _torch_compat
 from batchmove._core import object_state
-from batchmove._core.inspect import Place, places_in
+from batchmove._core.inspect import LARGEST_KEPT, Place, places_in
 from batchmove._core.paths import MAX_DEPTH, Path, dotted, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Routes
@@ -25,8 +25,6 @@ from batchmove._move.own_to import moved_in_a_trial, reach_of
 
 _MOST_PARTS = 200_000
 """Past this many, nothing more is opened: a property can make new objects for ever."""
-_MOST_KEPT_ITEMS = 1000
-"""A kept part with more items than this, such as a vocabulary, is not opened."""
 _ALWAYS_STAYS = {
     Kind.SHARED: "stays: shared state, which is never entered",
     Kind.ARRAY: "stays: NumPy arrays are left on the host",
@@ -107,7 +105,7 @@ class Tree:
             node.remark, self.is_whole = f"not opened: {limit}", False
         else:
             children = place.route.handler.flatten(obj)
-            node.is_opened = not place.kept or len(children) <= _MOST_KEPT_ITEMS
+            node.is_opened = not place.kept or len(children) <= LARGEST_KEPT
             if (error := self._routes.failure(obj)) and not place.kept:
                 node.remark += f"; could not look into it: {one_line(error, self.shows_content)}"
 

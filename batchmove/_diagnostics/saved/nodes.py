@@ -36,7 +36,7 @@ from batchmove._mover import PLAIN
 from batchmove._spawn.pickler import dumps, state_of
 from batchmove._torchtext.batch import DatasetView
 
-Node = dict[str, Any]
+SavedNode = dict[str, Any]
 Numbers = Mapping[int, int]
 """Each part's place in the table, by its id."""
 
@@ -46,7 +46,7 @@ _MOST_BITS = 1024
 _BASES = {base.__name__: base for base in object_state.CONTAINERS}
 
 
-def encode(batch: Any) -> list[Node]:
+def encode(batch: Any) -> list[SavedNode]:
     """The table of nodes. A part that refers to others is "opened", and any other is "closed"."""
     handler = _Whole()
     routes = Routes(lambda cls: opened_by(handler) if _is_opened(cls) else VALUE)
@@ -84,7 +84,7 @@ def _is_opened(cls: type) -> bool:
     return cls is DatasetView or (not _is_value(cls) and _is_transparent(cls))
 
 
-def _opened(obj: Any, sections: Mapping[str, Mapping[Any, Any]], numbers: Numbers) -> Node:
+def _opened(obj: Any, sections: Mapping[str, Mapping[Any, Any]], numbers: Numbers) -> SavedNode:
     numbered = {name: {key: numbers[id(child)] for key, child in part.items()} for name, part in sections.items()}
     if "dataset" in numbered:
         return {"kind": "dataset", **numbered["dataset"]}
@@ -101,7 +101,7 @@ def _opened(obj: Any, sections: Mapping[str, Mapping[Any, Any]], numbers: Number
     }
 
 
-def _closed(obj: Any, numbers: Numbers) -> Node:
+def _closed(obj: Any, numbers: Numbers) -> SavedNode:
     cls = type(obj)
     if node := _encode_value(obj):
         return node
@@ -127,11 +127,11 @@ def _as_data(raw: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(raw, np.uint8).copy())
 
 
-def _data_of(node: Node) -> bytes:
+def _data_of(node: SavedNode) -> bytes:
     return bytes(node["data"].numpy())
 
 
-def _encode_value(obj: Any) -> Node | None:
+def _encode_value(obj: Any) -> SavedNode | None:
     cls = type(obj)
     if cls in _AS_THEY_ARE or (cls is int and obj.bit_length() < _MOST_BITS):
         return {"kind": "value", "value": obj}
@@ -145,7 +145,7 @@ def _encode_value(obj: Any) -> Node | None:
     return {"kind": "path", "value": str(obj)} if isinstance(obj, pathlib.PurePath) else None
 
 
-def _encode_tensor(original: torch.Tensor) -> Node:
+def _encode_tensor(original: torch.Tensor) -> SavedNode:
     tensor: Any = original.detach().to("cpu", copy=True)  # a copy, since a view would bring its whole storage
     if tensor.is_nested:
         rows = [row.clone() for row in tensor.unbind()]
@@ -159,7 +159,7 @@ def _encode_tensor(original: torch.Tensor) -> Node:
 class Decoder:
     """Builds the nodes of one table, each once, and notes what could not come back as it was."""
 
-    def __init__(self, nodes: list[Node], trust: bool) -> None:
+    def __init__(self, nodes: list[SavedNode], trust: bool) -> None:
         self._nodes, self._trust = nodes, trust
         self._built: dict[int, Any] = {}
         self.losses: dict[str, str] = {}
@@ -174,12 +174,12 @@ class Decoder:
             self._built[number] = self._object(node, number, path) if is_object else self._closed(node, path)
         return self._built[number]
 
-    def _lose(self, node: Node, path: Path, instead: str) -> None:
+    def _lose(self, node: SavedNode, path: Path, instead: str) -> None:
         name = escape(node["class"][-1])
         self.lacks_classes |= node["kind"] in ("object", "enum")
         self.losses.setdefault(name, f"each {name}, such as {show(path)}, is {instead}")
 
-    def _closed(self, node: Node, path: Path) -> Any:
+    def _closed(self, node: SavedNode, path: Path) -> Any:
         match node["kind"]:
             case "value":
                 return node["value"]
@@ -204,14 +204,14 @@ class Decoder:
             self._lose(node, path, "None")
         return named
 
-    def _class_or_member(self, node: Node) -> Any:
+    def _class_or_member(self, node: SavedNode) -> Any:
         cls = _find_class(node["class"], self._trust)
         if node["kind"] == "enum" and cls is not None and issubclass(cls, enum.Enum):
             return cls.__members__.get(node["name"])
         is_safe_to_hand_out = self._trust or node["class"][0] in _HARMLESS
         return cls if node["kind"] == "class" and is_safe_to_hand_out else None
 
-    def _object(self, node: Node, number: int, path: Path) -> Any:
+    def _object(self, node: SavedNode, number: int, path: Path) -> Any:
         own_class = self._own_class(node)
         cls = own_class or self._substitute(node, path)
         settings = {name: self.build(value, path) for name, value in node["settings"].items()} if own_class else {}
@@ -230,7 +230,7 @@ class Decoder:
         # A tuple that holds a list that holds the tuple has been built by now, on the way through the list.
         return self._built.get(number) or object_state.make(cls, settings, items, attributes)
 
-    def _own_class(self, node: Node) -> Any:
+    def _own_class(self, node: SavedNode) -> Any:
         """The class that the object had, if it is at hand and safe to make."""
         base = node["base"] and _BASES[node["base"]]
         if base and node["class"] == [object_state.full_name(base)]:
@@ -240,19 +240,19 @@ class Decoder:
             return None
         return cls if _is_transparent(cls) else None
 
-    def _substitute(self, node: Node, path: Path) -> type:
+    def _substitute(self, node: SavedNode, path: Path) -> type:
         """The plain class that stands in for a missing one. A named tuple's fields become attributes."""
         cls = SimpleNamespace if node["base"] is None or node["fields"] else _BASES[node["base"]]
         self._lose(node, path, f"a {cls.__name__}")
         return cls
 
-    def _children(self, node: Node, path: Path) -> Iterator[tuple[Any, int]]:
+    def _children(self, node: SavedNode, path: Path) -> Iterator[tuple[Any, int]]:
         """Each item's and attribute's key, with the number of its node."""
         keys = range(len(node["items"])) if node["keys"] is None else [self.build(key, path) for key in node["keys"]]
         yield from zip(keys, node["items"], strict=True)
         yield from node["attributes"].items()
 
-    def _contents(self, node: Node) -> tuple[Any, dict[str, Any]]:
+    def _contents(self, node: SavedNode) -> tuple[Any, dict[str, Any]]:
         """The items and the attributes, once all of them are built."""
         items: Any = [self._built[number] for number in node["items"]]
         if node["keys"] is not None:
