@@ -76,7 +76,7 @@ else:
     __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
-        if name in ("lightning", "testing"):
+        if name in ("lightning", "testing", "transformers"):
             return importlib.import_module(f"batchmove.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'batchmove' has no attribute {name!r}")

@@ -20,7 +20,7 @@ LAYERS = [
     ["_epochs", "_workers", "_static_batch", "_parallel"],
     ["_loaders"],
     ["_torchtext.loader"],
-    ["_diagnostics", "lightning", "testing"],
+    ["_diagnostics", "lightning", "transformers", "testing"],
     ["__main__", "__init__"],
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names}

@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 import batchmove as bm
+from tests.transformers import accelerate_recipe
 
 ROWS = torch.ones(7, 1)
 LOADERS = {
@@ -60,3 +61,7 @@ def test_an_iterator_that_is_kept_open_and_a_loader_inside_do_not_hide_the_end(a
 def test_reading_ahead_does_not_show_in_a_batch_that_the_source_refills(accelerator):
     buffer = torch.zeros(1)
     assert [batch.item() for batch in bm.IterableLoader(lambda: map(buffer.fill_, range(3)))] == [0, 1, 2]
+
+
+def test_the_manuals_recipe_resumes_in_mid_epoch_and_collects(accelerator, tmp_path):
+    accelerate_recipe.assert_resumes_and_collects(tmp_path)
