@@ -17,6 +17,7 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 import cloudpickle
+import torch
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
@@ -26,6 +27,9 @@ from batchmove._integrations import INTEGRATIONS
 from batchmove._pickles import lasting
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_DO_NOT_UNPICKLE = ("torch.uint16", "torch.uint32", "torch.uint64", "torch.float8", "torch.float4", "torch.complex32")
+"""Tensors of these dtypes travel as views with an integer dtype of the same size."""
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -38,6 +42,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if needs_help(cls):
             return object_state.blank, (cls, {}), state_of(obj), None, None, set_state
+        if cls is torch.Tensor and str(obj.dtype).startswith(_DO_NOT_UNPICKLE):
+            return torch.Tensor.view, (obj.view(_INTEGER_OF_SIZE[obj.itemsize]), obj.dtype)
         if trips_the_default(cls):
             return _reduce_as_stored(obj)
         if issubclass(cls, type) and child_defines(obj):

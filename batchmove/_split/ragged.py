@@ -213,7 +213,8 @@ def select(part: Part, axis: int, rows: torch.Tensor) -> Any:
     if isinstance(obj, np.ndarray):
         return obj.take(rows.numpy(), axis)
     if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
-        return obj.index_select(axis, rows.to(obj.device))
+        rows = rows.to(obj.device)
+        return obj[rows] if obj.ndim == 1 else obj.index_select(axis, rows)  # it takes no unsigned vector
     if (items := part.handler.items(obj)) is not None:
         return part.handler.with_items(obj, [items[row] for row in rows.tolist()])
     if not len(rows):
