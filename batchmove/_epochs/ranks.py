@@ -1,6 +1,7 @@
 """Find the rank when iteration starts, and let the ranks compare notes."""
 
 import contextlib
+import io
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from batchmove._core.paths import type_name
 from batchmove._pickles import lasting
 
 T = TypeVar("T")
+_BYTES_AT_ONCE, _FEWEST_BYTES_A_RANK = 4 << 20, 256 << 10
 
 
 class Ranks(NamedTuple):
@@ -39,6 +41,17 @@ class Ranks(NamedTuple):
             else:
                 dist.gather_object(value, values if dst == self.rank else None, group=self.group, group_dst=dst)
         return values
+
+    def exchange_bytes(self, data: bytes, dst: int | None = None) -> list[bytes]:
+        """As `exchange`, but a piece at a time: under NCCL, torch holds all that is exchanged on the card, twice."""
+        size = max(_BYTES_AT_ONCE // self.world_size, _FEWEST_BYTES_A_RANK)
+        received = [io.BytesIO() for _ in range(self.world_size)]
+        for start in range(0, max(self.exchange(len(data))), size):
+            pieces = self.exchange(data[start : start + size], dst)
+            if dst in (None, self.rank):
+                for file, piece in zip(received, pieces, strict=True):
+                    file.write(piece)
+        return [file.getvalue() for file in received]
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """What `work` returned on each rank. If it raises on one, every rank raises and names the error."""

@@ -37,6 +37,8 @@ class Tracker:
         """Whether every rank takes the same number of steps."""
         self.builds_on_host = False
         """Whether someone else will move the batches, so that a torchtext iterator's `device` is to be ignored."""
+        self.is_being_scored = False
+        """Whether a trainer validates or tests with it now. Such a pass is often cut short, as in a sanity check."""
         self._trainers_ranks: Ranks | None = None
         self._is_aside = False
 

@@ -18,30 +18,43 @@ from batchmove._core.paths import type_name
 from batchmove._core.routes import Kind
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.ranks import Ranks
-from batchmove._loaders.planned import PlannedLoader, ranks_of
-from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.base import tracker_of
+from batchmove._loaders.collate_order import as_collated
+from batchmove._loaders.dataset import DatasetLoader
+from batchmove._loaders.planned import PlannedLoader, cursor_of, filler_steps, ranks_of
+from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
 from batchmove._spawn import pickled
 
 
 @public
-def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **options: Unpack[Options]) -> Any:
+def collect(
+    outputs: Iterable[Any],
+    loader: Any,
+    *,
+    dst: int | None = None,
+    return_rows: bool = False,
+    **options: Unpack[Options],
+) -> Any:
     """All ranks' outputs as one batch on the host, in dataset order, with each sample once. Every rank must call it.
 
     Args:
-        outputs: One batch of any type for each of this rank's steps in the loader's current epoch. Those of the
-            last steps, which only repeat a sample to keep the ranks in step, may be left out.
+        outputs: One batch of any type for each step that this rank has taken in the loader's current epoch. Those of
+            the fillers may be left out.
         loader: The `DatasetLoader` or `TorchtextLoader` that gave the steps, or a `Prefetcher` around it.
         dst: The only rank that gets the result. The others get `None`.
+        return_rows: Give `(outputs, rows)`, where `rows` is the list of their dataset rows.
         **options: Those of `Mover`, such as `dims` and `pad`.
 
     Returns:
-        What one step over the whole dataset would have given.
+        What one step over the whole dataset would have given: entry `i` is for row `i`. In a validation or a test that
+        Lightning cuts short under the mixin, it has the rows that ran.
 
     Raises:
-        BatchMoveError: On every rank, if a sample has no output, or if the outputs cannot be joined. A value that is
-            not per sample and differs between steps, such as a loss, cannot be, unless `dims` sets it to `None`.
+        BatchMoveError: On every rank: if a step has no output; without `return_rows`, if a row was left out, so that
+            the later entries would move up; and if the outputs cannot be joined. A value that is not per sample and
+            differs between steps, such as a loss, cannot be, unless `dims` sets it to `None`.
 
     >>> from batchmove import DatasetLoader
     >>> loader = DatasetLoader(["a", "ccc", "bb"], 2, lengths=len)
@@ -52,37 +65,32 @@ def collect(outputs: Iterable[Any], loader: Any, *, dst: int | None = None, **op
     ranks = ranks_of(planned)
     _check_ranks(ranks, dst)
     try:
-        steps = planned.rows()
-        listed = _listed(outputs, steps)
+        joined, share = _own_part(_listed(outputs), loader, mover)
+        parcel = pickled(joined, "the outputs") if ranks.connected and dst != ranks.rank else b""
     except Exception as error:
         ranks.share_failure(error, "collect")
     ranks.share_failure(None, "collect")
-    done = steps[: len(listed)]
-    shares = ranks.exchange(_RanksOutputs(_flat(steps), len(steps), len(done), len(_flat(done))))
-    order = _order(shares)
-    try:
-        joined = _joined(mover, listed, done) if listed else None
-        parcel = pickled(joined, "the outputs") if ranks.connected else joined
-    except Exception as error:
-        ranks.share_failure(error, "collect")
-    ranks.share_failure(None, "collect")
-    parcels = ranks.exchange(parcel, dst)
+    shares: list[_Share] = ranks.exchange(share)
+    rows, order = _order(shares)
+    if not return_rows:
+        _refuse_a_shift(rows, shares)
+    parcels = ranks.exchange_bytes(parcel, dst)
     if dst not in (None, ranks.rank):
         return None
-    with_outputs = [rank for rank, share in enumerate(shares) if share.outputs]
+    with_outputs = [rank for rank, share in enumerate(shares) if len(share.rows)]
     batches = [joined if rank == ranks.rank else pickle.loads(parcels[rank]) for rank in with_outputs]
-    return reorder(mover, batches, [shares[rank].samples for rank in with_outputs], order)
+    del parcel, parcels  # they are as large as the result
+    result = reorder(mover, batches, [len(shares[rank].rows) for rank in with_outputs], order.tolist())
+    return (result, rows.tolist()) if return_rows else result
 
 
-class _RanksOutputs(NamedTuple):
-    """One rank's part of the epoch."""
+class _Share(NamedTuple):
+    """What one rank's outputs stand for."""
 
     rows: Rows
-    """The dataset rows of all its steps."""
-    steps: int
-    outputs: int
-    samples: int
-    """How many of `rows` its outputs stand for."""
+    epoch: int
+    is_partial_score: bool
+    """Whether a trainer has chosen to score only the first steps."""
 
 
 def _planned(loader: Any) -> PlannedLoader:
@@ -106,23 +114,47 @@ def _check_ranks(ranks: Ranks, dst: int | None) -> None:
         )
 
 
-def _listed(outputs: Any, steps: list[list[int]]) -> list[Any]:
+def _listed(outputs: Any) -> list[Any]:
+    if outputs is None:
+        raise UsageError(
+            "outputs is None, which trainer.predict returns under a strategy that spawns or forks, and with "
+            "return_predictions=False. Call collect in the write_on_epoch_end of a BasePredictionWriter, which runs "
+            'on every rank, or use strategy="ddp".'
+        )
     if isinstance(outputs, str | Mapping | torch.Tensor) or not isinstance(outputs, Iterable):
         raise UsageError(f"outputs must be a list with one batch for each step, not a {type_name(outputs)}.")
-    listed = list(outputs)
-    # A step that only repeats a sample has one row, so the outputs of larger steps are surely missing.
-    if len(listed) > len(steps) or any(len(rows) > 1 for rows in steps[len(listed) :]):
-        raise _not_one_for_each_step(len(listed), len(steps), "this rank")
+    return list(outputs)
+
+
+def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _Share]:
+    """This rank's outputs as one batch, without those of fillers, and what they stand for."""
+    planned = innermost(loader)
+    steps, tracker, cursor = planned.rows(), tracker_of(planned), cursor_of(planned)
     if not steps:
         raise BatchMoveError("there is nothing to collect: the loader's epoch has no steps.")
-    return listed
+    handed_over = tracker.epochs.in_hand(None, batches_ahead(loader))
+    taken = range(handed_over.first_step, handed_over.step)
+    by_step = _by_step(outputs, taken, len(steps), filler_steps(planned, len(steps)))
+    rows = [steps[step] for step in by_step]
+    joined = _joined(mover, list(by_step.values()), rows) if rows else None
+    if isinstance(planned, DatasetLoader):
+        rows = as_collated(planned, rows)
+    is_partial_score = tracker.is_being_scored and len(taken) < len(steps)
+    return joined, _Share(np.fromiter(itertools.chain.from_iterable(rows), np.int64), cursor.epoch, is_partial_score)
 
 
-def _not_one_for_each_step(outputs: int, steps: int, where: str) -> BatchMoveError:
-    return BatchMoveError(
-        f"collect was given {outputs} output(s), but the loader's epoch has {steps} step(s) on {where}. Pass one for "
-        "each step of a whole epoch: without limit_predict_batches, without those of earlier epochs or a sanity "
-        "check, and with those from before a resume."
+def _by_step(outputs: list[Any], taken: range, steps: int, fillers: set[int]) -> dict[int, Any]:
+    """The outputs of the steps that are no fillers. After a resume, the user may have kept those from before it."""
+    for span in (taken, range(taken.stop)) if taken else (range(steps),):
+        real = [step for step in span if step not in fillers]
+        if len(outputs) == len(real):
+            return dict(zip(real, outputs, strict=True))
+        if len(outputs) == len(span):
+            return {step: outputs[step - span.start] for step in real}
+    raise BatchMoveError(
+        f"collect was given {len(outputs)} output(s), but the loader's epoch has {steps} step(s) on this rank, of "
+        f"which it has taken {len(taken)}. Pass one for each step that was taken, without those of earlier epochs or "
+        "of a sanity check. If a Prefetcher reads ahead, pass that as the loader."
     )
 
 
@@ -145,21 +177,25 @@ def _may_have_samples(place: Place) -> bool:
     return not isinstance(place.obj, str | float | int | None) and getattr(place.obj, "ndim", 1) > 0
 
 
-def _flat(steps: list[list[int]]) -> Rows:
-    return np.fromiter(itertools.chain.from_iterable(steps), np.int64)
-
-
-def _order(shares: list[_RanksOutputs]) -> list[int]:
-    """Where each dataset row first lies in the ranks' outputs, laid end to end."""
-    planned = np.concatenate([share.rows for share in shares])
-    # A row is repeated only if there are too few to give every step of every rank one.
-    if len(np.unique(planned)) < len(planned) != sum(share.steps for share in shares):
+def _order(shares: list[_Share]) -> tuple[Rows, Rows]:
+    """The dataset rows that have an output, and where each first lies in the ranks' outputs, laid end to end."""
+    given = np.concatenate([share.rows for share in shares])
+    if not len(given):
+        raise BatchMoveError("there is nothing to collect: every step was a filler.")
+    rows, order = np.unique(given, return_index=True)
+    if len(rows) < len(given) and len({share.epoch for share in shares}) > 1:
         raise BatchMoveError(
             "the ranks' loaders are in different epochs, so some samples have no output. Call set_epoch with the "
             "same number on every rank."
         )
-    given, order = np.unique(np.concatenate([share.rows[: share.samples] for share in shares]), return_index=True)
-    for rank, share in enumerate(shares):
-        if not np.isin(share.rows, given).all():
-            raise _not_one_for_each_step(share.outputs, share.steps, f"rank {rank}")
-    return order.tolist()  # type: ignore[no-any-return]
+    return rows, order
+
+
+def _refuse_a_shift(rows: Rows, shares: list[_Share]) -> None:
+    shifted = np.flatnonzero(rows != np.arange(len(rows)))
+    if len(shifted) and not any(share.is_partial_score for share in shares):
+        raise BatchMoveError(
+            f"the dataset's row {shifted[0]} has no output, so the entries of the later rows would move up. It was "
+            "skipped, dropped or not drawn, or the epoch was cut short. Pass return_rows=True to get (outputs, rows), "
+            "with each entry's dataset row."
+        )

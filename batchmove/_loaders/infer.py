@@ -80,8 +80,8 @@ def _from_loader(given: Any) -> tuple[Callable[[Any], Any], list[list[Any]]]:
         batches = [list(rows) for rows in itertools.islice(sampler, 4096)]
     if max(map(len, batches), default=0) < 2:
         batches = _spread([row for rows in batches for row in rows])
-    chosen = (batches[n][:GROUP] for n in _evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
-    return loader.collate_fn, [_fetch(loader.dataset, rows) for rows in chosen]
+    chosen = (batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
+    return loader.collate_fn, [fetch(loader.dataset, rows) for rows in chosen]
 
 
 def _copy_to_draw_from(source: Any, dataset: Any = None) -> Any:
@@ -95,7 +95,7 @@ def _copy_to_draw_from(source: Any, dataset: Any = None) -> Any:
         ) from error
 
 
-def _fetch(dataset: Any, rows: list[Any]) -> list[Any]:
+def fetch(dataset: Any, rows: list[Any]) -> list[Any]:
     samples = dataset.__getitems__(rows) if hasattr(type(dataset), "__getitems__") else [dataset[row] for row in rows]
     if not isinstance(samples, list) or len(samples) != len(rows):
         raise UsageError(
@@ -110,7 +110,7 @@ def _groups_of(samples: Any) -> list[list[Any]]:
         if not isinstance(samples, Iterable):
             raise UsageError(f"samples must be a list, a dataset or an iterable, not a {type_name(samples)}.")
         return _spread(list(itertools.islice(samples, _MOST)))
-    return _spread([samples[row] for row in _evenly(len(samples), _MOST)])  # neighbours are often alike
+    return _spread([samples[row] for row in evenly(len(samples), _MOST)])  # neighbours are often alike
 
 
 def _spread(samples: Sequence[Any]) -> list[list[Any]]:
@@ -121,5 +121,5 @@ def _spread(samples: Sequence[Any]) -> list[list[Any]]:
     return [list(samples[start::count]) for start in range(count)]
 
 
-def _evenly(length: int, most: int) -> list[int]:
+def evenly(length: int, most: int) -> list[int]:
     return np.linspace(0, length - 1, min(length, most)).round().astype(int).tolist()  # type: ignore[no-any-return]

@@ -86,19 +86,11 @@ class Trial(NamedTuple):
     """Those of the `sizes` of `base` that do not depend on the number of samples."""
 
 
-class Prober:
-    """Runs the experiments on one collate function, and answers questions about a part of its batches."""
+class Collator:
+    """Runs a collate function on copies of samples, under a seed of its own, and compares what it gives."""
 
-    def __init__(self, collate_fn: Callable[[Any], Any], groups: Sequence[Sequence[Any]], routes: Routes) -> None:
-        """The samples in each of `groups` can be collated together."""
+    def __init__(self, collate_fn: Callable[[Any], Any], routes: Routes) -> None:
         self._collate_fn, self.routes, self._seeds = collate_fn, routes.opening, itertools.count(1)
-        self.trials = [self._trial(kept) for group in groups if len(kept := self._kept(list(group))) > 1]
-        if not self.trials:
-            raise BatchMoveError(
-                "cannot infer dims: the collate function keeps fewer than two of these samples, or gives a batch that "
-                "does not grow with them. Give it more samples that it keeps."
-            )
-        self.probes = [probe for trial in self.trials for probe in (trial.base, trial.again, *trial.twins)]
 
     def collate(self, samples: Sequence[Any], seed: int | None = None) -> Probe:
         with seeded(next(self._seeds) if seed is None else seed):
@@ -126,6 +118,28 @@ class Prober:
             elif place.route is SHARED or place.route.kind is Kind.VALUE:
                 copies[id(obj)] = obj
         return copy.deepcopy(sample, copies)
+
+    def same(self, a: Any, b: Any) -> bool:
+        """Whether two pieces hold the same, but for the rounding of batched arithmetic."""
+        ours, theirs = (list(places_in(piece, self.routes)) for piece in (a, b))
+        if [(p.path, type(p.obj)) for p in ours] != [(p.path, type(p.obj)) for p in theirs]:
+            return False
+        return all(_close(x.obj, y.obj) for x, y in zip(ours, theirs, strict=True) if x.route.kind is not Kind.OPEN)
+
+
+class Prober(Collator):
+    """Runs the experiments on one collate function, and answers questions about a part of its batches."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any], groups: Sequence[Sequence[Any]], routes: Routes) -> None:
+        """The samples in each of `groups` can be collated together."""
+        super().__init__(collate_fn, routes)
+        self.trials = [self._trial(kept) for group in groups if len(kept := self._kept(list(group))) > 1]
+        if not self.trials:
+            raise BatchMoveError(
+                "cannot infer dims: the collate function keeps fewer than two of these samples, or gives a batch that "
+                "does not grow with them. Give it more samples that it keeps."
+            )
+        self.probes = [probe for trial in self.trials for probe in (trial.base, trial.again, *trial.twins)]
 
     def _kept(self, group: list[Any]) -> list[Any]:
         """Without the samples that the function drops: those whose absence changes no size."""
@@ -193,13 +207,6 @@ class Prober:
         """Whether the `measure` of a random part is far larger for sixteen copies of a sample than for two."""
         small, large = (max([1, *(measure(probe.part(path).obj) for probe in some)]) for some in self._small_and_large)
         return large > 3 * small
-
-    def same(self, a: Any, b: Any) -> bool:
-        """Whether two pieces hold the same, but for the rounding of batched arithmetic."""
-        ours, theirs = (list(places_in(piece, self.routes)) for piece in (a, b))
-        if [(p.path, type(p.obj)) for p in ours] != [(p.path, type(p.obj)) for p in theirs]:
-            return False
-        return all(_close(x.obj, y.obj) for x, y in zip(ours, theirs, strict=True) if x.route.kind is not Kind.OPEN)
 
 
 def _close(a: Any, b: Any) -> bool:

@@ -1,5 +1,7 @@
 """On one rank, but for the last test. tests/scripts has the several ranks."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,7 @@ def test_the_result_holds_no_graph():
         ([1.0, 2.0], bm.DatasetLoader(range(4), 2), {}, "sample"),
         ([{"loss": torch.tensor(1.0)}] * 2, bm.DatasetLoader(range(4), 2), {}, "sample"),
         ([None, None], bm.DatasetLoader(range(4), 2), {}, "sample"),
+        (None, bm.DatasetLoader(range(4), 2), {}, "spawns or forks.*BasePredictionWriter"),
         (t(4), bm.DatasetLoader(range(4), 2), {}, "must be a list"),
         ([], bm.DatasetLoader([], 2), {}, "nothing to collect"),
         ([t(2)], DataLoader(range(2), 2), {}, "Use a DatasetLoader"),
@@ -70,6 +73,50 @@ def test_the_result_holds_no_graph():
 def test_what_cannot_be_collected_is_named(outputs, loader, options, cause):
     with pytest.raises(bm.BatchMoveError, match=cause):
         bm.collect(outputs, loader, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, bm.Prefetcher])
+def test_an_epoch_that_was_cut_short_gives_the_rows_that_ran(wrap):
+    loader = wrap(bm.DatasetLoader(range(20), 2, shuffle=True, seed=0))
+    outputs = list(itertools.islice(loader, 3))
+    result, rows = bm.collect(outputs, loader, return_rows=True)
+    assert result.tolist() == rows == sorted(torch.cat(outputs).tolist())
+    with pytest.raises(bm.BatchMoveError, match=r"would move up.*return_rows=True"):
+        bm.collect(outputs, loader)
+    for wrong in (outputs[:2], (outputs * 4)[:10]):
+        with pytest.raises(bm.BatchMoveError, match="has taken 3"):
+            bm.collect(wrong, loader, return_rows=True)
+
+
+def test_after_a_resume_the_outputs_from_before_it_may_be_given_or_not():
+    loader, resumed = (bm.DatasetLoader(range(6), 2) for _ in range(2))
+    first = next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    rest = list(resumed)
+    assert bm.collect(rest, resumed, return_rows=True)[1] == [2, 3, 4, 5]
+    assert bm.collect([first, *rest], resumed).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bm.TorchtextLoader(
+            bucket(text_dataset(texts=["a", "", "b c", "d"])), on_empty="skip", transform=lambda batch: batch.row
+        ),
+        lambda: bm.DatasetLoader(range(7), 4, shuffle=True, drop_last=True, seed=0),
+    ],
+)
+def test_a_row_that_is_left_out_does_not_shift_the_others_in_silence(make):
+    outputs = list(loader := make())
+    result, rows = bm.collect(outputs, loader, return_rows=True)
+    assert result.tolist() == rows == sorted(torch.cat(outputs).tolist())
+    with pytest.raises(bm.BatchMoveError, match=f"row {min(set(range(7)) - set(rows))} has no output"):
+        bm.collect(outputs, loader)
+
+
+def test_unsigned_vectors_are_put_in_order():
+    loader = bm.DatasetLoader(range(5), 2, shuffle=True)
+    assert bm.collect([rows.to(torch.uint16) for rows in loader], loader).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_steps_that_only_repeat_a_row_may_have_an_output_or_none():

@@ -1,6 +1,7 @@
 """Run on two ranks by tests/loaders/test_collect.py."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import batchmove as bm
@@ -16,8 +17,18 @@ for size in (1, 3):  # so rank 1's last step only repeats a row
         assert result["row"].tolist() == list(range(size)) and result["name"] == [f"row {n}" for n in range(size)]
 
 loader = bm.DatasetLoader(range(4), 1)
-with pytest.raises(bm.BatchMoveError, match=r"given 1 output.*2 step\(s\) on rank 1"):
+with pytest.raises(bm.BatchMoveError, match="failed on rank 1" if rank == 0 else "given 1 output.*2 step"):
     bm.collect(list(loader)[: 2 - rank], loader, dst=0)
+
+for dtype in (torch.uint16, torch.uint64, torch.float8_e4m3fn):
+    loader = bm.DatasetLoader(range(5), 2, shuffle=True)
+    result = bm.collect([batch.to(dtype) for batch in loader], loader)
+    assert result.dtype == dtype and result.tolist() == [0, 1, 2, 3, 4]
+
+for dst in (None, 1):  # these go in several pieces, and one rank has more of them
+    loader = bm.DatasetLoader(range(3), 1)
+    result = bm.collect([batch[:, None] + torch.arange(400_000) for batch in loader], loader, dst=dst)
+    assert (dst, rank) == (1, 0) or torch.equal(result, torch.arange(3)[:, None] + torch.arange(400_000))
 
 dist.destroy_process_group()
 print(f"rank {rank} is done")

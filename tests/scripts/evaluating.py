@@ -647,6 +647,22 @@ def predictions_can_be_collected():
 
 
 @check
+def the_steps_of_a_validation_that_ran_can_be_collected():
+    def on_validation_epoch_end(self):
+        assert bm.collect(outputs, loader) == sorted(set(everyones([row for rows in outputs for row in rows])))
+        sizes.append(len(outputs))
+        outputs.clear()
+
+    outputs, sizes, loader = [], [], bm.DatasetLoader(range(7), 1, lengths=[3, 1, 4, 1, 5, 9, 2])
+    module = model(
+        validation_step=lambda self, batch: outputs.append(batch.tolist()),
+        on_validation_epoch_end=on_validation_epoch_end,
+    )
+    trainer(num_sanity_val_steps=1).fit(module, bm.DatasetLoader(range(RANKS), 1), loader)
+    assert sizes == [1, len(loader)]
+
+
+@check
 def checkpoints_and_the_progress_bar_work_with_a_rank_that_has_no_sample():
     with tempfile.TemporaryDirectory() as directory:
         checkpoint = pl.callbacks.ModelCheckpoint(directory, monitor="mean")

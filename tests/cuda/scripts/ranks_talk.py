@@ -33,5 +33,8 @@ with Devices() as devices:
     loader = bm.DatasetLoader(range(5), 2)
     assert bm.collect(list(loader), loader).tolist() == [0, 1, 2, 3, 4]
 assert devices.seen == {own}, devices.seen
+loader = bm.DatasetLoader(range(16), 4)
+result = bm.collect([torch.ones(len(rows), 1 << 20) for rows in loader], loader)
+assert torch.cuda.max_memory_allocated(own) < result.nbytes / 4
 dist.destroy_process_group()
 print("done")

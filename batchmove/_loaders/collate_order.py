@@ -1,0 +1,159 @@
+"""Find the order in which a collate function puts a batch's samples. Those for RNNs and speech often sort by length.
+
+The function is a black box, so we try it: on some samples together, and on each alone. If `lengths` is `[2]`, `[5]` and
+`[3]` for the samples alone and `[5, 3, 2]` for the batch, then the batch holds samples 1, 2 and 0.
+
+Most functions keep the order, which a few such trials show. For any other, each batch is loaded and looked at again.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from batchmove._core.errors import BatchMoveError
+from batchmove._core.inspect import places_in
+from batchmove._core.paths import Path
+from batchmove._loaders.dataset import DatasetLoader
+from batchmove._loaders.dataset.default_collate import collate_samples
+from batchmove._loaders.infer import evenly, fetch
+from batchmove._mover import PLAIN, routes_of
+from batchmove._split.probes import GROUP, Collator, Probe, seeded
+from batchmove._workers.collate import PackedCollate
+
+Fits = NDArray[np.bool_]
+"""`fits[sample, place]` says whether that sample may be at that place in the batch."""
+
+
+def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]]:
+    """Each step's rows, in the order in which its batch held them.
+
+    Raises:
+        BatchMoveError: If the collate function changes the order in a way that cannot be followed.
+    """
+    collate_fn: Any = (
+        loader.collate_fn.collate_fn if isinstance(loader.collate_fn, PackedCollate) else loader.collate_fn
+    )
+    if collate_fn in (collate_samples, default_collate) or all(len(rows) < 2 for rows in steps):
+        return steps
+    collator = Collator(collate_fn, routes_of(PLAIN))
+    with seeded(0):  # the dataset may draw
+        if not any(_reorders(collator, loader.dataset, rows) for rows in _rows_to_try(steps)):
+            return steps
+        return [_followed(collator, loader.dataset, rows) for rows in steps]
+
+
+def _rows_to_try(steps: list[list[int]]) -> list[list[int]]:
+    """Rows from all over, since those of one batch are often of one length. But perhaps only those can be collated."""
+    rows = [row for step in steps for row in step]
+    spread = [rows[place] for place in evenly(len(rows), 2 * GROUP)]
+    groups = [spread[::2], spread[1::2], steps[0][:GROUP], steps[-1][:GROUP]]
+    return [group for group in groups if len(group) > 1]
+
+
+def _reorders(collator: Collator, dataset: Any, rows: list[int]) -> bool:
+    with contextlib.suppress(Exception):  # samples that were never in one batch need not go together
+        samples = fetch(dataset, rows)
+        alone = [collator.try_to_collate([sample], seed=0) for sample in samples]
+        if _forgets_the_order(collator, samples):
+            return True
+        if all(alone):
+            return _moves_some(collator, samples, alone) or _moves_some(collator, samples[::-1], alone[::-1])
+    return False
+
+
+def _forgets_the_order(collator: Collator, samples: list[Any]) -> bool:
+    """Whether two samples that differ give the same batch either way round. This holds for any layout."""
+    first, *others = samples
+    twins = collator.collate([first, first], seed=0).batch
+    for other in others:
+        forwards, backwards = (collator.collate(pair, seed=0).batch for pair in ([first, other], [other, first]))
+        if collator.same(forwards, backwards) and not collator.same(forwards, twins):
+            return True
+    return False
+
+
+def _moves_some(collator: Collator, samples: list[Any], alone: Sequence[Any]) -> bool:
+    """Whether no part that tells the samples apart has them in order. Some parts, such as negatives, need not."""
+    telling = [fits for fits in _fits_by_part(collator, collator.collate(samples, seed=0), alone) if not fits.all()]
+    return bool(telling) and not any(fits.diagonal().all() for fits in telling)
+
+
+def _followed(collator: Collator, dataset: Any, rows: list[int]) -> list[int]:
+    if len(rows) < 2:
+        return rows
+    samples = fetch(dataset, rows)
+    whole, alone = collator.try_to_collate(samples), [collator.try_to_collate([sample]) for sample in samples]
+    order = _order_in(collator, whole, alone) if whole and all(alone) else None
+    if whole and order:
+        # If the batch changes now, then it is random, or it tells the step how to undo the sorting.
+        followed = [rows[sample] for sample in order]
+        again = collator.try_to_collate(fetch(dataset, followed))
+        if again and collator.same(whole.batch, again.batch):
+            return followed
+    raise BatchMoveError(
+        "collect cannot tell which row each output is for: the collate_fn changes the order of a batch's samples, and "
+        "loading them again does not show how. Have it keep their order. To pack sequences that are not sorted, pass "
+        "enforce_sorted=False."
+    )
+
+
+def _order_in(collator: Collator, whole: Probe, alone: Sequence[Any]) -> list[int] | None:
+    """The sample at each place of the batch, if there is no doubt."""
+    fits = np.ones((whole.size, whole.size), bool)
+    for part_fits in _fits_by_part(collator, whole, alone):
+        fits &= part_fits
+    order, left = [0] * whole.size, set(range(whole.size))
+    while left:  # "a b" also fits where "a b c" is, so the samples with the fewest places go first
+        first = min(left, key=lambda sample: fits[sample].sum())
+        places = np.flatnonzero(fits[first])
+        rivals = (sample for sample in sorted(left) if np.array_equal(fits[sample], fits[first]))
+        equals = [sample for sample in rivals if collator.same(alone[sample].batch, alone[first].batch)]
+        if not equals or len(equals) != len(places):
+            return None
+        for sample, place in zip(equals, places, strict=True):
+            order[place] = sample
+        fits[:, places] = False
+        left -= set(equals)
+    return order
+
+
+def _fits_by_part(collator: Collator, whole: Probe, alone: Sequence[Probe]) -> Iterator[Fits]:
+    """For each list or axis that has an entry for each sample, and in which every sample can be found."""
+    together, *each_alone = (_parts(probe) for probe in (whole, *alone))
+    for (path, axis), size in whole.sizes.items():
+        if size != whole.size or any(probe.sizes.get((path, axis)) != 1 for probe in alone):
+            continue
+        part, singles = together[path], [parts[path] for parts in each_alone]
+        if isinstance(part, list | tuple):
+            fits = np.array([[collator.same(single[0], entry) for entry in part] for single in singles])
+        elif _is_dense(part):
+            fits = np.array([_holds(part.swapaxes(0, axis), single.swapaxes(0, axis)) for single in singles])
+        else:
+            continue
+        if fits.any(0).all() and fits.any(1).all():
+            yield fits
+
+
+def _parts(probe: Probe) -> dict[Path, Any]:
+    return {place.path: place.obj for place in places_in(probe.batch, routes_of(PLAIN))}
+
+
+def _is_dense(part: Any) -> bool:
+    is_dense_tensor = isinstance(part, torch.Tensor) and part.layout is torch.strided and not part.is_nested
+    return is_dense_tensor or isinstance(part, np.ndarray)
+
+
+def _holds(rows: Any, single: Any) -> list[bool]:
+    """For each of the rows, whether it is the one row of `single`, with padding after it or before it."""
+    found = np.zeros(len(rows), bool)
+    sizes = single.shape[1:]
+    for window in ([slice(size) for size in sizes], [slice(-size, None) for size in sizes]):
+        unpadded = rows[(slice(None), *window)]
+        if unpadded.shape[1:] == sizes:
+            found |= (unpadded == single).reshape(len(rows), -1).all(1).tolist()
+    return found.tolist()

@@ -1,0 +1,108 @@
+"""`collect` with collate functions that change the order of a batch's samples, and with some that only seem to."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+
+import batchmove as bm
+
+# Some samples are the start of others, and some are equal.
+SAMPLES = [torch.arange(1, 2 + row * 7 % 5) + row % 2 for row in range(23)]
+SUMS = [int(sample.sum()) for sample in SAMPLES]
+
+
+def longest_first(samples):
+    return sorted(samples, key=len, reverse=True)
+
+
+def padded(samples, **options):
+    return pad_sequence(samples, batch_first=True, **options)
+
+
+def sorted_in_place(samples):
+    samples.sort(key=len)
+    return {"tokens": padded(samples), "lengths": list(map(len, samples))}
+
+
+def sorted_as_tensors(samples):
+    lengths, order = torch.tensor([*map(len, samples)]).sort(descending=True, stable=True)
+    return padded(samples)[order], lengths, int(lengths.sum())
+
+
+def with_restoring_indices(samples):
+    order = np.argsort([-len(sample) for sample in samples], kind="stable")
+    return padded([samples[place] for place in order]), order.argsort()
+
+
+def sums(collate_fn, step, dataset=SAMPLES, **options):
+    loader = bm.DatasetLoader(dataset, 6, collate_fn=collate_fn, **options)
+    return bm.collect([torch.as_tensor(step(batch)) for batch in loader], loader).tolist()
+
+
+FOLLOWED = {
+    "list": (longest_first, lambda batch: [sample.sum() for sample in batch]),
+    "time-major": (lambda samples: pad_sequence(longest_first(samples)), lambda batch: batch.sum(0)),
+    "padded on the left": (lambda samples: padded(longest_first(samples), padding_side="left"), lambda x: x.sum(1)),
+    "array": (lambda samples: padded(longest_first(samples)).numpy(), lambda batch: batch.sum(1)),
+    "in place": (sorted_in_place, lambda batch: batch["tokens"].sum(1)),
+    "as tensors": (sorted_as_tensors, lambda batch: batch[0].sum(1)),
+    "packed for the route": (bm.PackedCollate(sorted_as_tensors), lambda batch: batch[0].sum(1)),
+}
+
+
+@pytest.mark.parametrize("kind", FOLLOWED)
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "seed": 0}, {"lengths": len}])
+def test_rows_are_followed_through_a_function_that_sorts(kind, options):
+    assert sums(*FOLLOWED[kind], **options) == SUMS
+
+
+KEPT = {
+    "padded": (padded, lambda batch: batch.sum(1)),
+    "packed": (lambda some: pack_sequence(some, enforce_sorted=False), lambda x: pad_packed_sequence(x)[0].sum(0)),
+    "negatives": (lambda samples: (padded(samples), padded(samples).roll(1, 0)), lambda batch: batch[0].sum(1)),
+    "noise": (lambda samples: (x := padded(samples)) + torch.rand(x.shape) / 10, lambda batch: batch.long().sum(1)),
+    "flat": (lambda some: (torch.cat(some), [*map(len, some)]), lambda x: [one.sum() for one in x[0].split(x[1])]),
+}
+
+
+@pytest.mark.parametrize("kind", KEPT)
+def test_a_function_that_keeps_the_order_costs_a_few_samples_and_no_random_number(kind):
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, row):
+            self.reads += 1 + int(torch.rand(()))
+            return super().__getitem__(row)
+
+    loader = bm.DatasetLoader(dataset := Counted(SAMPLES * 10), 6, collate_fn=KEPT[kind][0])
+    outputs = [torch.as_tensor(KEPT[kind][1](batch)) for batch in loader]
+    dataset.reads, before = 0, torch.get_rng_state()
+    assert bm.collect(outputs, loader).tolist() == SUMS * 10
+    assert dataset.reads <= 32 and torch.equal(torch.get_rng_state(), before)
+
+
+class Cropped:
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, row):
+        return torch.full((random.randint(1, 50),), row + 1)
+
+
+@pytest.mark.parametrize(
+    ("collate_fn", "dataset"),
+    [
+        (lambda samples: [padded(samples[::-1])], SAMPLES),
+        (lambda samples: [padded(random.sample(samples, len(samples)))], SAMPLES),
+        (lambda samples: [pack_sequence(longest_first(samples))], SAMPLES),
+        (with_restoring_indices, SAMPLES),
+        (lambda samples: [padded(longest_first(samples))], Cropped()),
+    ],
+)
+def test_an_order_that_cannot_be_followed_is_refused(collate_fn, dataset):
+    loader = bm.DatasetLoader(dataset, 6, collate_fn=collate_fn)
+    with pytest.raises(bm.BatchMoveError, match=r"changes the order.*enforce_sorted=False"):
+        bm.collect([torch.tensor(rows) for rows in loader.rows()], loader)
