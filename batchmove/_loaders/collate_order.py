@@ -35,9 +35,9 @@ def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]
     Raises:
         BatchMoveError: If the collate function changes the order in a way that cannot be followed.
     """
-    collate_fn: Any = (
-        loader.collate_fn.collate_fn if isinstance(loader.collate_fn, PackedCollate) else loader.collate_fn
-    )
+    collate_fn: Any = loader.collate_fn
+    if isinstance(collate_fn, PackedCollate):
+        collate_fn = collate_fn.collate_fn
     if collate_fn in (collate_samples, default_collate) or all(len(rows) < 2 for rows in steps):
         return steps
     collator = Collator(collate_fn, routes_of(PLAIN))

@@ -21,7 +21,7 @@ from batchmove._epochs.ranks import Ranks
 from batchmove._loaders.base import tracker_of
 from batchmove._loaders.collate_order import as_collated
 from batchmove._loaders.dataset import DatasetLoader
-from batchmove._loaders.planned import PlannedLoader, cursor_of, filler_steps, ranks_of
+from batchmove._loaders.planned import PlannedLoader, cursor_of, ranks_of
 from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
@@ -70,7 +70,7 @@ def collect(
     except Exception as error:
         ranks.share_failure(error, "collect")
     ranks.share_failure(None, "collect")
-    shares: list[_Share] = ranks.exchange(share)
+    shares: list[_RanksRows] = ranks.exchange(share)
     rows, order = _order(shares)
     if not return_rows:
         _refuse_a_shift(rows, shares)
@@ -84,7 +84,7 @@ def collect(
     return (result, rows.tolist()) if return_rows else result
 
 
-class _Share(NamedTuple):
+class _RanksRows(NamedTuple):
     """What one rank's outputs stand for."""
 
     rows: Rows
@@ -126,7 +126,7 @@ def _listed(outputs: Any) -> list[Any]:
     return list(outputs)
 
 
-def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _Share]:
+def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _RanksRows]:
     """This rank's outputs as one batch, without those of fillers, and what they stand for."""
     planned = innermost(loader)
     steps, tracker, cursor = planned.rows(), tracker_of(planned), cursor_of(planned)
@@ -134,13 +134,15 @@ def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _Shar
         raise BatchMoveError("there is nothing to collect: the loader's epoch has no steps.")
     handed_over = tracker.epochs.in_hand(None, batches_ahead(loader))
     taken = range(handed_over.first_step, handed_over.step)
-    by_step = _by_step(outputs, taken, len(steps), filler_steps(planned, len(steps)))
+    by_step = _by_step(outputs, taken, len(steps), set(filter(cursor.is_filler, range(len(steps)))))
     rows = [steps[step] for step in by_step]
     joined = _joined(mover, list(by_step.values()), rows) if rows else None
     if isinstance(planned, DatasetLoader):
         rows = as_collated(planned, rows)
     is_partial_score = tracker.is_being_scored and len(taken) < len(steps)
-    return joined, _Share(np.fromiter(itertools.chain.from_iterable(rows), np.int64), cursor.epoch, is_partial_score)
+    return joined, _RanksRows(
+        np.fromiter(itertools.chain.from_iterable(rows), np.int64), cursor.epoch, is_partial_score
+    )
 
 
 def _by_step(outputs: list[Any], taken: range, steps: int, fillers: set[int]) -> dict[int, Any]:
@@ -177,7 +179,7 @@ def _may_have_samples(place: Place) -> bool:
     return not isinstance(place.obj, str | float | int | None) and getattr(place.obj, "ndim", 1) > 0
 
 
-def _order(shares: list[_Share]) -> tuple[Rows, Rows]:
+def _order(shares: list[_RanksRows]) -> tuple[Rows, Rows]:
     """The dataset rows that have an output, and where each first lies in the ranks' outputs, laid end to end."""
     given = np.concatenate([share.rows for share in shares])
     if not len(given):
@@ -191,7 +193,7 @@ def _order(shares: list[_Share]) -> tuple[Rows, Rows]:
     return rows, order
 
 
-def _refuse_a_shift(rows: Rows, shares: list[_Share]) -> None:
+def _refuse_a_shift(rows: Rows, shares: list[_RanksRows]) -> None:
     shifted = np.flatnonzero(rows != np.arange(len(rows)))
     if len(shifted) and not any(share.is_partial_score for share in shares):
         raise BatchMoveError(

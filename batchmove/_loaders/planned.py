@@ -169,12 +169,6 @@ def cursor_of(loader: PlannedLoader) -> Cursor:
     return loader._current()[0]
 
 
-def filler_steps(loader: PlannedLoader, steps: int) -> set[int]:
-    """Which of the first steps of that pass only repeat samples."""
-    cursor = cursor_of(loader)
-    return {step for step in range(steps) if loader._is_filler(cursor.at(step + 1))}
-
-
 def has_rows(loader: PlannedLoader) -> bool:
     return isinstance(loader._plan(), RowEpochs)
 
