@@ -151,7 +151,7 @@ def test_under_lightning_ddp_does_not_move_the_batch_again(pl, process_group):  
 def test_under_lightning_a_prefetched_dataloader_still_gets_its_sampler(pl, process_group):  # noqa: F811
     def training_step(self, batch):
         self.seen.append(batch.tolist())
-        assert isinstance(self.trainer.train_dataloader, bm.Prefetcher)
+        assert isinstance(self.trainer.fit_loop._combined_loader.flattened[0], bm.Prefetcher)
 
     module, strategy = recorder(pl, prefetch_depth=2, training_step=training_step), lightning_support.ddp_strategy(pl)
     module.automatic_optimization = False
