@@ -145,9 +145,9 @@ class Packet:
 
     def send(self, tensors: Tensors) -> None:
         """Queue the one copy, which fills `views`. Call it inside `below_autograd`."""
-        if self._own is not None and self._own[1].event.query():
+        if self._own is not None and self._own[1].has_passed():
             self._send_through(self._own[0], tensors)
-            self._own[1].event.record(self._stream)
+            self._own[1].move_to_end()
         else:
             self._send_through(self._new_pinned(), tensors)
             pinned.throttle(self.nbytes, self._stream)
@@ -328,5 +328,6 @@ def upload(tensors: list[Any], casts: Casts, device: torch.device, forced: bool,
         return range(len(tensors))
     others = _PACKETS.send(tensors, casts, forced, stream, _clones)
     if not non_blocking and len(others) < len(tensors):
-        stream.synchronize()
+        with torch.accelerator.device_index(stream.device_index):  # or it may make a context on another device
+            stream.synchronize()
     return others

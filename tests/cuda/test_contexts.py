@@ -1,4 +1,4 @@
-"""A context takes memory on its card, and a started driver spoils a fork. Both last, so each test is a process."""
+"""Contexts, a started driver and pinned memory all last, so each test of them is a process."""
 
 from tests.drycuda import processes
 
@@ -18,11 +18,35 @@ def test_copying_to_one_card_takes_no_memory_on_another(tmp_path):
     source = """
 for _ in range(4):
     bm.move(batch, "cuda:2")
+bm.move(batch, "cuda:2", non_blocking=False)
 list(bm.Prefetcher((batch for _ in range(5)), "cuda:2"))
-bm.StaticBatch(batch, "cuda:2").load(batch)
+next(iter(bm.Prefetcher([batch] * 5, "cuda:2")))
+static = bm.StaticBatch(batch, "cuda:2")
+for _ in range(4):
+    static.load(batch)
+del static
 print("contexts", bin(drycuda.stats()["contexts"]))
 """
     assert "contexts 0b100\n" in run(source, tmp_path)
+
+
+def test_the_batch_arrives_when_no_more_can_be_pinned(tmp_path):
+    source = """
+import warnings
+drycuda.limit_pinned_memory(0)
+batch = {"small": [torch.full((4,), n) for n in range(64)], "large": torch.arange(1 << 18)}
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    results = [bm.move(batch, "cuda") for _ in range(4)]
+    results += [bm.StaticBatch(batch, "cuda").load(batch)]
+    for pack in (None, False):
+        results += bm.Prefetcher([batch] * 4, "cuda", mover=bm.Mover(pack=pack))
+for result in results:
+    assert result["large"].is_cuda
+    torch.testing.assert_close(bm.move(result, "cpu"), batch)
+print(*(warning.message for warning in caught))
+"""
+    assert run(source, tmp_path).count("no more memory can be pinned") == 1
 
 
 def test_a_move_to_the_host_leaves_cuda_to_a_forked_child(tmp_path):

@@ -91,7 +91,7 @@ class SideUpload:
         if has_same_bytes and source.is_pinned():
             self.borrowed.append(source)
             return target.copy_(source, True)
-        staging = torch.empty_like(source, dtype=target.dtype, pin_memory=True)
+        staging = pinned.if_possible(torch.empty_like, source, dtype=target.dtype)
         target.copy_(staging.copy_(source), True)
         pinned.throttle(staging.nbytes, self._side)
         return target
@@ -199,7 +199,7 @@ class CopyQueue:
         """The oldest batch, ready for the caller's stream; and its parts that users' functions and `.to` made."""
         ready = self._queue.popleft()
         current = torch.accelerator.current_stream(self._side.device)
-        current.wait_event(ready.copied.event)
+        ready.copied.wait_on(current)
         if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
             for place in tensors_in(ready.batch, self._rules.routes):
                 if place.obj.device == self._side.device and place.obj.layout is torch.strided:
@@ -211,6 +211,6 @@ class CopyQueue:
         if not self._queue:  # the last batch was handed over, and the source's next epoch must not overwrite it
             self.release_source()
         while self._queue:
-            self._queue[-1].stream.wait_event(self._queue[-1].copied.event)
+            self._queue[-1].copied.wait_on(self._queue[-1].stream)
             self._queue.pop()
         self._upload = SideUpload(self._side, self._rules.pack)  # and let go of the buffers that it kept
