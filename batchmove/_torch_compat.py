@@ -4,6 +4,7 @@ tests/test_torch_compat.py checks each of them.
 """
 
 import copy
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,9 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 views_like = torch._C._nn.unflatten_dense_tensors
 """`views_like(flat, tensors)`: consecutive contiguous views of `flat`, with the shapes of `tensors`."""
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""A number that grows with each operation in place, also one that changes only the shape."""
 
 is_profiling = torch._C._autograd._profiler_enabled
 
@@ -133,6 +137,11 @@ WORKERS = "_iterator"
 def batches_received(iterator: object) -> int | None:
     """How many batches or errors a DataLoader's iterator has taken from its workers. `None` if it has no workers."""
     return getattr(iterator, "_rcvd_idx", None)
+
+
+def iterator_of_dataset(iterator: object) -> Any:
+    """What a DataLoader's iterator draws from, if it reads an `IterableDataset` without workers; or else `None`."""
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", None)
 
 
 def rendezvous_store() -> Any:

@@ -85,7 +85,7 @@ class Walk:
     """
 
     verb = "move"
-    skipped: Container[int] | None = None
+    skipped: Container[Any] | None = None
     """The ids of containers to leave as they are."""
     items_seen = 0
     _again = False  # whether another pass will follow this one

@@ -1,9 +1,10 @@
 """A CUDA graph reads its inputs from the addresses that they had at its capture, but a move makes new tensors.
 
 `StaticBatch` copies each batch, of any type, into the same ones. `outline.py` finds which of a batch's tensors belongs
-in which, and `fixed_tensors.py` owns them and fills them.
+in which, and `fixed_tensors.py` owns them and fills them. `computed.py` does the same for what a handler computes.
 """
 
+import contextlib
 from typing import Any, Generic, NoReturn, TypeVar
 
 from batchmove import _torch_compat
@@ -15,10 +16,12 @@ from batchmove._move import devices
 from batchmove._move.devices import DeviceLike
 from batchmove._mover import Mover, checked_mover, move_rules
 from batchmove._pickles import public
+from batchmove._static_batch.computed import ComputedTensors
 from batchmove._static_batch.fixed_tensors import FixedTensors
-from batchmove._static_batch.outline import Outline
+from batchmove._static_batch.outline import Outline, Rebuilding
 
 T = TypeVar("T")
+_NOTHING_TO_UNDO = contextlib.nullcontext()
 
 
 def _refuse_tracing() -> None:
@@ -56,6 +59,7 @@ class StaticBatch(SharedState, Generic[T]):
         rules.check_without_moving(example, target.device)
         self._outline = Outline(example, rules.routes, rules.rule, call, target.device)
         self._fixed = FixedTensors(self._outline.slots, target)
+        self._computed = ComputedTensors(self._fixed, target)
         self._outline.slots.clear()
         self.load(example)
 
@@ -74,8 +78,10 @@ class StaticBatch(SharedState, Generic[T]):
         """
         _refuse_tracing()
         found, opened = self._outline.open(batch)
-        self._fixed.fill(found)
-        return self._outline.rebuild(opened, self._fixed.tensors)  # type: ignore[no-any-return]
+        with self._computed.undone_on_error() if self._outline.computes else _NOTHING_TO_UNDO:
+            self._fixed.fill(found)
+            loaded: T = Rebuilding(opened, self._fixed.tensors, self._computed.fix).batch()
+        return loaded
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("a StaticBatch stands for addresses in this process, so it cannot be pickled or copied.")

@@ -11,9 +11,10 @@ The life of each buffer:
 """
 
 import collections
+import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,11 @@ import torch
 
 from batchmove import _torch_compat
 from batchmove._core.errors import BatchMoveError
-from batchmove._core.paths import Path, show, type_name
+from batchmove._core.paths import Path, type_name
 from batchmove._move import pinned
 from batchmove._move.devices import Target
 from batchmove._move.pinned import Mark, wait
-from batchmove._static_batch.outline import FixedSlot, refuse
+from batchmove._static_batch.outline import FixedSlot, refuse, refuse_two
 
 _TURNS = 3
 _ALIGN = 256  # as the device's own allocations are, which cuBLAS and compiled kernels count on
@@ -54,8 +55,12 @@ class FixedTensors:
         self._turns: collections.deque[_PinnedTurn] = collections.deque()
         with torch.inference_mode(False):
             templates = [_template(slots[index]) for index in self._distinct]
-            self._plain = self._allocate(templates, target)
-            by_slot = {n: _as_class(new, self._classes[n]) for n, new in zip(self._distinct, self._plain, strict=True)}
+            made = self._allocate(templates, target)
+            by_slot = {n: _as_class(new, self._classes[n]) for n, new in zip(self._distinct, made, strict=True)}
+            self._plain = [tensor.detach() for tensor in made]
+            """The same memory and version counters. They are never handed out, so they keep their shapes."""
+        self._handed_out = list(by_slot.values())
+        self._marks = self._current_marks()
         self._addresses = {fixed.data_ptr() for fixed in self._plain}
         self.tensors = [by_slot[first] for first in self._first]
         """The tensor for each slot."""
@@ -76,14 +81,41 @@ class FixedTensors:
 
     def fill(self, found: list[Any]) -> None:
         """Copy what a batch has in each slot, on the caller's stream. If that does not fit, nothing is changed."""
+        was_touched = self._current_marks() != self._marks
         if not (self._is_simple and self._try_from_host(found)):
             self._check(found)
             self._from_anywhere([found[index].as_subclass(torch.Tensor) for index in self._distinct])
             for fixed, source in zip(self.tensors, found, strict=True):
                 if type(fixed) is not torch.Tensor:
                     fixed.__dict__ = dict(vars(source))  # such as the canvas size of bounding boxes
+        if was_touched:
+            self._restore_shapes()
         # So that autograd refuses a backward pass which needs the values that have just been overwritten.
         torch.autograd.graph.increment_version(self._plain)
+        self._marks = list(map(_torch_compat.version_of, self._plain)), self._marks[1]
+
+    def _current_marks(self) -> tuple[list[int], list[int]]:
+        """They change if a step works on a tensor in place, or assigns to its `data`."""
+        return list(map(_torch_compat.version_of, self._plain)), list(map(torch.Tensor.data_ptr, self._handed_out))
+
+    def _restore_shapes(self) -> None:
+        """Undo what a step has done with `unsqueeze_`, `t_`, `set_` and the like."""
+        for handed_out, plain in zip(self._handed_out, self._plain, strict=True):
+            if _placement(handed_out) != _placement(plain):
+                handed_out.data = plain
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """If the block raises, the tensors get back the values that they have now."""
+        if self._turns:
+            self._follow_caller()
+        saved = [plain.clone() for plain in self._plain]
+        try:
+            yield
+        except Exception:
+            for plain, values in zip(self._plain, saved, strict=True):
+                plain.copy_(values)
+            raise
 
     def _try_from_host(self, found: list[Any]) -> bool:
         """The quick way, for plain host tensors that fit. Whatever fails here is left to `_check`, which says why."""
@@ -108,10 +140,7 @@ class FixedTensors:
             if new.is_meta and not self.tensors[first].is_meta:
                 refuse(path, "is on the meta device, so it has no values", "Give it a real tensor")
             if new is not found[first]:
-                raise BatchMoveError(
-                    f"cannot load this batch: {show(path)} and {show(self._paths[first])} are two tensors here, but "
-                    "one in the StaticBatch's example.\nGive the example a clone for one of them."
-                )
+                refuse_two(path, self._paths[first], "tensors", "clone")
 
     def _from_anywhere(self, sources: list[torch.Tensor]) -> None:
         """A source may be on the device, and may even be one of our tensors, which this load overwrites."""
@@ -123,7 +152,7 @@ class FixedTensors:
             self._from_host(sources, is_staged)
         for fixed, source, staged in zip(self._plain, sources, is_staged, strict=True):
             if not staged:
-                fixed.detach().copy_(source, bool(self._turns))  # the step may have asked for its gradient
+                fixed.copy_(source, bool(self._turns))
 
     def _from_host(self, sources: list[torch.Tensor], wanted: list[bool] | None) -> None:
         self._follow_caller()
@@ -157,6 +186,10 @@ def _check_kind(path: Path, tensor: torch.Tensor) -> None:
         refuse(path, "is not a plain dense tensor, so it cannot have a fixed address", "Make it one")
     if tensor.requires_grad:
         refuse(path, "needs gradients, which cannot flow back through a fixed tensor", "Detach it")
+
+
+def _placement(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _template(slot: FixedSlot) -> torch.Tensor:

@@ -21,6 +21,9 @@ from batchmove._core.walk import StandIns, Walk, can_fill_later
 Call = Callable[[Any, Path], Any]
 """Moves the part at a path with its registered function or its own `.to`."""
 
+AfterRebuild = Callable[[Path, Any, Children, Any], Any]
+"""Given a path, the object there, its new children and what its handler has built, gives what to use."""
+
 
 class FixedSlot(NamedTuple):
     """A place that holds a tensor, with the example's, and the dtype that the rules give it."""
@@ -45,6 +48,8 @@ class _Holder:
     holders: dict[Hashable, "_Holder"] = field(default_factory=dict)
     ancestors: dict[Hashable, "_Holder"] = field(default_factory=dict)
     """Children that point back at a container further out."""
+    links: dict[Hashable, "_Holder"] = field(default_factory=dict)
+    """Children that are also in an earlier place, where they have their outline."""
     called: list[Hashable] = field(default_factory=list)
     others: dict[Hashable, Rule | None] = field(default_factory=dict)
     """Children with no tensor to move."""
@@ -65,13 +70,26 @@ def refuse(path: Path, difference: str, cure: str = _BE_ALIKE) -> NoReturn:
     )
 
 
+def refuse_two(path: Path, other: Path, things: str, duplicate: str) -> NoReturn:
+    raise BatchMoveError(
+        f"cannot load this batch: {show(path)} and {show(other)} are two {things} here, but "
+        f"one in the StaticBatch's example.\nGive the example a {duplicate} for one of them."
+    )
+
+
 class _NoTensor(Walk):
     """Checks that a part in which the example had no tensor has none in this batch either."""
 
     verb = "load"
 
-    def __init__(self, routes: Routes, path: Path) -> None:
-        super().__init__(routes, lambda tensor, dtype=None: self._found(tensor), path)
+    def __init__(self, routes: Routes, path: Path, checked: dict[Hashable, Any]) -> None:
+        """`checked` has the containers that have passed, by id, since many samples may share one."""
+        super().__init__(routes, _refuse_part, path)
+        self.skipped = self._checked = checked
+
+    def run(self, batch: Any, rule: Rule | None) -> None:
+        super().run(batch, rule)
+        self._checked.update(self.built)
 
     def passes(self, obj: Any, rule: Rule | None) -> bool:
         try:
@@ -81,10 +99,11 @@ class _NoTensor(Walk):
         return True
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
-        self._found(obj)
+        _refuse_part(obj)
 
-    def _found(self, obj: Any) -> NoReturn:
-        raise Refusal(f"it is a {type_name(obj)}, but the StaticBatch's example has nothing to move there.")
+
+def _refuse_part(obj: Any, dtype: torch.dtype | None = None) -> NoReturn:
+    raise Refusal(f"it is a {type_name(obj)}, but the StaticBatch's example has nothing to move there.")
 
 
 class _Root:
@@ -110,7 +129,12 @@ class Outline:
         """They hold the example's tensors, so clear the list after use."""
         self._called: list[tuple[_Holder, Hashable]] = []
         self._root = _Holder((), object, _RootHandler(), {_Root})
+        self.computes = False
+        """Whether a handler's `rebuild` may compute tensors, or raise."""
+        self._outlined: dict[Hashable, tuple[Any, _Holder]] = {}  # with each container, so that its id stays its own
+        self._checked: dict[Hashable, Any] = {}
         self._note_children(self._root, {_Root: example}, rule, routes, {})
+        del self._outlined, self._checked  # they hold the example
 
     def _note_children(
         self, holder: _Holder, children: Children, rule: Rule | None, routes: Routes, around: dict[int, _Holder]
@@ -134,8 +158,11 @@ class Outline:
                     own.append((key, FixedSlot(path, child, cast or child.dtype)))
             elif id(child) in around:
                 holder.ancestors[key] = around[id(child)]
+            elif (identity := (id(child), below, id(inner_routes))) in self._outlined:
+                holder.links[key] = self._outlined[identity][1]
             elif inner := self._holder(child, path, below, inner_routes, around):
                 holder.holders[key] = inner
+                self._outlined[identity] = child, inner
             elif inner_routes is self._routes:
                 holder.others[key] = below
         holder.tensor_keys, holder.slots = [key for key, _ in own], slice(len(self.slots), len(self.slots) + len(own))
@@ -148,25 +175,26 @@ class Outline:
         route = routes[type(obj)]
         if route.kind is Kind.OPAQUE:
             raise BatchMoveError(f"cannot open {show(path)}, a {type_name(obj)}. Register a Handler for it.")
-        if route.kind is not Kind.OPEN or _NoTensor(routes, path).passes(obj, rule):
+        if route.kind is not Kind.OPEN or _NoTensor(routes, path, self._checked).passes(obj, rule):
             return None
         check_depth("load", path)
         children, rule = route.handler.flatten(obj), merge(rule, route.handler.traits.keep)
         holder = _Holder(path, type(obj), route.handler, set(children), rule)
         self._note_children(holder, children, rule, routes, around | {id(obj): holder})
-        leads_to_a_slot = any((holder.tensor_keys, holder.holders, holder.called, holder.ancestors))
+        leads_to_a_slot = any((holder.tensor_keys, holder.holders, holder.called, holder.ancestors, holder.links))
+        self.computes |= leads_to_a_slot and route.handler.traits.rebuild_reads_values
         return holder if leads_to_a_slot else None
 
     def open(self, batch: Any) -> tuple[list[Any], Opened]:
         """What the batch has in each slot, and its containers for `rebuild`. It refuses another structure."""
         found: list[Any] = []
         opened: Opened = {}
-        self._open(self._root, batch, found, opened)
+        self._open(self._root, batch, found, opened, {})
         if self._called:
             self._check_called(found, opened)
         return found, opened
 
-    def _open(self, holder: _Holder, obj: Any, found: list[Any], opened: Opened) -> None:
+    def _open(self, holder: _Holder, obj: Any, found: list[Any], opened: Opened, checked: dict[Hashable, Any]) -> None:
         children = holder.handler.flatten(obj)
         if children.keys() != holder.keys:
             _check_keys(holder, children)
@@ -176,14 +204,17 @@ class Outline:
         opened[holder] = obj, children
         for key, rule in holder.others.items():
             if type(children[key]) not in self._routes.leaves:
-                _NoTensor(self._routes, _below(holder.path, key)).run(children[key], rule)
+                _NoTensor(self._routes, _below(holder.path, key), checked).run(children[key], rule)
         for key, ancestor in holder.ancestors.items():
             if children[key] is not opened[ancestor][0] or not can_fill_later(children[key]):
                 refuse((*holder.path, key), f"must point back at {show(ancestor.path)}, which must not be a tuple")
         for key, inner in holder.holders.items():
             if type(children[key]) is not inner.cls:
                 refuse(inner.path, f"is a {type_name(children[key])}, but the example's is a {inner.cls.__name__}")
-            self._open(inner, children[key], found, opened)
+            self._open(inner, children[key], found, opened, checked)
+        for key, earlier in holder.links.items():
+            if children[key] is not opened[earlier][0]:
+                refuse_two((*holder.path, key), earlier.path, "objects", "deep copy")
         found += map(children.__getitem__, holder.tensor_keys)
 
     def _check_called(self, found: list[Any], opened: Opened) -> None:
@@ -196,23 +227,35 @@ class Outline:
                 if is_moved and not place.kept and id(place.obj) not in in_slots:
                     refuse(path, f"has a tensor at {show(place.path)}, but the example has none to move there")
 
-    def rebuild(self, opened: Opened, tensors: list[torch.Tensor]) -> Any:
-        """The batch that was opened, with `tensors` in its slots."""
-        return self._rebuild(self._root, opened, tensors, StandIns())
 
-    def _rebuild(self, holder: _Holder, opened: Opened, tensors: list[torch.Tensor], stand_ins: StandIns) -> Any:
-        obj, old = opened[holder]
+class Rebuilding:
+    """Puts one batch back together, with `tensors` in its slots."""
+
+    def __init__(self, opened: Opened, tensors: list[torch.Tensor], after_computing: AfterRebuild) -> None:
+        self._opened, self._tensors, self._after_computing = opened, tensors, after_computing
+        self._built: dict[_Holder, Any] = {}
+        self._stand_ins = StandIns()
+
+    def batch(self) -> Any:
+        return self._rebuild(next(iter(self._opened)))
+
+    def _rebuild(self, holder: _Holder) -> Any:
+        obj, old = self._opened[holder]
         children = {**old}
-        children.update(zip(holder.tensor_keys, tensors[holder.slots], strict=True))
+        children.update(zip(holder.tensor_keys, self._tensors[holder.slots], strict=True))
         for key, inner in holder.holders.items():
-            children[key] = self._rebuild(inner, opened, tensors, stand_ins)
+            children[key] = self._built[inner] = self._rebuild(inner)
+        for key, earlier in holder.links.items():
+            children[key] = self._built[earlier]
         for key, ancestor in holder.ancestors.items():
-            children[key] = stand_ins.point_at(ancestor, old[key])
+            children[key] = self._stand_ins.point_at(ancestor, old[key])
         try:
             new = holder.handler.rebuild(obj, children)
         except Exception as error:
             reraise(error, "load", holder.path)
-        return stand_ins.close(holder, holder.handler, new) if stand_ins else new
+        if holder.handler.traits.rebuild_reads_values:
+            new = self._after_computing(holder.path, obj, children, new)
+        return self._stand_ins.close(holder, holder.handler, new) if self._stand_ins else new
 
 
 def _check_keys(holder: _Holder, children: Children) -> None:

@@ -198,3 +198,81 @@ def test_a_tensor_with_no_values_is_refused_before_any_is_written():
     with pytest.raises(bm.BatchMoveError, match=r"'1' is on the meta device"):
         static.load([t(2) + 1, t(3).to("meta")])
     assert_same(loaded, [t(2), t(3)])
+
+
+def assign_data(tensor):
+    tensor.data = tensor.data.flatten().clone()
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.t_, lambda x: x.unsqueeze_(0), lambda x: x.resize_(4), assign_data])
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_a_step_may_reshape_its_input_in_place(device, change):
+    static = bm.StaticBatch([t(2, 2)], device)
+    (first,) = static.load([t(2, 2)])
+    address = first.data_ptr()
+    for number in range(3):
+        change(first)
+        (loaded,) = static.load([t(2, 2) + number])
+        assert loaded is first and loaded.data_ptr() == address
+        assert_same(loaded, t(2, 2) + number)
+
+
+class Checked:
+    def __init__(self, x, table=None):
+        if x.cpu().min() < 0:
+            raise ValueError("negative")
+        self.x, self.table, self.derived = x, table, {"doubled": x * 2, "odd": x[: int(x.cpu()[0]) % 2]}
+
+
+class ByConstructor(bm.Handler):
+    def flatten(self, obj):
+        return {"x": obj.x}
+
+    def rebuild(self, obj, children):
+        return Checked(children["x"], obj.table)
+
+
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_a_tensor_that_a_handler_computes_is_fixed_too(device, registry):
+    registry.register(Checked, ByConstructor())
+    static = bm.StaticBatch(Checked(t(2), t(1)), device, mover=bm.Mover(registry=registry))
+    captured, loaded = static.load(Checked(t(2), t(1))), static.load(Checked(t(2) + 4, table := t(7)))
+    assert loaded.derived["doubled"] is captured.derived["doubled"] and loaded.table is table
+    assert_same(captured.derived["doubled"], (t(2) + 4) * 2)
+
+
+@pytest.mark.parametrize(("first", "message"), [(-2, "negative"), (1, r"'1.derived.odd' has the shape \(1,\)")])
+@pytest.mark.parametrize("device", [DEVICE, "cpu"])
+def test_a_load_that_fails_in_a_handler_changes_nothing(device, registry, first, message):
+    registry.register(Checked, ByConstructor())
+    static = bm.StaticBatch(example := [Checked(t(2)), Checked(t(2))], device, mover=bm.Mover(registry=registry))
+    loaded, bad = static.load(example), [Checked(t(2) + 4), Checked(t(2))]
+    bad[1].x += first
+    with pytest.raises(Exception, match=message):
+        static.load(bad)
+    assert_same([loaded[0].x, loaded[0].derived["doubled"], loaded[1].x], [t(2), t(2) * 2, t(2)])
+
+
+def test_linked_samples_are_each_opened_once(registry):
+    class Counting(bm.Fields):
+        def flatten(self, obj):
+            opened.append(obj)
+            return super().flatten(obj)
+
+    def linked(offset):
+        shared = Plain(x=None, neighbours=None)
+        samples = [Plain(x=t(2) + offset + number) for number in range(6)]
+        for sample in samples:
+            sample.neighbours = [other for other in samples if other is not sample] + [shared]
+        return samples
+
+    registry.register(Plain, Counting("x", "neighbours"))
+    opened = []
+    static = bm.StaticBatch(linked(0), DEVICE, mover=bm.Mover(registry=registry))
+    opened.clear()
+    loaded = static.load(other := linked(10))
+    assert len(opened) == 7 and loaded[0].neighbours[:5] == loaded[1:] and loaded[5].neighbours[0] is loaded[0]
+    assert_same(loaded[3].x, t(2) + 13)
+    other[5] = Plain(**vars(other[5]))
+    with pytest.raises(bm.BatchMoveError, match=r"'5' and .* are two objects here"):
+        static.load(other)
