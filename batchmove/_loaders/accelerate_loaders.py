@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._epochs.positions import Cursor
-from batchmove._move.host_copy import HostCopy
+from batchmove._move.refills import HostCopy, RefillGuard
 from batchmove._mover import PLAIN, routes_of
 
 # Read by `accumulate`, `gather_for_metrics` and `save_state`.
@@ -46,6 +46,7 @@ class EpochEnd:
         self.is_drawing = True  # until its first batch
         self._state = state
         self._ahead: list[Any] = []
+        self._guard = RefillGuard(None)
         self._error: Exception | None = None
         state.dataloader_references = [*state.dataloader_references, self]
 
@@ -78,16 +79,17 @@ class EpochEnd:
         if cursor.steps is not None or batch is end:
             self.end_of_dataloader = cursor.step + 1 == cursor.steps
             return batch
-        batch = HostCopy(routes_of(PLAIN)).of(batch)  # the source may refill its tensors
+        waiting = [HostCopy(routes_of(PLAIN)).of(batch)]
         cursor.step += 1  # as it will be when that batch is asked for
         try:
-            self._ahead.append(next(batches, end))
+            with self._guard.around_draw(waiting):
+                self._ahead.append(next(batches, end))
             self.end_of_dataloader = self._ahead[0] is end
         except Exception as later:
             self._error = later
         finally:
             cursor.step -= 1
-        return batch
+        return waiting[0]
 
     def close(self) -> None:
         if self._state.initialized:

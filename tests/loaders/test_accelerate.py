@@ -61,6 +61,8 @@ def test_an_iterator_that_is_kept_open_and_a_loader_inside_do_not_hide_the_end(a
 def test_reading_ahead_does_not_show_in_a_batch_that_the_source_refills(accelerator):
     buffer = torch.zeros(1)
     assert [batch.item() for batch in bm.IterableLoader(lambda: map(buffer.fill_, range(3)))] == [0, 1, 2]
+    ids = []
+    assert [sum(batch) for batch in bm.IterableLoader(lambda: (ids.append(n) or ids for n in range(3)))] == [0, 1, 3]
 
 
 def test_the_manuals_recipe_resumes_in_mid_epoch_and_collects(accelerator, tmp_path):

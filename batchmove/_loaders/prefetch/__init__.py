@@ -4,17 +4,16 @@ There is no thread. Each `next()` draws one more batch from the source and queue
 step's own kernels are queued. Then it hands over the oldest batch.
 
 The source is then ahead of the loop, which must not be able to tell. So its state, its errors and what it has told
-accelerate are noted with each batch, in a `_Turn`, and take effect when that batch is handed over.
+accelerate are noted with each batch, in a `Turn`, and take effect when that batch is handed over
+(`backlog.py`).
 """
 
-import collections
 import contextlib
 import copy
-import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -26,11 +25,13 @@ from batchmove._core.routes import SharedState
 from batchmove._epochs import ranks
 from batchmove._loaders import accelerate_loaders
 from batchmove._loaders.base import END, Loader, makes_new_batches, state_at, tracker_of
+from batchmove._loaders.prefetch.backlog import Backlog, Turn, Unqueued, backlog_of, forget, place_of, stream_behind
 from batchmove._loaders.prefetch.copy_queue import CopyQueue
 from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
 from batchmove._move.devices import DeviceLike, Target
-from batchmove._mover import Mover, checked_mover, move_rules
+from batchmove._move.refills import RefillGuard
+from batchmove._mover import PLAIN, Mover, checked_mover, move_rules, options_of
 from batchmove._pickles import lasting, public
 from batchmove._spawn import Portable
 from batchmove._torch_compat import hidden_from_dynamo
@@ -39,32 +40,27 @@ _DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
 
-class _Turn(NamedTuple):
-    """The loader as it was just after giving a batch."""
-
-    state: Any
-    accelerate_status: accelerate_loaders.Status
-    error: Exception | None = None
-    """Why the batch could not be made or copied. It is raised in the batch's turn."""
-    is_from_loader: bool = False
+_ITERATIONS: "weakref.WeakValueDictionary[int, weakref.WeakSet[_ReadingAhead]]" = weakref.WeakValueDictionary()
+"""Those that are running, by the id of their loader."""
 
 
-class _Unqueued:
-    """In place of a `CopyQueue`, for a device with no streams. It moves each batch in its turn."""
+def _attempt(action: Callable[..., Any], *arguments: Any) -> Iterator[tuple[Any, Exception | None]]:
+    """Yields the action's result, or its error.
 
-    def __init__(self, mover: Mover, device: torch.device) -> None:
-        self._move = functools.partial(mover.move, device=device)
-        self._moved: list[Any] = []
-        self.close = self._moved.clear
+    An error's frames point at their callers, and so at whoever keeps the error for later. That cycle would hold batches
+    on the device. A generator's frame forgets its caller.
+    """
+    try:
+        yield action(*arguments), None
+    except Exception as error:
+        yield None, error
 
-    def release_source(self) -> None:
-        pass
 
-    def put(self, batch: Any, prefix: Path) -> None:
-        self._moved.append(self._move(batch))
-
-    def get(self) -> tuple[Any, list[Any]]:
-        return self._moved.pop(), []
+def _draw_from(source: Iterator[Any], owner: "Prefetcher") -> tuple[Any, Any]:
+    """The next batch or `END`, and the loader's state after it."""
+    with on_host(owner.loader):
+        batch = next(source, END)
+    return batch, None if batch is END else owner._snapshot()
 
 
 def _may_refill(loader: object) -> bool:
@@ -79,45 +75,55 @@ def _may_refill(loader: object) -> bool:
 
 
 class _ReadingAhead:
-    """An error is raised in the turn of its batch. A loop that catches it, or Ctrl-C, can go on with the rest."""
+    """One iteration. An error is raised in the turn of its batch. A loop that catches it, or Ctrl-C, can go on."""
 
     def __init__(self, owner: "Prefetcher", target: Target) -> None:
         loader = owner.loader
-        self._queue: CopyQueue | _Unqueued
-        if target.streams:
-            side, self._depth = owner._side_stream(target.device), owner._depth
-            self._queue = CopyQueue(move_rules(owner._mover), target, side, _may_refill(loader))
-        else:
-            self._queue, self._depth = _Unqueued(owner._mover, target.device), 0
-        self._drawn: collections.deque[_Turn] = collections.deque()
-        self._unsent: list[tuple[Any, _Turn]] = []  # a batch whose copy was interrupted
-        self._owner, self._prepared = owner, accelerate_loaders.PreparedLoaders()
-        self._wanted = owner._batches_wanted()  # how many more may be drawn before they are asked for
-        self._source: Iterator[Any] | None = iter(loader)
+        self._owner, self._depth = owner, owner._depth if target.streams else 0
+        may_refill = target.streams and _may_refill(loader)
+        self._guard = RefillGuard(loader, self._depth) if may_refill else None
+        self._of_same_loader = _ITERATIONS.setdefault(id(loader), weakref.WeakSet())
+        with self._shielding_waiting_batches():
+            self._source: Iterator[Any] | None = iter(loader)
+        self._stream = stream_behind(loader, self._source) if target.streams else None
+        self._backlog = self._find_backlog(target, may_refill)
+        self._wanted = owner._batches_wanted() - len(self._backlog.turns)  # how many more may be drawn ahead
         self._has_begun = False
+        self._of_same_loader.add(self)
+
+    def _find_backlog(self, target: Target, may_refill: bool) -> Backlog:
+        owner = self._owner
+        if not target.streams:
+            return Backlog(Unqueued(owner._mover, target.device))
+        batch_size = owner.loader.batch_size if isinstance(owner.loader, DataLoader) else None
+        settings = target.device, options_of(owner._mover), owner._prefix, batch_size
+        new = Backlog(CopyQueue(move_rules(owner._mover), target, may_refill), settings)
+        return new if self._stream is None else backlog_of(self._stream, owner, new)
 
     def __iter__(self) -> Self:
         return self
 
     @hidden_from_dynamo
     def __next__(self) -> Any:
-        owner = self._owner
+        owner, turns = self._owner, self._backlog.turns
         self._fill()
-        if not self._drawn:
+        if not turns:
+            if self._stream is not None:
+                forget(self._stream, owner)
             self.close()
             owner._consumed, owner._unconsumed = None, 0
             raise StopIteration
-        if self._drawn[0].error is not None:
+        if turns[0].error is not None:
             self._raise()
-        drawn, (batch, returned) = self._drawn.popleft(), self._queue.get()
-        is_ahead = bool(self._drawn) or self._source is None
-        owner._consumed, owner._unconsumed = drawn.state if is_ahead else None, len(self._drawn)
-        accelerate_loaders.restore(drawn.accelerate_status)
+        turn, (batch, returned) = turns.popleft(), self._backlog.queue.get()
+        is_ahead = bool(turns) or self._backlog.has_ended
+        owner._consumed, owner._unconsumed = turn.state if is_ahead else None, len(turns)
+        accelerate_loaders.restore(turn.accelerate_status)
         owner._handing_over(returned)
         return batch
 
     def _raise(self) -> NoReturn:
-        error, self._owner._unconsumed = self._drawn.popleft().error, len(self._drawn)
+        error, self._owner._unconsumed = self._backlog.turns.popleft().error, len(self._backlog.turns)
         assert error is not None
         try:
             raise error
@@ -125,18 +131,18 @@ class _ReadingAhead:
             del error  # its traceback holds this frame
 
     def _fill(self) -> None:
-        if self._unsent:
+        if self._backlog.unsent:
             self._send()
-        if not self._drawn and self._source is not None:
+        if not self._backlog.turns and not self._backlog.has_ended:
             self._draw_in_turn()
         while self._may_draw_ahead():
             self._draw()
 
     def _may_draw_ahead(self) -> bool:
-        has_more = self._source is not None and self._wanted > 0
-        if not has_more or len(self._drawn) > self._depth:
+        has_more = not self._backlog.has_ended and self._wanted > 0
+        if not has_more or len(self._backlog.turns) > self._depth:
             return False
-        latest = self._drawn[-1]
+        latest = self._backlog.turns[-1]
         # Asking a loader again after its error would skip the batch, and only the loop may decide that.
         return not (latest.is_from_loader or accelerate_loaders.is_last(latest.accelerate_status))
 
@@ -157,40 +163,52 @@ class _ReadingAhead:
                 owner._consumed = tracker.mark_at_start()
 
     def _draw(self) -> None:
-        assert self._source is not None
-        owner = self._owner
-        self._queue.release_source()
-        running = accelerate_loaders.running()
-        try:
-            with on_host(owner.loader):
-                batch = next(self._source, END)
-            if batch is END:
-                self._source = None
-                return
-            self._unsent.append((batch, _Turn(owner._snapshot(), self._prepared.status(running))))
-        except Exception as error:
-            self._drawn.append(_Turn(None, [], error, is_from_loader=True))
+        backlog, running = self._backlog, accelerate_loaders.running()
+        with self._shielding_waiting_batches():
+            drawn, error = next(_attempt(_draw_from, self._source, self._owner))
+        if self._stream is not None:
+            backlog.stream_as_left = place_of(self._stream)
+        if error is not None:
+            backlog.turns.append(Turn(None, [], error, is_from_loader=True))
+        elif drawn[0] is END:
+            backlog.has_ended = True
+        else:
+            backlog.unsent.append((drawn[0], Turn(drawn[1], backlog.prepared.status(running))))
+            self._wanted -= 1
+            self._send()
+
+    @contextlib.contextmanager
+    def _shielding_waiting_batches(self) -> Iterator[None]:
+        """From what the loader does in the block. Another iteration over the same loader may have some too."""
+        if self._guard is None:
+            yield
             return
-        self._wanted -= 1
-        self._send()
+        with contextlib.ExitStack() as stack:
+            for queue, guard in {each._backlog.queue: each._guard for each in self._of_same_loader}.items():
+                if isinstance(queue, CopyQueue) and guard is not None:
+                    stack.enter_context(queue.around_draw(guard))
+            yield
 
     def _send(self) -> None:
-        batch, drawn = self._unsent[0]
-        try:
-            self._queue.put(batch, self._owner._prefix)
-        except Exception as error:
-            # Drawing goes on: a loader may talk to the other ranks for each batch, and they would wait for us.
-            drawn = drawn._replace(error=error)
-        self._drawn.append(drawn)
-        self._unsent.clear()
-        del drawn  # an error's traceback holds this frame
+        backlog = self._backlog
+        batch, turn = backlog.unsent[0]
+        _, error = next(_attempt(backlog.queue.put, batch, self._owner._prefix))
+        # Drawing goes on after an error: a loader may talk to the other ranks for each batch, and they would wait.
+        backlog.turns.append(turn._replace(error=error))
+        backlog.unsent.clear()
 
     @hidden_from_dynamo
     def close(self) -> None:
-        self._queue.close()
-        self._drawn.clear()
-        self._unsent.clear()
-        self._source = None
+        """Let go of the source and the backlog. That frees the batches, unless they wait for a stream's next use."""
+        backlog = vars(self).get("_backlog")  # `__init__` may have failed
+        if backlog is None:
+            return
+        if isinstance(backlog.queue, CopyQueue):
+            backlog.queue.pause(backlog, self._source)
+        if self._stream is not None:
+            backlog.let_go_of_stream()
+        self._source = self._stream = None
+        self._backlog = Backlog(Unqueued(PLAIN, torch.device("cpu")), has_ended=True)
 
     __del__ = close
 
@@ -233,8 +251,6 @@ class Prefetcher(Portable, SharedState):
         self._mover, self._has_rules = checked_mover("mover", mover), mover is not None
         self._consumed: Any = None  # the `_snapshot` of the last batch handed over, while the loader is further on
         self._unconsumed = 0  # how many batches further
-        self._streams: dict[int, torch.Stream] = {}
-        self._iterations: weakref.WeakSet[_ReadingAhead] = weakref.WeakSet()
 
     @hidden_from_dynamo
     def __iter__(self) -> Iterator[Any]:
@@ -246,8 +262,7 @@ class Prefetcher(Portable, SharedState):
         target = devices.target(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         if target.streams and target.device.index is None:
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
-        self._iterations.add(iteration := _ReadingAhead(self, target))
-        return iteration
+        return _ReadingAhead(self, target)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -269,23 +284,12 @@ class Prefetcher(Portable, SharedState):
             raise AttributeError(f"a Prefetcher has no attribute {name!r}; the wrapped loader is its .loader")
         return getattr(self.loader, name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_streams", "_iterations")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _streams={}, _iterations=weakref.WeakSet())
-
     def _check_sharding(self) -> None:
         if is_unsharded(self.loader, _DATA_RANKS[-1]()):
             warn(
                 "this Prefetcher wraps a DataLoader with no DistributedSampler, so every rank gets all the data. "
                 "Give it one; or, under Lightning, return the plain DataLoader and set the mixin's prefetch_depth."
             )
-
-    def _side_stream(self, device: torch.device) -> torch.Stream:
-        if device.index not in self._streams:  # the allocator keeps a pool per stream, so epochs share one
-            self._streams[device.index] = torch.Stream(device)
-        return self._streams[device.index]
 
     def _snapshot(self) -> Any:
         """The loader's state, if it has one."""
@@ -311,7 +315,7 @@ class ResumablePrefetcher(Prefetcher):
 
     def __getstate__(self) -> dict[str, Any]:
         # A mark points into one running pass of our loader, which a copy does not have.
-        return super().__getstate__() | ({"_consumed": None} if isinstance(self.loader, Loader) else {})
+        return vars(self) | ({"_consumed": None} if isinstance(self.loader, Loader) else {})
 
     def state_dict(self) -> Any:
         if isinstance(self.loader, Loader):
@@ -320,6 +324,7 @@ class ResumablePrefetcher(Prefetcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
+        forget(self.loader, self)
         self._consumed = None
 
 
@@ -352,8 +357,9 @@ def data_ranks_from(count: Callable[[], int]) -> Iterator[None]:
 
 def stop(prefetcher: Prefetcher) -> None:
     """End its iterations, and free the batches that they have read ahead."""
-    for iteration in list(prefetcher._iterations):
-        iteration.close()
+    for iteration in list(_ITERATIONS.get(id(prefetcher.loader), ())):
+        if iteration._owner is prefetcher:
+            iteration.close()
 
 
 def is_resumable(loader: object) -> bool:

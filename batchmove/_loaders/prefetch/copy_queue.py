@@ -7,15 +7,18 @@ besides those in _move/upload.py:
   work queued there, so the side stream waits for that before it writes.
 - A pinned source that is sent as it is will be read later. It is listed in `borrowed`, and the source may not make
   its next batch until then.
+- The host's other parts of a waiting batch are the business of _move/refills.py.
 """
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from batchmove import _torch_compat
@@ -24,12 +27,12 @@ from batchmove._core.inspect import tensors_in
 from batchmove._core.operations import operation
 from batchmove._core.paths import Path
 from batchmove._core.patterns import Rule
-from batchmove._core.routes import Kind, Route, Routes
+from batchmove._core.routes import Route, Routes
 from batchmove._move import packing, pinned
 from batchmove._move.devices import Target
-from batchmove._move.host_copy import HostCopy, copy_of
 from batchmove._move.move import Move, remember_result
 from batchmove._move.pinned import Mark, wait
+from batchmove._move.refills import HostCopy, RefillGuard, copy_of
 from batchmove._move.rules import MoveRules
 from batchmove._move.upload import Casts, Packet, Packets, Tensors
 
@@ -40,8 +43,8 @@ _LEAST = 3
 class SideUpload:
     """Copies tensors on the side stream. It never does so from pageable memory, which would make the host wait."""
 
-    def __init__(self, side: torch.Stream, pack: bool | None) -> None:
-        self._side, self._pack = side, pack
+    def __init__(self, side: torch.Stream, pack: bool | None, may_refill: bool) -> None:
+        self._side, self._pack, self._may_refill = side, pack, may_refill
         self._packets = Packets(_LEAST)
         self.borrowed: list[torch.Tensor] = []
         """Pinned sources that a queued copy has yet to read."""
@@ -88,7 +91,9 @@ class SideUpload:
 
     def _send_alone(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         has_same_bytes = source.stride() == target.stride() and source.dtype is target.dtype
-        if has_same_bytes and source.is_pinned():
+        # Waiting for the copy would cost the host more than a copy of its own does.
+        may_change_unseen = self._may_refill and _may_be_anothers(source.untyped_storage())
+        if has_same_bytes and source.is_pinned() and not may_change_unseen:
             self.borrowed.append(source)
             return target.copy_(source, True)
         staging = pinned.if_possible(torch.empty_like, source, dtype=target.dtype)
@@ -110,9 +115,10 @@ class _EarlyMove(Move):
     def __init__(self, routes: Routes, target: Target, upload: SideUpload, may_refill: bool) -> None:
         super().__init__(routes, target, True, True)
         self._upload = upload
-        self._snapshot = HostCopy(routes) if may_refill else None
+        self.host_copy = HostCopy(routes) if may_refill else None
         self._handed_over = False
         self.returned: list[Any] = []
+        """The parts that users' functions and `.to` methods made."""
         if may_refill:
             self._convert, self._device = functools.partial(_convert_and_let_go, upload, target), None
 
@@ -127,22 +133,25 @@ class _EarlyMove(Move):
 
     def call(self, obj: Any, route: Route, rule: Rule | None) -> Any:
         moved = super().call(obj, route, rule)
-        if self._snapshot is not None:
+        if self.host_copy is not None:
             sources = {id(place.obj): place.obj for place in tensors_in(obj, self.routes)}
             for source in sources.values():
                 self._upload.borrow(source)
             # Only what it left where it was needs a copy: a `.to` may keep lengths on the host.
             arrived = (place.obj for place in tensors_in(moved, self.routes) if not place.obj.is_cpu)
-            self._snapshot.converted.update({id(new): new for new in arrived if id(new) not in sources})
-            moved = self._snapshot.of(moved)
-            if route.kind is not Kind.OWN_TO:  # the snapshot may be another object than the function's result
-                remember_result(moved, self.target.device, self.routes)
+            self.host_copy.converted.update({id(new): new for new in arrived if id(new) not in sources})
+            moved = self.host_copy.of(moved)
         self.returned.append(moved)
         return moved
 
     def leave(self, obj: Any) -> Any:
         super().leave(obj)
-        return obj if self._snapshot is None else self._snapshot.of(obj)
+        return obj if self.host_copy is None else self.host_copy.of(obj)
+
+    def private(self) -> list[Any]:
+        """The tensors and arrays in the result, which a guard against refills need not watch."""
+        made = [*self.converted.values(), *self.host_copy.converted.values()] if self.host_copy else []
+        return [part for part in made if isinstance(part, torch.Tensor | np.ndarray)]
 
 
 def _convert_and_let_go(
@@ -154,27 +163,62 @@ def _convert_and_let_go(
     return copy_of(result) if result is tensor else result
 
 
-class _Ready(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Waiting:
     batch: Any
+    returned: list[Any]
     copied: Mark
     stream: torch.Stream
-    returned: list[Any]
+    """The caller's, when the batch was drawn. Its memory belongs to that stream."""
+    private: list[Any]
+    """Its tensors and arrays that the source cannot reach."""
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """The allocator keeps a pool of memory for each stream, so all Prefetchers share one."""
+    return torch.Stream(device)
+
+
+def _may_be_anothers(storage: torch.UntypedStorage) -> bool:
+    """Whether its memory may outlive it, as with `from_numpy`. Its end then does not show that nobody can write."""
+    return not storage.resizable()
+
+
+def _watch(source: torch.Tensor) -> Callable[[], object]:
+    """A function that gives `None` once nobody can write to the memory of `source`."""
+    storage = source.untyped_storage()
+    return (lambda: storage) if _may_be_anothers(storage) else weakref.ref(storage)
 
 
 class CopyQueue:
-    """With `may_refill`, the source may overwrite a batch's tensors when it makes the next one."""
+    """With `may_refill`, the source may overwrite a batch when it makes the next one."""
 
-    def __init__(self, rules: MoveRules, target: Target, side: torch.Stream, may_refill: bool) -> None:
-        self._rules, self._target, self._side, self._may_refill = rules, target, side, may_refill
-        self._upload = SideUpload(side, rules.pack)
-        self._queue: collections.deque[_Ready] = collections.deque()
-        self._borrowed: list[weakref.ref[Any]] = []
+    def __init__(self, rules: MoveRules, target: Target, may_refill: bool) -> None:
+        self._rules, self._target, self._may_refill = rules, target, may_refill
+        self._side = _side_stream(target.device)
+        self._upload = SideUpload(self._side, rules.pack, may_refill)
+        self._queue: collections.deque[_Waiting] = collections.deque()
+        self._borrowed: list[Callable[[], object]] = []
         self._last_copy: Mark | None = None
 
     def release_source(self) -> None:
-        """Call before drawing a batch. It waits if a copy has yet to read a buffer that the source still holds."""
-        if self._last_copy and any(ref() is not None for ref in self._borrowed):
+        """Wait, if a copy has yet to read a buffer that the source still holds."""
+        if self._last_copy and any(is_held() is not None for is_held in self._borrowed):
             self._last_copy.wait_on_host()
+        self._borrowed = []
+
+    @contextlib.contextmanager
+    def around_draw(self, guard: RefillGuard) -> Iterator[None]:
+        """Nothing that the source does in the block changes a batch in the queue."""
+        self.release_source()
+        held = [(waiting.batch, waiting.returned) for waiting in self._queue]
+        try:
+            with guard.around_draw(held, (id(part) for waiting in self._queue for part in waiting.private)):
+                yield
+        finally:
+            for waiting, parts in zip(self._queue, held, strict=False):
+                waiting.batch, waiting.returned = parts
 
     @operation("prefetch")
     def put(self, batch: Any, prefix: Path = ()) -> None:
@@ -186,10 +230,11 @@ class CopyQueue:
             moved = self._rules.run(walk, batch, prefix)
             wait(self._side, stream)  # for what went the direct way
             self._last_copy = Mark(self._side)
-            self._borrowed = [weakref.ref(t.untyped_storage()) for t in upload.borrowed if self._may_refill]
-            self._queue.append(_Ready(moved, self._last_copy, stream, walk.returned))
+            self._borrowed = list(map(_watch, upload.borrowed)) if self._may_refill else []
+            self._queue.append(_Waiting(moved, walk.returned, self._last_copy, stream, walk.private()))
         except BaseException:
-            upload.hand_over()
+            with contextlib.suppress(RuntimeError):  # if the device has failed, the first error is the one to show
+                upload.hand_over()
             raise
         finally:
             upload.borrowed.clear()
@@ -197,20 +242,26 @@ class CopyQueue:
     @operation("hand_over")
     def get(self) -> tuple[Any, list[Any]]:
         """The oldest batch, ready for the caller's stream; and its parts that users' functions and `.to` made."""
-        ready = self._queue.popleft()
+        oldest = self._queue.popleft()
         current = torch.accelerator.current_stream(self._side.device)
-        ready.copied.wait_on(current)
-        if current != ready.stream:  # the memory belongs to the stream that was current when it was drawn
-            for place in tensors_in(ready.batch, self._rules.routes):
+        oldest.copied.wait_on(current)
+        if current != oldest.stream:
+            for place in tensors_in(oldest.batch, self._rules.routes):
                 if place.obj.device == self._side.device and place.obj.layout is torch.strided:
                     place.obj.record_stream(current)
-        return ready.batch, ready.returned
+        for part in oldest.returned if self._may_refill else ():  # it may be a copy of what the function gave
+            remember_result(part, self._target.device, self._rules.routes)
+        return oldest.batch, oldest.returned
 
-    def close(self) -> None:
+    def pause(self, *holders: Any) -> None:
+        """An iteration is over. If the device has failed, neither our buffers nor `holders` are ever freed."""
+        has_failed = pinned.keep_if_failed(self._side, self, *holders)
+        if not has_failed and not self._queue:
+            self.release_source()  # the last batch was handed over, and the source's next epoch must not overwrite it
+
+    @_torch_compat.hidden_from_dynamo
+    def __del__(self) -> None:
         """Abandon what was read ahead. Its memory may be reused only behind the copies that fill it."""
-        if not self._queue:  # the last batch was handed over, and the source's next epoch must not overwrite it
-            self.release_source()
-        while self._queue:
-            self._queue[-1].copied.wait_on(self._queue[-1].stream)
-            self._queue.pop()
-        self._upload = SideUpload(self._side, self._rules.pack)  # and let go of the buffers that it kept
+        if self._queue and not pinned.keep_if_failed(self._side, self):
+            for waiting in self._queue:
+                waiting.copied.wait_on(waiting.stream)

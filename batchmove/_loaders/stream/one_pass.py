@@ -21,7 +21,7 @@ from batchmove._loaders.base import END
 from batchmove._loaders.stream import batch_sketch
 from batchmove._loaders.stream.batch_sketch import Sketch
 from batchmove._loaders.stream.notes import AfterBatch, StateTaker
-from batchmove._move.host_copy import HostCopy
+from batchmove._move.refills import HostCopy, RefillGuard
 from batchmove._mover import PLAIN, routes_of
 from batchmove._torch_compat import batches_received
 
@@ -103,10 +103,13 @@ class SourcePass:
 
     def look_ahead(self, count: int) -> list[Sketch]:
         """Sketches of the next `count` batches, or of those before the end or an error. They can still be drawn."""
+        guard = RefillGuard(self.source, count)
         while len(self._held) < count and _is_batch(self._held[-1][0]):
             batch, sketch = self._held.pop()
-            self._held.append((HostCopy(routes_of(PLAIN)).of(batch), sketch))  # the source may refill it
-            self._read_one()
+            self._held.append((HostCopy(routes_of(PLAIN)).of(batch), sketch))
+            with guard.around_draw(earlier := list(self._held)):
+                self._read_one()
+            self._held = collections.deque([*earlier, self._held[-1]])
         return [sketch for drawn, sketch in self._held if _is_batch(drawn)]
 
     def has_drawn_random_numbers(self) -> bool:

@@ -5,7 +5,7 @@ Python stores it, and none of its methods runs, unless it has state in C that on
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import MethodType
 from typing import Any
 
@@ -54,16 +54,20 @@ class ClassLayout:
         except Exception:
             return obj
 
-    def remade(self, obj: Any, swap: Swap) -> Any:
+    def remade(self, obj: Any, swap: Swap, fixed: Container[type] = LEAVES) -> Any:
         """For a frozen object: one with its items swapped, or `obj` itself if none changes."""
-        items = _swapped(object_state.contents(obj), swap)
+        items = _swapped(object_state.contents(obj), swap, fixed)
         return obj if items is None else _with_items(obj, items)
 
-    def swap_in_place(self, obj: Any, swap: Swap) -> None:
-        if self.base is not None and not self.is_frozen and (items := _swapped(object_state.contents(obj), swap)):
+    def swap_in_place(self, obj: Any, swap: Swap, fixed: Container[type] = LEAVES) -> None:
+        if (
+            self.base is not None
+            and not self.is_frozen
+            and (items := _swapped(object_state.contents(obj), swap, fixed))
+        ):
             self.base.clear(obj)
             object_state.fill(obj, items, {})
-        if values := _swapped(object_state.attributes(obj), swap):
+        if values := _swapped(object_state.attributes(obj), swap, fixed):
             object_state.assign(obj, values)
 
 
@@ -71,10 +75,10 @@ def _with_items(obj: Any, items: Any) -> Any:
     return object_state.make(type(obj), object_state.settings(obj), items, object_state.attributes(obj))
 
 
-def _swapped(items: Any, swap: Swap) -> Any:
-    """A plain list or dict with its parts swapped, or `None` if none changes."""
+def _swapped(items: Any, swap: Swap, fixed: Container[type]) -> Any:
+    """A plain list or dict with its parts swapped, but for those of `fixed` types; or `None` if none changes."""
     old = [*items, *items.values()] if isinstance(items, dict) else items
-    new = [part if type(part) in LEAVES else swap(part) for part in old]
+    new = [part if type(part) in fixed else swap(part) for part in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return None
     return dict(zip(new[: len(items)], new[len(items) :], strict=True)) if isinstance(items, dict) else new
@@ -106,7 +110,7 @@ class _Uncopied(ClassLayout):
     def copy(self, obj: Any) -> Any:
         return obj
 
-    def swap_in_place(self, obj: Any, swap: Swap) -> None:
+    def swap_in_place(self, obj: Any, swap: Swap, fixed: Container[type] = LEAVES) -> None:
         pass
 
 
@@ -122,7 +126,7 @@ class _Pointer(_Uncopied):
     def parts(self, obj: Any) -> Sequence[Any]:
         return [obj.__self__ if type(obj) is MethodType else obj()]
 
-    def remade(self, obj: Any, swap: Swap) -> Any:
+    def remade(self, obj: Any, swap: Swap, fixed: Container[type] = LEAVES) -> Any:
         (old,) = self.parts(obj)
         if (new := swap(old)) is old:
             return obj
