@@ -130,6 +130,22 @@ def calling_fetcher() -> Any:
     return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
 
 
+_workers_own: list[Any] = []  # filled only in a worker
+
+
+def show_as_workers_dataset(dataset: Any) -> None:
+    """Have `get_worker_info().dataset` give this one, while the worker goes on loading from its own."""
+    worker: Any = torch.utils.data.get_worker_info()
+    _workers_own[:] = [worker.dataset]
+    object.__setattr__(worker, "dataset", dataset)  # it is frozen
+
+
+def is_workers_own(dataset: Any) -> bool:
+    """Whether this worker was started to load from `dataset`. A dataset may run another DataLoader inside it."""
+    worker: Any = torch.utils.data.get_worker_info()
+    return any(dataset is own for own in _workers_own or [worker.dataset])
+
+
 WORKERS = "_iterator"
 """The attribute in which a DataLoader keeps its persistent workers. They end when it is set to `None`."""
 

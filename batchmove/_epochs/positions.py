@@ -29,6 +29,10 @@ class Cursor:
     """The last step, where that is known beforehand."""
     own_steps: int | None = None
     """The steps that hold this rank's own samples, if there are others: *fillers*, which keep the ranks in step."""
+    loaded: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    """The rows of each step that holds others than were planned, because bad samples were skipped."""
+    fillers: set[int] = dataclasses.field(default_factory=set)
+    """Those of these steps that had no good sample, and took a filler."""
     exhausted: bool = False
     first_step: int = 0
     """Where this pass began. After a resume, that is not at 0."""
@@ -50,7 +54,7 @@ class Cursor:
         return not self.finished and bool(self.step or self.earlier)
 
     def is_filler(self, step: int) -> bool:
-        return self.own_steps is not None and step >= self.own_steps
+        return step in self.fillers or (self.own_steps is not None and step >= self.own_steps)
 
     def skip(self) -> None:
         """Count a batch that raised as used."""

@@ -37,6 +37,10 @@ class RowEpochs(abc.ABC):
     def _lengths(self) -> Rows | None:
         """The length of each row."""
 
+    def _steps_in(self, seed: int, epoch: int, world_size: int) -> int:
+        """For a subclass whose epochs differ in length."""
+        return self.steps(world_size)
+
     def _steps(self, batches: int, world_size: int) -> int:
         return batches // world_size if self._drop_last else math.ceil(batches / world_size)
 
@@ -45,7 +49,7 @@ class RowEpochs(abc.ABC):
         stretches, lengths = [*cursor.earlier, (world_size, 0)], self._lengths
         batches = self._epoch(seed, cursor.epoch, stretches[0][0])
         for index, (size, done) in enumerate(stretches):
-            steps = self._steps(len(batches), size) if index else self.steps(size)
+            steps = self._steps(len(batches), size) if index else self._steps_in(seed, cursor.epoch, size)
             if done > steps:
                 raise ValueError(f"it is {done} steps into a stretch of {steps}")
             if len(batches) > steps * size and self._has_budget and lengths is not None:
@@ -59,7 +63,9 @@ class RowEpochs(abc.ABC):
     def steps_in_stretch(self, seed: int, cursor: Cursor) -> int:
         """The steps that the epoch has at the cursor's world size, after its earlier stretches."""
         size = cursor.world_size
-        return len(self._deal(seed, cursor, size).share(0)) if cursor.earlier else self.steps(size)
+        if cursor.earlier:
+            return len(self._deal(seed, cursor, size).share(0))
+        return self._steps_in(seed, cursor.epoch, size)
 
     def share(self, seed: int, cursor: Cursor, rank: int) -> list[Rows]:
         """The rows of each of this rank's steps."""
@@ -78,11 +84,17 @@ class RowEpochs(abc.ABC):
         return share
 
     def samples_before(self, seed: int, cursor: Cursor, rank: int) -> int | None:
-        share = self.share(seed, cursor, rank)
-        return len(share[cursor.step - 1]) if 0 < cursor.step <= len(share) else None
+        share, step = self.share(seed, cursor, rank), cursor.step - 1
+        return len(cursor.loaded.get(step, share[step])) if 0 <= step < len(share) else None
+
+    def rows(self, seed: int, cursor: Cursor, rank: int, step: int) -> list[int]:
+        """Those that a step's batch holds, or will hold, in its order."""
+        if step in cursor.loaded:
+            return list(cursor.loaded[step])
+        return self.in_batch_order(self.share(seed, cursor, rank)[step]).tolist()  # type: ignore[no-any-return]
 
     def in_batch_order(self, rows: Rows) -> Rows:
         return rows
 
     def describe(self, seed: int, cursor: Cursor, rank: int) -> str:
-        return f"dataset {list_rows(self.in_batch_order(self.share(seed, cursor, rank)[cursor.step - 1]).tolist())}"
+        return f"dataset {list_rows(self.rows(seed, cursor, rank, cursor.step - 1))}"

@@ -4,20 +4,23 @@ Datasets and generator functions shuffle and augment with the global generators 
 `with OwnRandomness(...)` those follow a seed of ours, and the program's own go on afterwards as if nothing had drawn.
 """
 
+import contextlib
 import copy
 import dataclasses
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from batchmove._core import object_state
 from batchmove._core.errors import require_int
 
 _numpy: Any = np.random  # its stubs lack two public functions
 _PICKLED_AS = ("_seed", "_seed_is_given", "_drawn_seed", "_drawn_under")
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -128,3 +131,62 @@ class OwnRandomness:
 
 def seeded(seed: int) -> OwnRandomness:
     return OwnRandomness([seed] * 3)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators on the host. All three are Mersenne Twisters, so each is seeded in another way."""
+    random.seed(seed)
+    np.random.seed([seed % 2**32, seed >> 32, 1])
+    torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def host_generators_kept() -> Iterator[None]:
+    """Put them back afterwards. It is slower than `OwnRandomness`, but keeps the normal value that NumPy has cached."""
+    python, numpy, torchs = random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.default_generator.set_state(torchs)
+
+
+# Generators that an object holds, as a sampler may.
+
+
+def generators_in(owners: Iterable[Any]) -> list[Any]:
+    owners = [owner for owner in owners if object_state.has_attributes(type(owner))]
+    values = (value for owner in owners for value in object_state.attributes(owner).values())
+    found = {id(value): value for value in values if isinstance(value, _GENERATORS)}
+    return [g for g in found.values() if g is not torch.default_generator and not isinstance(g, random.SystemRandom)]
+
+
+def seed_of(generator: Any) -> int:
+    """The seed that the user gave it, or a number that follows from that seed."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    return int(copy.deepcopy(generator).random() * 2**53)
+
+
+def set_seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def reseeded(generator: Any, seed: int) -> Iterator[None]:
+    """Afterwards it goes on where it was, since the program may draw from it too."""
+    with contextlib.ExitStack() as undo:
+        if isinstance(generator, np.random.Generator):
+            undo.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        elif isinstance(generator, random.Random):
+            undo.callback(generator.setstate, generator.getstate())
+        else:
+            undo.callback(generator.set_state, generator.get_state())
+        set_seed(generator, seed)
+        yield

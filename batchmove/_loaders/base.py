@@ -31,7 +31,7 @@ _Sampler, _Iteration = migrations.OldPosition, migrations.OldIteration  # pickle
 
 
 class Loader(Portable, SharedState):
-    batch_sampler = None  # Lightning expects it of whatever has a `sampler`
+    batch_sampler: Any = None  # Lightning expects it of whatever has a `sampler`
 
     _tracker: Tracker
     _FORMAT: ClassVar[str]
@@ -41,8 +41,8 @@ class Loader(Portable, SharedState):
     """The attributes that `_set_up` and `_forget_source` make."""
 
     @property
-    def sampler(self) -> "_EpochListener":
-        return _EpochListener(self)
+    def sampler(self) -> "EpochListener":
+        return EpochListener(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. Without it, each iteration is the next epoch.
@@ -157,7 +157,7 @@ class Loader(Portable, SharedState):
 
 
 @lasting("EpochListener")
-class _EpochListener(SequentialSampler):
+class EpochListener(SequentialSampler):
     """Lightning tells a loader the epoch only through `loader.sampler.set_epoch`.
 
     For `overfit_batches` it tries to replace any sampler that is not a `SequentialSampler`.

@@ -116,22 +116,22 @@ class PlannedLoader(Loader):
         return cursor.begun(ranks.world_size), ranks
 
     def __len__(self) -> int:
-        """The number of batches that this rank gets, which is the same in every epoch unless the data changes."""
+        """The number of batches that this rank gets in a whole epoch."""
         return self._plan(refresh=True).steps(self._tracker.find_ranks().world_size)
 
     def rows(self) -> list[list[int]]:
         """Say which samples this rank's batches hold.
 
         Returns:
-            For each of this rank's steps in the current epoch, its dataset rows.
+            For each of this rank's steps in the current epoch, its dataset rows. Skipped samples are left out.
         """
         cursor, ranks = self._current()
         epochs = self._plan(refresh=cursor is not self._tracker.cursor)
         if not isinstance(epochs, RowEpochs):
             raise UsageError("this loader's batches are windows on one long text, so they have no dataset rows.")
-        return [
-            epochs.in_batch_order(rows).tolist() for rows in epochs.share(self._tracker.chosen_seed, cursor, ranks.rank)
-        ]
+        seed = self._tracker.chosen_seed
+        steps = len(epochs.share(seed, cursor, ranks.rank))
+        return [epochs.rows(seed, cursor, ranks.rank, step) for step in range(steps)]
 
     def _describe(self, cursor: Cursor) -> str:
         return self._plan().describe(self._tracker.chosen_seed, cursor, self._current()[1].rank)
@@ -181,3 +181,9 @@ def samples_before(loader: PlannedLoader, cursor: Cursor) -> int | None:
 def samples_in_step(loader: PlannedLoader, step: int) -> int | None:
     """As `samples_before`, for a step of the pass that `rows` is about."""
     return samples_before(loader, loader._current()[0].at(step + 1))
+
+
+def settled_length(loader: PlannedLoader) -> int:
+    """The steps of the epoch that is about to begin. All ranks must ask, since it may depend on their common seed."""
+    ranks, cursor = loader._meet(), Cursor(loader._current()[0].epoch)
+    return loader._plan().steps_in_stretch(loader._tracker.chosen_seed, cursor.begun(ranks.world_size))

@@ -43,7 +43,7 @@ def samplers_of(source: Any) -> list[Any]:
 
 def datasets_with_epochs(dataset: Any) -> list[Any]:
     """The dataset if it has a `set_epoch`, or else those of the datasets that torch's wrappers hold."""
-    if _has_set_epoch(dataset):
+    if has_set_epoch(dataset):
         return [dataset]
     if isinstance(dataset, Subset):
         return datasets_with_epochs(dataset.dataset)
@@ -53,12 +53,12 @@ def datasets_with_epochs(dataset: Any) -> list[Any]:
 
 def listeners_of(source: Any) -> list[Any]:
     """Whatever is to be told the epoch: the source itself, or else its samplers and its dataset."""
-    if _has_set_epoch(source):
+    if has_set_epoch(source):
         return [source]
-    return [*filter(_has_set_epoch, samplers_of(source)), *datasets_with_epochs(dataset_of(source))]
+    return [*filter(has_set_epoch, samplers_of(source)), *datasets_with_epochs(dataset_of(source))]
 
 
-def _has_set_epoch(obj: object) -> bool:
+def has_set_epoch(obj: object) -> bool:
     return callable(getattr(obj, "set_epoch", None))
 
 
@@ -96,7 +96,7 @@ def may_count_passes(source: Any) -> bool:
         return False
     if isinstance(dataset_of(source), IterableDataset) and _is_copied_into_new_workers(source):
         return False
-    is_told = _has_set_epoch(source) or (bool(listeners_of(source)) and not has_state(source))
+    is_told = has_set_epoch(source) or (bool(listeners_of(source)) and not has_state(source))
     return not (is_told or has_seeded_order(source))
 
 

@@ -38,7 +38,7 @@ class PackedCollate(Portable):
         is_batched = isinstance(samples, list | tuple) if fetcher is None else fetcher.auto_collation
         collate = self.collate_fn or (default_collate if is_batched else default_convert)
         # A dataset may run a DataLoader of its own in the worker, whose batches do not leave it.
-        if worker is None or (fetcher is not None and fetcher.dataset is not worker.dataset):
+        if worker is None or (fetcher is not None and not _torch_compat.is_workers_own(fetcher.dataset)):
             batch = collate(samples)
             return PLAIN.pin(batch) if self.pin else batch
         with _stacking_small_tensors_privately():

@@ -1,5 +1,6 @@
-"""The `collate_fn` for a dataset that was given none: torch's, or PyG's for graphs."""
+"""The `collate_fn` of a `DatasetLoader`: the user's, or else torch's, or PyG's for graphs."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from torch.utils.data import default_collate
 
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
+from batchmove._loaders.dataset.fetching import collate_reported
 from batchmove._pickles import lasting
 from batchmove._workers.collate import PackedCollate
 
@@ -17,6 +19,16 @@ def chosen_collate(given: Any) -> Any:
     if type(given) is PackedCollate and given.collate_fn is None:
         return PackedCollate(collate_samples, pin=given.pin)
     return collate_samples if given is None else given
+
+
+def dataloaders_collate(given: Any, *, pack: bool, reports: bool) -> Any:
+    """What torch's DataLoader calls. Packing comes last, so it goes around the report of skipped samples."""
+    chosen = chosen_collate(given)
+    is_packed = type(chosen) is PackedCollate
+    collate_fn, pin = (chosen.collate_fn, chosen.pin) if is_packed else (chosen, False)
+    if reports:
+        collate_fn = functools.partial(collate_reported, collate_fn)
+    return PackedCollate(collate_fn, pin=pin) if pack or is_packed else collate_fn
 
 
 @lasting("collate_samples")

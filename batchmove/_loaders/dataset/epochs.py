@@ -5,10 +5,9 @@ import itertools
 
 import numpy as np
 
-from batchmove._core.errors import warn
 from batchmove._epochs import plan
 from batchmove._epochs.plan import Rows
-from batchmove._epochs.row_epochs import RowEpochs, list_rows
+from batchmove._epochs.row_epochs import RowEpochs
 from batchmove._loaders.dataset import bucketing
 from batchmove._loaders.dataset.bucketing import MOST_PADDING, Buckets, Cuts, Limits
 
@@ -50,24 +49,21 @@ class DatasetEpochs(RowEpochs):
         return Buckets(self._row_lengths, _MIXING if self._shuffles else None)
 
     @functools.cached_property
+    def _full_cuts(self) -> Cuts:
+        return bucketing.full(self._buckets.widths(), self._limits)
+
+    @functools.cached_property
     def _cuts(self) -> Cuts:
         """Those that decide the number of steps. Only under a token budget is a step added to save padding."""
-        cuts = bucketing.full(widths := self._buckets.widths(), self._limits)
-        if not self._has_budget:
-            return cuts
-        self._warn_of_long_rows()
-        is_wasteful = len(cuts) > _FEW_BATCHES and self._buckets.padding(cuts) >= MOST_PADDING
-        return bucketing.shortened(widths, self._limits) if is_wasteful else cuts
+        cuts = self._full_cuts
+        if self._has_budget and len(cuts) > _FEW_BATCHES and self._buckets.padding(cuts) >= MOST_PADDING:
+            return bucketing.shortened(self._buckets.widths(), self._limits)
+        return cuts
 
-    def _warn_of_long_rows(self) -> None:
-        lengths, max_tokens = self._row_lengths, self._limits.tokens
-        assert lengths is not None and max_tokens is not None
-        if len(rows := np.flatnonzero(lengths > max_tokens)):
-            warn(
-                f"max_tokens is {max_tokens}, but the length is up to {lengths.max()} in the dataset's "
-                f"{list_rows(rows.tolist(), 20)}. Each such row gets a batch of its own, which is over the budget. "
-                "Truncate or remove them, or raise max_tokens."
-            )
+    @property
+    def fewest_batches(self) -> int:
+        """With fewer than these, a batch would be over a limit."""
+        return len(self._full_cuts) - 1 if self._has_budget else self._steps(self.size, self._limits.rows)
 
     def _layout(self, count: int) -> tuple[Buckets, Cuts]:
         """Rows are mixed less than usual only if that brings the padding within bounds."""
@@ -83,17 +79,25 @@ class DatasetEpochs(RowEpochs):
         """The batches are of even size, unless that pads too much."""
         if self._drop_last:
             return self._cuts if self._has_budget else [*range(0, self.size, self._limits.rows), self.size]
-        even = bucketing.split_evenly(widths := buckets.widths(), self._cuts, count)
+        cuts = self._cuts if len(self._cuts) - 1 <= count else self._full_cuts
+        even = bucketing.split_evenly(widths := buckets.widths(), cuts, count)
         if buckets.padding(even) < MOST_PADDING:
             return even
-        return min(even, bucketing.split_tightly(widths, self._cuts, count, self._limits), key=buckets.padding)
+        return min(even, bucketing.split_tightly(widths, cuts, count, self._limits), key=buckets.padding)
 
     def steps(self, world_size: int) -> int:
         batches = len(self._cuts) - 1 if self._has_budget else self._steps(self.size, self._limits.rows)
         return self._steps(batches, world_size)
 
     def _epoch(self, seed: int, epoch: int, world_size: int) -> list[Rows]:
-        rng, count = plan.generator(seed, epoch, 0), self.steps(world_size) * world_size
+        return self.batches(plan.generator(seed, epoch, 0), self.steps(world_size) * world_size)
+
+    def rows_in(self, seed: int, epoch: int) -> Rows:
+        """Each row that the epoch may hold, once."""
+        return np.arange(self.size)
+
+    def batches(self, rng: np.random.Generator, count: int) -> list[Rows]:
+        """All ranks' batches, for an epoch that has room for `count`."""
         rows = rng.permutation(self.size) if self._shuffles else np.arange(self.size)
         if self._drop_last and not self._has_budget:
             # Before sorting, or it would always be the longest rows that are dropped.

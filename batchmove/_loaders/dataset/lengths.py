@@ -6,26 +6,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchmove._core.errors import UsageError
+from batchmove._core.errors import UsageError, warn
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
 from batchmove._epochs.plan import Rows
+from batchmove._epochs.row_epochs import list_rows
 from batchmove._loaders.sources import length_of
 from batchmove._mover import PLAIN, routes_of
 
 _LONGEST = 2**40  # so that a batch's tokens fit in 64 bits
 _MOST_FIELDS, _FAR_OVER = 256, 4
+_NOT_LOADED = object()
 
 
-def measured(dataset: Any, length_of: Callable[[Any], Any]) -> Rows:
-    values = []
+def measured(dataset: Any, length_of: Callable[[Any], Any], skips_bad_samples: bool) -> Rows:
+    values, bad_rows = [], []
     for row in range(len(dataset)):
+        sample = _NOT_LOADED
         try:
-            values.append(length_of(dataset[row]))
+            sample = dataset[row]
+            values.append(length_of(sample))
         except Exception as error:
-            error.add_note(f"batchmove: raised while finding the length of the dataset's row {row}.")
-            raise
-    return checked(values, len(values))
+            if sample is not _NOT_LOADED or not skips_bad_samples:
+                error.add_note(f"batchmove: raised while finding the length of the dataset's row {row}.")
+                raise
+            bad_rows.append(row)
+            values.append(0)
+    lengths = checked(values, len(values))
+    lengths[bad_rows] = lengths.max(initial=0)  # so that its batch is within the budget, should it load after all
+    return lengths
 
 
 def checked(values: Any, rows: int) -> Rows:
@@ -52,12 +61,25 @@ def check_count(lengths: int, rows: int) -> None:
         )
 
 
+def warn_of_long_rows(lengths: Rows, max_tokens: int | None) -> None:
+    if max_tokens is not None and len(rows := np.flatnonzero(lengths > max_tokens)):
+        warn(
+            f"max_tokens is {max_tokens}, but the length is up to {lengths.max()} in the dataset's "
+            f"{list_rows(rows.tolist(), 20)}. Each such row gets a batch of its own, which is over the budget. "
+            "Truncate or remove them, or raise max_tokens."
+        )
+
+
 def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> None:
     """Refuse lengths that count each row's fields, as `lengths=len` does on dicts. The budget would mean nothing."""
     if max_tokens is None or len(lengths) < 2 or lengths.min() != lengths.max() or lengths[0] > _MOST_FIELDS:
         return
-    if isinstance(sample := dataset[0], torch.Tensor | np.ndarray):
-        _check_first_axis_is_the_length(dataset, lengths[0])
+    try:
+        samples = [dataset[row] for row in (0, len(dataset) // 2, len(dataset) - 1)]
+    except Exception:
+        return  # its batch will raise, or skip it
+    if isinstance(sample := samples[0], torch.Tensor | np.ndarray):
+        _check_first_axis_is_the_length(samples, lengths[0])
     if not isinstance(sample, Mapping | tuple | list) or len(sample) != lengths[0]:
         return
     fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
@@ -72,9 +94,9 @@ def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> N
         )
 
 
-def _check_first_axis_is_the_length(dataset: Any, length: int) -> None:
+def _check_first_axis_is_the_length(samples: list[Any], length: int) -> None:
     """It is not in audio of shape (channels, time), where the rows differ in another axis."""
-    shapes = {tuple(getattr(dataset[row], "shape", ())) for row in (0, len(dataset) // 2, len(dataset) - 1)}
+    shapes = {tuple(getattr(sample, "shape", ())) for sample in samples}
     if len(shapes) > 1 and {shape[:1] for shape in shapes} == {(length,)}:
         raise UsageError(
             f"every length is {length}, but the rows have the shapes {sorted(shapes)}, so the batches would be far "

@@ -1,54 +1,68 @@
-"""`DatasetLoader`."""
+"""`DatasetLoader`: a DataLoader whose epochs are planned beforehand, so that they can be shared out and resumed.
+
+`epochs.py` plans the batches, or `sampled_epochs.py` if a sampler gives the rows. `loading.py` has torch's DataLoader
+load them. This file holds the arguments, and what a state says about the data.
+"""
 
 import functools
 import hashlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, require_int
-from batchmove._core.paths import type_name
+from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int
 from batchmove._epochs import plan
 from batchmove._epochs.fingerprint import digest
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor
-from batchmove._epochs.ranks import Placement, Ranks
+from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.seeding import LoaderSeed
 from batchmove._epochs.tracker import Tracker
+from batchmove._epochs.trainer_epochs import AnnouncedEpochs
 from batchmove._loaders import dataset_identity as identity
+from batchmove._loaders.dataset import arguments
 from batchmove._loaders.dataset import lengths as lengths_argument
+from batchmove._loaders.dataset.arguments import OPTIONS
+from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.dataset.epochs import DatasetEpochs
-from batchmove._loaders.dataset.loading import Batches, Loading, RowLoader
+from batchmove._loaders.dataset.loading import Assignment, Batches, Loading, RowLoader, SkippedRows, choose_spares
+from batchmove._loaders.dataset.sampled_epochs import SampledEpochs
+from batchmove._loaders.dataset.sampling import UsersSampler
+from batchmove._loaders.dataset.views import BatchSamplerView, SamplerView
 from batchmove._loaders.planned import PLANNED_PARTS, PlannedLoader
-from batchmove._loaders.sources import datasets_with_epochs, length_of
+from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._pickles import public
 from batchmove._torch_compat import WORKERS
 
 _SIZE, _ROWS, _SAMPLES = "number of samples", "the rows that were selected", "the samples"
-_FIXED = ("batch_size", "drop_last")
-_OPTIONS = inspect.signature(DataLoader).parameters.keys() - {*_FIXED, "dataset", "shuffle", "sampler", "batch_sampler"}
+_READ_ONLY = ("batch_size", "drop_last", "sampler", "batch_sampler")
 
 
 @public
 class DatasetLoader(PlannedLoader):
     """A DataLoader for any map-style dataset that is sharded, bucketed and resumable.
 
-    Over all ranks every sample appears once an epoch, and every rank takes the same number of steps.
+    Over all ranks every sample appears once an epoch, or as often as a sampler draws it. Every rank takes the same
+    number of steps.
 
     Args:
         dataset: Anything with `len(dataset)` and `dataset[row]`.
         batch_size: The most rows in a batch, on each rank.
+        shuffle: Give a new order each epoch.
+        sampler: Gives an epoch's rows, for all ranks together. It is drawn once an epoch, under the loader's seed.
+        batch_sampler: The same for whole batches.
         max_tokens: The most that a batch's rows times its longest length may be. It needs `lengths`.
         lengths: One for each row, or a function of a sample. Rows of similar length are then batched together.
-        shuffle: Give a new order each epoch.
         seed: With the epoch, it decides the order. `None` draws one from `generator`, or else from torch's.
         shard: `False` gives all the data to whichever rank iterates, for work on one rank.
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
         drop_last: Give full batches only.
+        seed_batches: Seed the global generators for each batch, so that augmentation does not depend on workers or
+            on resumes.
+        on_error: `"skip"` leaves out a sample that raises.
+        pack: With workers, send each batch as `PackedCollate` does. `False` is torch's own route.
         **dataloader_options: For torch's DataLoader, such as `collate_fn`, `num_workers` and `pin_memory`.
 
     Raises:
@@ -59,40 +73,58 @@ class DatasetLoader(PlannedLoader):
     """
 
     _FORMAT, _SOURCE = "DatasetLoader", "dataset"
-    _NOT_PICKLED = (*PLANNED_PARTS, "_epochs", "_digests", "_made_loader", "_latest_epoch", "_is_late")
+    _NOT_PICKLED = (
+        *PLANNED_PARTS,
+        *("_epochs", "_digests", "_made_loader", "_latest_pass", "_is_late", "_skipped", "_view", "_first_length"),
+    )
+
+    # Older pickles lack these.
+    _sampler: UsersSampler | None = None
+    _seed_batches, _skips, _pack = False, False, True
+    _pickled_draw: dict[str, Any] | None = None
 
     def __init__(
         self,
         dataset: Any,
         batch_size: int | None = None,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         *,
         max_tokens: int | None = None,
         lengths: Any = None,
-        shuffle: bool = False,
         seed: int | None = None,
         shard: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
         drop_last: bool = False,
+        seed_batches: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        pack: bool = True,
         **dataloader_options: Any,
     ) -> None:
-        _check_dataset(dataset)
-        _check_options(dataloader_options)
-        if batch_size is None and max_tokens is None:
-            raise UsageError("DatasetLoader needs a batch_size, or max_tokens and lengths.")
-        if max_tokens is not None and lengths is None:
-            raise UsageError("max_tokens needs lengths: one for each row, or a function of a sample, such as len.")
+        arguments.check_dataset(dataset)
+        arguments.check_options(dataloader_options)
+        arguments.check_batching(batch_size, max_tokens, lengths, batch_sampler)
+        require_choice("on_error", on_error, ("raise", "skip"))
         is_listed = lengths is not None and not callable(lengths)
         self.dataset = dataset
         self._shard, self._drop_last, self._shuffle = shard, bool(drop_last), bool(shuffle)
-        self._batch_size = None if batch_size is None else require_int("batch_size", batch_size, 1)
+        self._seed_batches, self._skips, self._pack = bool(seed_batches), on_error == "skip", bool(pack)
+        has_batch_size = batch_size is not None and batch_sampler is None
+        self._batch_size = require_int("batch_size", batch_size, 1) if has_batch_size else None
         self._max_tokens = None if max_tokens is None else require_int("max_tokens", max_tokens, 1)
         self._lengths: Rows | None = lengths_argument.checked(lengths, len(dataset)) if is_listed else None
         self._measure: Callable[[Any], Any] | None = None if is_listed else lengths
         self._options = dataloader_options
-        own_seed = LoaderSeed.from_argument(seed, dataloader_options.get("generator"))
-        self._set_up(Tracker(Placement(rank, world_size, process_group), own_seed))
+        self._sampler, generator = arguments.users_sampler(shuffle, sampler, batch_sampler), self.generator
+        if self._sampler is not None:
+            self._shard = shard or self._sampler.own_ranks() is not None
+            self._drop_last |= self._sampler.drops_last()
+            generator = generator or self._sampler.own_generator()
+        placement = arguments.placement(rank, world_size, process_group, self._sampler)
+        self._set_up(Tracker(placement, LoaderSeed.from_argument(seed, generator)))
         try:
             self._dataloader()
         except (TypeError, ValueError) as error:
@@ -100,66 +132,116 @@ class DatasetLoader(PlannedLoader):
 
     def _set_up(self, tracker: Tracker) -> None:
         super()._set_up(tracker)
-        self._epochs: DatasetEpochs | None = None
+        self._epochs: DatasetEpochs | SampledEpochs | None = None
         self._digests: dict[str, Any] = {}
         self._made_loader: RowLoader | None = None
-        self._latest_epoch, self._is_late = -1, False
+        self._latest_pass, self._is_late = Cursor(-1), False
+        self._skipped = SkippedRows()
+        self._view: Callable[[], SamplerView | None] = lambda: None
+        self._first_length: int | None = None
+
+    # The attributes of a DataLoader.
+
+    @property
+    def sampler(self) -> SamplerView:
+        """This rank's rows in the current epoch. Its other attributes are those of the sampler that was given."""
+        view = self._view()  # Lightning tells the epoch to each different sampler that it finds
+        if view is None:
+            given = None if self._sampler is None else self._sampler.of_rows()
+            self._view = weakref.ref(view := SamplerView(self, given))
+        return view
+
+    @property
+    def batch_sampler(self) -> BatchSamplerView:
+        """As `sampler`, for this rank's batches."""
+        return BatchSamplerView(self, None if self._sampler is None else self._sampler.of_batches())
 
     def __getattr__(self, name: str) -> Any:
-        """The options read as those of a DataLoader do."""
         if name == WORKERS:
             return None
-        if name == "generator":
+        if name == "collate_fn":
+            return chosen_collate(self._options.get(name))
+        if name in ("generator", "worker_init_fn"):
             return self._options.get(name)
-        if name in _FIXED or name in _OPTIONS:
-            return getattr(self, f"_{name}") if name in _FIXED else getattr(self._dataloader(), name)
+        if name in ("batch_size", "drop_last"):
+            return getattr(self, f"_{name}")
+        if name in OPTIONS:
+            return getattr(self._dataloader(), name)
         raise AttributeError(f"a DatasetLoader has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_tracker" not in vars(self) or not (name in _FIXED or name in _OPTIONS or name == WORKERS):
+        if "_tracker" not in vars(self) or not (name in _READ_ONLY or name in OPTIONS or name == WORKERS):
             super().__setattr__(name, value)
             return
-        if name in _FIXED and value != getattr(self, name):
+        if name in _READ_ONLY and value is not getattr(self, name) and value != getattr(self, name):
             raise UsageError(f"the {name} of a DatasetLoader cannot be changed. Make a new one.")
-        if name in _OPTIONS:
-            _check_options({name: value})
+        if name in OPTIONS:
+            arguments.check_options({name: value})
             self._options = self._options | {name: value}
         self._stop_workers()
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole epoch."""
+        length = super().__len__()
+        self._first_length = self._first_length or length
+        return length
+
+    # Planning.
 
     def _makes_new_batches(self) -> bool:
         return bool(self._dataloader().num_workers)
 
-    def _plan(self, refresh: bool = False) -> DatasetEpochs:
+    def _plan(self, refresh: bool = False) -> DatasetEpochs | SampledEpochs:
         if self._epochs is not None and not refresh:
             return self._epochs
-        size, rows = len(self.dataset), {_ROWS: digest([identity.selection(self.dataset)])}
-        if self._epochs is not None and self._epochs.size == size:
-            self._digests = self._digests | rows
-            return self._epochs
+        if self._epochs is None or self._epochs.size != len(self.dataset):
+            self._read_dataset()
+            self._epochs = self._new_epochs(self._pickled_draw, self._tracker.cursor)
+            self._pickled_draw = None
+        self._digests = self._digests | {_ROWS: digest([identity.selection(self.dataset)])}
+        if isinstance(self._epochs, SampledEpochs):
+            cursor, ranks = self._current()
+            must_agree = ranks.connected and ranks != self._compared_with and not self._tracker.seed.is_given
+            self._epochs.turn_to(None if must_agree else self._tracker.chosen_seed, cursor)
+        return self._epochs
+
+    def _read_dataset(self) -> None:
+        size = len(self.dataset)
         if self._measure is not None and (self._lengths is None or len(self._lengths) != size):
-            self._lengths = lengths_argument.measured(self.dataset, self._measure)
-        self._digests = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.dataset)])} | rows
+            self._lengths = lengths_argument.measured(self.dataset, self._measure, self._skips)
+        self._digests = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.dataset)])}
         self._digests |= {f"the samples in .{name}": digest([rows]) for name, rows in identity.tables_in(self.dataset)}
         if self._lengths is not None:
             lengths_argument.check_count(len(self._lengths), size)
             lengths_argument.check_they_measure(self._lengths, self.dataset, self._max_tokens)
+            lengths_argument.warn_of_long_rows(self._lengths, self._max_tokens)
             self._digests["the lengths"] = hashlib.blake2b(self._lengths.astype("<i8").data, digest_size=8).hexdigest()
         self._stop_workers()  # they hold the dataset as it was
-        self._epochs = DatasetEpochs(
-            size,
-            self._lengths,
-            batch_size=self._batch_size,
-            max_tokens=self._max_tokens,
-            shuffle=self._shuffle,
-            drop_last=self._drop_last,
-        )
-        return self._epochs
+
+    def _new_epochs(self, saved_draw: Mapping[str, Any] | None, cursor: Cursor) -> DatasetEpochs | SampledEpochs:
+        size, limits = len(self.dataset), {"batch_size": self._batch_size, "max_tokens": self._max_tokens}
+        if self._sampler is None:
+            return DatasetEpochs(size, self._lengths, shuffle=self._shuffle, drop_last=self._drop_last, **limits)
+        epochs = SampledEpochs(self._sampler, size, self._lengths, drop_last=self._drop_last, **limits)
+        if saved_draw is not None:
+            epochs.load(saved_draw, cursor)
+        return epochs
+
+    def _current(self) -> tuple[Cursor, Ranks]:
+        """A script may choose the epoch on its own reference to the sampler. Under the mixin, the trainer does."""
+        if self._sampler is not None and isinstance(self._tracker.epochs, AnnouncedEpochs):
+            epoch = self._sampler.epoch_set_by_user()
+            if epoch is not None:
+                self.set_epoch(epoch)
+        return super()._current()
 
     def _forget_source(self) -> None:
         self._epochs = None
         if self._measure is not None:
             self._lengths = None
         self._stop_workers()
+
+    # Storing, and comparing with the other ranks.
 
     def _data(self, for_ranks: bool = False) -> dict[str, Any]:
         self._plan()
@@ -168,11 +250,25 @@ class DatasetLoader(PlannedLoader):
     def _settings(self) -> dict[str, Any]:
         names = ("batch_size", "max_tokens", "shuffle", "drop_last")
         has_lengths = self._lengths is not None or self._measure is not None
-        return {name: getattr(self, f"_{name}") for name in names} | {"has lengths": has_lengths}
+        settings = {name: getattr(self, f"_{name}") for name in names} | {"has lengths": has_lengths}
+        return settings if self._sampler is None else settings | {"shuffle": f"by a {self._sampler.argument}"}
+
+    def _epoch_digest(self, cursor: Cursor) -> str:
+        epochs = self._plan()
+        if not isinstance(epochs, SampledEpochs):
+            return ""
+        return f"{epochs.digest(self._tracker.chosen_seed, cursor.epoch)} in {cursor.steps} steps"
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not isinstance(self._epochs, SampledEpochs) or not (cursor := self._tracker.used()).is_in_mid_epoch:
+            return super().__getstate__()
+        return super().__getstate__() | {"_pickled_draw": self._epochs.state(self._tracker.chosen_seed, cursor)}
 
     def _identity(self, cursor: Cursor) -> dict[str, Any]:
         """In mid-epoch, the data is that for which the epoch was planned, although the dataset may have grown since."""
         state = super()._identity(cursor) | {"generator": plan.generator_digest()}
+        if isinstance(epochs := self._plan(), SampledEpochs):
+            state["draw"] = epochs.state(self._tracker.chosen_seed, cursor)
         return state if cursor.finished or cursor.notes is None else state | {"data": dict(cursor.notes)}
 
     def _adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
@@ -184,11 +280,21 @@ class DatasetLoader(PlannedLoader):
                 "cannot load this state: this NumPy draws other random numbers than the one that saved it, so the rest "
                 "of the epoch would be in another order. Finish the epoch with that NumPy."
             )
-        super()._adopt({**state, "data": {}} if is_between_epochs and has_grown else state, cursor)
+        before = self._epochs
+        if self._sampler is not None:
+            has_same_limits = state["settings"] == self._settings()  # a promise of steps holds only for those
+            self._epochs = self._new_epochs(state["draw"] if has_same_limits else None, cursor)
+        try:
+            super()._adopt({**state, "data": {}} if is_between_epochs and has_grown else state, cursor)
+        except BaseException:
+            self._epochs = before
+            raise
+
+    # Loading.
 
     def _row_loader(self) -> RowLoader:
         if self._made_loader is None:
-            self._made_loader = RowLoader(self.dataset, self._options)
+            self._made_loader = RowLoader(self.dataset, self._options, pack=self._pack, skips=self._skips)
         return self._made_loader
 
     def _dataloader(self) -> DataLoader[Any]:
@@ -200,12 +306,27 @@ class DatasetLoader(PlannedLoader):
     def _batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         for dataset in datasets_with_epochs(self.dataset):
             dataset.set_epoch(cursor.epoch)
-        share = self._plan(refresh=True).open(self._tracker.chosen_seed, cursor, ranks)
+        last, self._latest_pass = self._latest_pass, cursor
+        self._check_was_whole(last)
+        epochs, seed = self._plan(refresh=True), self._tracker.chosen_seed
+        share = epochs.open(seed, cursor, ranks)
         cursor.notes = self._digests
-        self._is_late |= bool(cursor.step or cursor.earlier) or cursor.epoch > self._latest_epoch + 1
-        self._latest_epoch = cursor.epoch
+        self._is_late |= bool(cursor.step or cursor.earlier) or cursor.epoch > last.epoch + 1
+        spares = choose_spares(epochs.rows_in(seed, cursor.epoch), seed, cursor.epoch) if self._skips else None
+        work = Assignment(share, cursor, ranks, seed if self._seed_batches else None, spares)
         check = functools.partial(lengths_argument.check_budget, max_tokens=self._max_tokens)
-        return Loading(self._row_loader(), share, cursor, ranks.rank, self._is_late, check).batches()
+        return Loading(self._row_loader(), work, self._skipped, self._is_late, check).batches()
+
+    def _check_was_whole(self, last: Cursor) -> None:
+        """Lightning ends every epoch at the length that it was first told, unless the mixin has it ask again."""
+        has_a_trainer = self._tracker.epochs.signs() is not None
+        was_cut_short = last.step == self._first_length and not last.finished and last is not self._latest_pass
+        if self._sampler is not None and has_a_trainer and was_cut_short:
+            raise BatchMoveError(
+                f"epoch {last.epoch} was ended after the {last.step} steps that len(loader) first gave, but the "
+                f"{self._sampler.argument} made {last.steps}, so samples were lost. Ask for the length in each epoch. "
+                "Under Lightning, batchmove.lightning.BatchMoveMixin does that."
+            )
 
     def _go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         assert isinstance(batches, Batches)
@@ -213,34 +334,3 @@ class DatasetLoader(PlannedLoader):
 
     def _describe_next(self, cursor: Cursor, ranks: Ranks) -> str:
         return self._plan().describe(self._tracker.chosen_seed, cursor.at(cursor.step + 1), ranks.rank)
-
-
-def _check_dataset(dataset: Any) -> None:
-    has_rows = object_state.definer(type(dataset), "__getitem__") is not None
-    if isinstance(dataset, IterableDataset) or not has_rows or length_of(dataset) is None:
-        raise UsageError(
-            f"DatasetLoader needs len(dataset) and dataset[row], which a {type_name(dataset)} does not give. "
-            "For a stream or a DataLoader, use IterableLoader."
-        )
-    if isinstance(dataset, Mapping) and len(dataset) and 0 not in dataset:
-        raise UsageError(
-            f"this {type_name(dataset)} has keys of type {type_name(next(iter(dataset)))}, not rows. "
-            "If they name splits, pass one split."
-        )
-
-
-def _check_options(options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name in ("sampler", "batch_sampler"):
-            raise UsageError(
-                f"DatasetLoader plans its own batches, so it takes no {name}. Use shuffle, lengths and max_tokens; "
-                "or keep your DataLoader, and wrap it in IterableLoader."
-            )
-        if name not in _OPTIONS:
-            raise UsageError(
-                f"there is no option {name!r}. Those for the DataLoader are {', '.join(sorted(_OPTIONS))}."
-            )
-    if not isinstance(options.get("generator"), torch.Generator | None):
-        raise UsageError(f"generator must be a torch.Generator, not a {type_name(options['generator'])}.")
-    if not options.get("in_order", True):
-        raise UsageError("with in_order=False, a loader cannot tell which samples have been used. Leave it out.")

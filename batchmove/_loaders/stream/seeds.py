@@ -4,21 +4,14 @@ A source draws from the global generators, or from generators that it holds, suc
 kinds are seeded anew for each epoch.
 """
 
-import copy
 import dataclasses
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
-from batchmove._core import object_state
 from batchmove._epochs import plan
-from batchmove._epochs.seeding import draw_from_each
+from batchmove._epochs.seeding import draw_from_each, generators_in, seed_of, set_seed
 from batchmove._loaders.sources import samplers_of
-
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclasses.dataclass
@@ -39,16 +32,16 @@ class SourceSeeds:
         return [plan.derived_seed(seed, epoch, own) for own in self.of_globals]
 
     def first_seeds(self, source: Any) -> list[int]:
-        return self.of_generators or list(map(_seed_of, _generators_of(source)))
+        return self.of_generators or list(map(seed_of, _generators_of(source)))
 
     def reseed(self, source: Any, epoch: int, common: int | None) -> None:
         """Seed the source's generators. With `common`, ranks that have not compared their seeds all start from that."""
         generators = _generators_of(source)
         if len(generators) != len(self.of_generators):
-            own = list(map(_seed_of, generators))
+            own = list(map(seed_of, generators))
             self.of_generators = own if common is None else [common % 2**62 + number for number in range(len(own))]
         for generator, seed in zip(generators, self.of_generators, strict=True):
-            _seed(generator, plan.derived_seed(seed, epoch) if epoch else seed)
+            set_seed(generator, plan.derived_seed(seed, epoch) if epoch else seed)
 
 
 def _generators_of(source: Any) -> list[Any]:
@@ -58,23 +51,4 @@ def _generators_of(source: Any) -> list[Any]:
         owners.append(source.dataset)
     if isinstance(owners[-1], ChainDataset):
         owners.extend(owners[-1].datasets)
-    owners = [owner for owner in owners if object_state.has_attributes(type(owner))]
-    values = (value for owner in owners for value in object_state.attributes(owner).values())
-    found = {id(value): value for value in values if isinstance(value, _KINDS)}
-    return [g for g in found.values() if g is not torch.default_generator and not isinstance(g, random.SystemRandom)]
-
-
-def _seed_of(generator: Any) -> int:
-    """The seed that the user gave it, or a number that follows from that seed."""
-    if isinstance(generator, torch.Generator):
-        return generator.initial_seed()
-    return int(copy.deepcopy(generator).random() * 2**53)
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed % 2**32)
+    return generators_in(owners)

@@ -279,7 +279,7 @@ def test_an_error_in_the_lengths_function_names_its_row():
         ([1], {"max_tokens": 9}, "needs lengths"),
         ([1], {"lengths": "length"}, "sequence"),
         ([1, 2], {"lengths": [1]}, "row 1 has none"),
-        ([1], {"sampler": [0]}, "takes no sampler"),
+        ([1], {"on_error": "ignore"}, "on_error must be one of"),
         ([1], {"workers": 2}, "num_workers"),
         ([1], {"persistent_workers": True}, "num_workers > 0"),
         ([1], {"in_order": False}, "in_order"),
