@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 import torch
 
 from batchmove._core import patterns
-from batchmove._core.errors import UsageError, quoted, require_choice, require_int
+from batchmove._core.errors import UsageError, is_scalar_array, quoted, require_choice, require_int
 from batchmove._core.operations import operation
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike, Rule
@@ -280,7 +280,8 @@ torch.serialization.add_safe_globals(with_old_names(Mover, Ragged, _rebuilt))
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | Mapping | torch.Tensor) or not isinstance(values, Iterable):
+    is_one_thing = isinstance(values, str | Mapping | torch.Tensor) or is_scalar_array(values)
+    if is_one_thing or not isinstance(values, Iterable):
         raise UsageError(f"{name} must be a list, not a {type_name(values)}.")
     if not (listed := list(values)):
         raise UsageError(f"{name} is empty. Give at least one.")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, overload
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, Refusal, UsageError
+from batchmove._core.errors import BatchMoveError, Refusal, UsageError, brief
 from batchmove._core.handler import Handler, defines
 from batchmove._core.routes import CurrentRoutes
 from batchmove._handlers.dispatch import ClassOrName, Registered, Registrations, make_routes, same_class
@@ -129,7 +129,7 @@ def _checked_key(key: object) -> ClassOrName:
         return key
     if isinstance(key, str) and "." in key and all(key.split(".")):
         return key
-    raise UsageError(f'register takes a class, or a dotted name such as "my_package.Batch", not {key!r}.')
+    raise UsageError(f'register takes a class, or a dotted name such as "my_package.Batch", not {brief(key)}.')
 
 
 def _checked_handler(handler: Any) -> Registered:
@@ -137,7 +137,9 @@ def _checked_handler(handler: Any) -> Registered:
         handler = handler()
     if not isinstance(handler, Handler):
         if isinstance(handler, type) or not callable(handler):
-            raise UsageError(f"a handler is a Handler, a Fields or a function (obj, device) -> moved, not {handler!r}.")
+            raise UsageError(
+                f"a handler is a Handler, a Fields or a function (obj, device) -> moved, not {brief(handler)}."
+            )
         return handler  # type: ignore[no-any-return]
     sampling = ("size", "take", "concat")
     needed = ("flatten", "rebuild", *(sampling if any(defines(handler, name) for name in sampling) else ()))

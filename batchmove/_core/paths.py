@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from batchmove._core.errors import BatchMoveError, Refusal
+from batchmove._core.errors import BatchMoveError, Refusal, printable
 from batchmove._pickles import lasting
 
 Path = tuple[Hashable, ...]
@@ -37,8 +37,8 @@ class Argument:
 
 
 def escape(text: str) -> str:
-    """Users' text, made safe for a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Users' text, made safe for a terminal, and on one line."""
+    return printable(text, allowed="")
 
 
 def shorten(text: str) -> str:

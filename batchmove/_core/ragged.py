@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from batchmove._core.errors import UsageError, require_int
+from batchmove._core.errors import UsageError, is_hashable, require_int
 from batchmove._pickles import lasting, public
 
 _WrittenPath = str | int | tuple[Hashable, ...]
@@ -49,10 +49,11 @@ class Ragged:
         if sum(getattr(self, form) is not None for form in _FORMS) != 1:
             raise UsageError(f'Ragged takes exactly one of {", ".join(_FORMS)}, as in Ragged(index="batch_idx").')
         name, value = argument_of(self)
+        is_a_path = type(value) in (str, int, tuple) and is_hashable(value)
         is_a_function = name == "lengths" and callable(value)
         if name in ("each", "blocks"):
             object.__setattr__(self, name, require_int(f"the {name} of a Ragged", value, 1))
-        elif type(value) not in (str, int, tuple) and not is_a_function:
+        elif not is_a_path and not is_a_function:
             raise UsageError(
                 f'the {name} of a Ragged is a path in the batch, such as "targets.{name}", '
                 f"not a {type(value).__name__}."

@@ -16,6 +16,7 @@ from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.sources import is_iterable
 from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._mover import PLAIN, Mover, routes_of
 from batchmove._pickles import public
@@ -106,9 +107,10 @@ def fetch(dataset: Any, rows: list[Any]) -> list[Any]:
 
 
 def _groups_of(samples: Any) -> list[list[Any]]:
+    is_keyed_by_name = type(samples) is dict and 0 not in samples  # a batch, or the columns of a table
+    if not is_iterable(samples) or is_keyed_by_name:
+        raise UsageError(f"samples must be a list, a dataset or an iterable, not a {type_name(samples)}.")
     if isinstance(samples, IterableDataset) or not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
-        if not isinstance(samples, Iterable):
-            raise UsageError(f"samples must be a list, a dataset or an iterable, not a {type_name(samples)}.")
         return _spread(list(itertools.islice(samples, _MOST)))
     return _spread([samples[row] for row in evenly(len(samples), _MOST)])  # neighbours are often alike
 

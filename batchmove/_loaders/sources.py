@@ -16,6 +16,7 @@ from torch.utils.data import (
 )
 
 from batchmove._core import object_state
+from batchmove._core.errors import is_scalar_array
 from batchmove._core.integration import library_of
 from batchmove._loaders.base import Loader, source_of, tracker_of
 from batchmove._loaders.planned import PlannedLoader
@@ -105,6 +106,8 @@ def _is_copied_into_new_workers(source: Any) -> bool:
 
 
 def is_iterable(source: object) -> bool:
+    if is_scalar_array(source):
+        return False
     return isinstance(source, Iterable) or object_state.definer(type(source), "__getitem__") is not None
 
 

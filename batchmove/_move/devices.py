@@ -54,7 +54,7 @@ def _available() -> str:
 def _target(given: DeviceLike) -> Target:
     try:
         device = torch.device(given)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise UsageError(f"{quoted(given)} is not a device that torch knows here. {_available()}") from error
     # Asking for the accelerator starts its driver, after which a forked worker cannot use it.
     accelerator = None if device.type in ("cpu", "meta") else streaming_accelerator()

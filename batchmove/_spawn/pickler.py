@@ -22,7 +22,7 @@ import torch
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.integration import PicklingHelp, Resumption
-from batchmove._core.paths import Path, dotted, type_name
+from batchmove._core.paths import Path, dotted, escape, type_name
 from batchmove._integrations import INTEGRATIONS
 from batchmove._pickles import lasting
 
@@ -180,7 +180,7 @@ def unpicklable(value: Any, owner: str, error: Exception) -> BatchMoveError:
         seen.add(id(value))
     where = f"its member '{dotted(path)}' is" if path else "it is"
     return BatchMoveError(
-        f"cannot pickle {owner}: {where} a {type_name(value)} ({error}).\n"
+        f"cannot pickle {owner}: {where} a {type_name(value)} ({escape(str(error))}).\n"
         "Create it where it is used, or leave it out in __getstate__."
     )
 

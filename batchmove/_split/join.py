@@ -264,6 +264,7 @@ def _pad(value: Any, extra: list[int], fill: Any, path: Path) -> Any:
         return np.pad(value, [(0, size) for size in extra], constant_values=fill)
     if value.layout is not torch.strided:
         raise Refusal("a sparse tensor cannot be padded. Give the shards one shape.")
+    fill = float(fill) if value.is_floating_point() else fill  # torch takes no integer of over 64 bits
     result = value.new_full([size + more for size, more in zip(value.shape, extra, strict=True)], fill)
     result[tuple(slice(size) for size in value.shape)] = value
     return tensor_subclasses.with_state_of(value, result)
@@ -272,9 +273,13 @@ def _pad(value: Any, extra: list[int], fill: Any, path: Path) -> Any:
 def _can_hold(value: Any, fill: Any) -> bool:
     """A mask of booleans would take -100 for `True`."""
     is_tensor = isinstance(value, torch.Tensor)
+    if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
+        return True
+    if isinstance(fill, complex):
+        return False
     if is_tensor and value.is_floating_point():
         return not math.isfinite(fill) or abs(fill) <= torch.finfo(value.dtype).max
-    if value.is_complex() if is_tensor else value.dtype.kind not in "biu":
+    if not is_tensor and value.dtype.kind == "f":
         return True
     if str(value.dtype).endswith("bool"):
         return fill in (0, 1)
