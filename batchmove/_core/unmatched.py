@@ -6,14 +6,16 @@ have.
 
 import difflib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from batchmove._core.errors import warn
 from batchmove._core.inspect import places_in
-from batchmove._core.paths import Path, as_pattern, dotted, escape, without_data
+from batchmove._core.paths import Path, as_pattern, dotted, some, without_data
 from batchmove._core.patterns import Pattern, compile_rule
 from batchmove._core.routes import Kind, Routes
+
+_MOST_WARNINGS = 8
 
 
 def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> None:
@@ -32,22 +34,29 @@ def warn_unmatched(batch: Any, routes: Routes, patterns: Iterable[Pattern]) -> N
     rule = compile_rule(pattern for pattern in patterns if pattern.option == "keep")
     places = places_in(batch, routes, rule, enter=lambda place: not place.kept and len(place.path) < 8)
     paths = [place.path for place in itertools.islice(places, 2000)]
-    for pattern in waiting:
-        warn(unmatched_message(pattern, paths))
+    warn_of_each(list(waiting), paths, "this batch")
 
 
-def unmatched_message(pattern: Pattern, paths: Iterable[Path]) -> str:
-    """The warning for one pattern, with those of `paths` that are most like it."""
+def warn_of_each(unmatched: Sequence[Pattern], paths: Collection[Path], where: str) -> None:
+    """Finding the nearest paths takes time, so past the first few patterns there is one warning for all."""
+    for pattern in unmatched[:_MOST_WARNINGS]:
+        hint = _hint(pattern, paths)
+        warn(f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in {where}.{hint}")
+    if others := [as_pattern(pattern.steps) for pattern in unmatched[_MOST_WARNINGS:]]:
+        warn(f"these patterns match nothing in {where} either: {some(others)}.")
+
+
+def _hint(pattern: Pattern, paths: Iterable[Path]) -> str:
+    """A sentence with those of `paths` that are most like the pattern."""
     known = {dotted(path): path for path in paths if as_pattern(path) != '""'}
     wanted = dotted(pattern.steps)
-    last = escape(str(pattern.steps[-1]))
+    last = dotted(pattern.steps[-1:])
     near = [name for name, path in known.items() if path[-1] == pattern.steps]  # a tuple key, taken for steps
     near = near or [name for name in known if name.rpartition(".")[2] == last][:3]
     near = near or difflib.get_close_matches(wanted, known, n=3, cutoff=0.5) or list(known)[:5]
     # A key is quoted if it looks like a field's name, or like what the user wrote. Any other may be data.
     patterns = dict.fromkeys(as_pattern(_quotable(known[name], pattern)) for name in near)
-    hint = f" The nearest paths are {', '.join(patterns)}." if near else ""
-    return f"the {pattern.option} pattern {as_pattern(pattern.steps)} matches nothing in this batch.{hint}"
+    return f" The nearest paths are {', '.join(patterns)}." if near else ""
 
 
 def _quotable(path: Path, pattern: Pattern) -> Path:

@@ -1,3 +1,4 @@
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -93,3 +94,52 @@ def test_bad_arguments():
 )
 def test_healthy_data_is_not_reported(dataset):
     assert bm.audit(dataset, progress=False).bad == {}
+
+
+def scenes(count):
+    """Each sample's records are keyed by id, and so are the relations of each record."""
+    record = {"name": "cat", "box": [1, 2, 3, 4]}
+    return [
+        {"objects": {f"o{i}-{j}": record | {"near": {f"r{i}-{j}": 0.5}} for j in range(1 + i % 3)}, "width": 640}
+        for i in range(count)
+    ]
+
+
+@pytest.mark.parametrize("count", [12, 300])
+def test_records_that_are_keyed_by_id_are_compared_as_the_items_of_a_list(count):
+    dataset = scenes(count)
+    dataset[1]["objects"] = {"odd": {"name": "dog", "near": {"other": 0.5}}}
+    dataset[-1]["objects"] = {}
+    del dataset[-2]["width"]
+    report = bm.audit(dataset, progress=False)
+    assert report.bad == {1: ["'objects.*.box' is missing"], count - 2: ["'width' is missing"]}
+    assert report.lengths == {"objects.*.name": (3, 3, 3, 3), "objects.*.box": (4, 4, 4, 4)}
+
+
+def test_fields_beside_keys_that_are_data_are_still_checked():
+    dataset = [{"label": 1, f"word{n}": 2} for n in range(200)]
+    dataset[150]["label"] = "one"
+    assert bm.audit(dataset, progress=False).bad == {150: ["'label' is a str, but in most samples a int"]}
+
+
+def test_one_sample_with_many_strange_keys_does_not_make_them_usual():
+    dataset = [{"x": 1}] * 9 + [{f"strange{n}": 1 for n in range(99)}]
+    report = bm.audit(dataset, progress=False)
+    assert list(report.bad) == [9] and str(report).endswith("and 95 more")
+
+
+def test_the_memory_for_records_that_are_keyed_by_id_does_not_grow_with_them():
+    def peak(dataset):
+        tracemalloc.start()
+        try:
+            bm.audit(dataset, progress=False)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(scenes(1000)) < 2 * peak(scenes(100))
+
+
+def test_a_report_on_a_wide_record_prints_its_first_paths():
+    report = bm.audit([{f"column{n}": "text" for n in range(500)}] * 3, progress=False)
+    assert len(report.lengths) == 500 and str(report).endswith("480 more in report.lengths")

@@ -2,11 +2,10 @@
 
 One empty text or one NaN among a million samples ends a run hours in, with an error that names no sample. `audit`
 reads every sample once and lists the bad ones. Some faults show in a sample alone, and `parts.py` finds those. Others
-show only beside the rest, as an int64 tensor does among float32 ones. For those, each sample's structure is noted, and
-compared with the majority's at the end. No sample is kept, so the dataset may be larger than memory.
+show only beside the rest, as an int64 tensor does among float32 ones. `structures.py` finds those. No sample is
+kept, so the dataset may be larger than memory.
 """
 
-import array
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,20 +15,17 @@ import numpy as np
 import torch
 
 from batchmove._core import patterns
-from batchmove._core.errors import UsageError, warn
+from batchmove._core.errors import UsageError, brief, is_scalar_array
 from batchmove._core.inspect import Place
-from batchmove._core.paths import Path, dotted, escape, show, type_name
-from batchmove._core.unmatched import unmatched_message
+from batchmove._core.paths import Path, dotted, escape, type_name
+from batchmove._core.unmatched import warn_of_each
 from batchmove._diagnostics import with_progress
-from batchmove._diagnostics.audit.parts import EMPTY, fault_of, kind_of, length_of, parts_of
+from batchmove._diagnostics.audit.parts import fault_of, kind_of, length_of, parts_of
+from batchmove._diagnostics.audit.structures import Structure, Structures, name_of
 from batchmove._pickles import lasting, public
 
-Structure = frozenset[tuple[Path, str]]
-"""The kind at each path of one sample. All the items of a list are under one path, which ends in "*"."""
-
-_UNREADABLE = -1
-"""In place of the number of a structure, for a sample that raises."""
 _MOST_SHOWN = 20
+"""The bad samples, and the paths, that a report prints."""
 
 
 @lasting("Spread")
@@ -57,15 +53,21 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"{len(self.bad):,} of {len(self.bad) + len(self.good):,} samples are bad"]
         shown = list(self.bad.items())[:_MOST_SHOWN]
-        lines += [f"  {index}: {'; '.join(reasons)}" for index, reasons in shown]
+        lines += [f"  {index}: {_first_reasons(reasons)}" for index, reasons in shown]
         if len(self.bad) > _MOST_SHOWN:
             lines.append(f"  ... {len(self.bad) - _MOST_SHOWN:,} more in report.bad")
-        if self.lengths:
-            width = max(len("lengths"), 2 + max(map(len, self.lengths)))
+        if spreads := dict(list(self.lengths.items())[:_MOST_SHOWN]):
+            width = max(len("lengths"), 2 + max(map(len, spreads)))
             lines.append("lengths".ljust(width) + "".join(f"{name:>9}" for name in Spread._fields))
-            for path, spread in self.lengths.items():
+            for path, spread in spreads.items():
                 lines.append(f"  {path}".ljust(width) + "".join(f"{length:>9,}" for length in spread))
+        if len(self.lengths) > _MOST_SHOWN:
+            lines.append(f"  ... {len(self.lengths) - _MOST_SHOWN:,} more in report.lengths")
         return "\n".join(lines)
+
+
+def _first_reasons(reasons: list[str], most: int = 5) -> str:
+    return "; ".join(reasons if len(reasons) <= most else [*reasons[:most], f"and {len(reasons) - most:,} more"])
 
 
 @public
@@ -92,7 +94,7 @@ def audit(
     ({1: ["'text' is empty"]}, [0, 2])
     """
     has_rows = hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")
-    if not has_rows or isinstance(dataset, torch.utils.data.IterableDataset):
+    if not has_rows or isinstance(dataset, torch.utils.data.IterableDataset) or is_scalar_array(dataset):
         raise UsageError(
             f"audit needs a dataset with __len__ and __getitem__, which a {type_name(dataset)} lacks. "
             "For a loader, pass its .dataset."
@@ -101,14 +103,16 @@ def audit(
     indices = range(len(dataset))
     for index in with_progress(indices, "audit", "sample") if progress else indices:
         auditor.read(dataset, index)
-    return auditor.report()
+    return auditor.report(len(indices))
 
 
 def _bounds(lengths: Any) -> list[patterns.Pattern]:
     if lengths is None:
         return []
     if not isinstance(lengths, Mapping) or not all(map(_is_pair_of_bounds, lengths.values())):
-        raise UsageError(f'lengths must map patterns to (least, most), such as {{"text": (1, 512)}}, not {lengths!r}.')
+        raise UsageError(
+            f'lengths must map patterns to (least, most), such as {{"text": (1, 512)}}, not {brief(lengths)}.'
+        )
     return [patterns.parse("lengths", pattern, tuple(pair)) for pattern, pair in lengths.items()]
 
 
@@ -119,45 +123,48 @@ def _is_pair_of_bounds(pair: Any) -> bool:
     return all(isinstance(bound, int | float) for bound in given) and given == sorted(given)
 
 
-def _name_of(path: Path) -> str:
-    return show(path) if path else "the sample"
-
-
 class _Auditor:
-    """Reads the samples one at a time. Few structures differ, so they are numbered, and a sample costs one number."""
+    """Reads the samples one at a time."""
 
     def __init__(self, bounds: list[patterns.Pattern]) -> None:
         self._rule = patterns.compile_rule(bounds)
         self._unmatched = dict.fromkeys(bounds)  # a set that keeps its order
         self._bad: dict[int, list[str]] = collections.defaultdict(list)
         self._lengths: dict[Path, collections.Counter[int]] = collections.defaultdict(collections.Counter)
-        self._numbers: dict[Structure, int] = {}
-        self._structure_of = array.array("l")  # for each sample, the number of its structure
+        self._structures = Structures()
 
     def read(self, dataset: Any, index: int) -> None:
         reasons: list[str] = []
         try:
             structure = self._check(dataset[index], reasons)
-            number = self._numbers.setdefault(structure, len(self._numbers))
         except Exception as error:
             reasons.append(f"raises {type_name(error)}: {escape(str(error)[:300])}")
-            number = _UNREADABLE
-        self._structure_of.append(number)
+            structure = frozenset()
+        self._structures.add(structure)
         if reasons:
             self._bad[index] = reasons
+        if index >= 64 and index.bit_count() == 1:  # each time that the count doubles, so that all the looks are cheap
+            self._merge_data_keys()
+
+    def _merge_data_keys(self) -> None:
+        self._structures.find_data_keys()
+        earlier, self._lengths = self._lengths, collections.defaultdict(collections.Counter)
+        for path, lengths in earlier.items():
+            self._lengths[self._structures.general(path)].update(lengths)
 
     def _check(self, sample: Any, reasons: list[str]) -> Structure:
         """Add the sample's own faults to `reasons`, which thus keeps them if a later part raises."""
-        kinds: dict[Path, set[str]] = collections.defaultdict(set)
-        for place, general_path in parts_of(sample, self._rule):
-            kinds[general_path].add(kind_of(place))
+        kinds = set()
+        for place, path_in_any_item in parts_of(sample, self._rule):
+            general_path = self._structures.general(path_in_any_item)
+            kinds.add((general_path, kind_of(place)))
             if fault := fault_of(place.obj):
-                reasons.append(f"{_name_of(place.path)} {fault}")
+                reasons.append(f"{name_of(place.path)} {fault}")
             if (length := length_of(place)) is not None:
                 self._lengths[general_path][length] += 1
                 for breach in self._breaches(place, length):
-                    reasons.append(f"{_name_of(place.path)} has length {length}, {breach}")
-        return frozenset((path, " or ".join(sorted(found - {EMPTY})) or EMPTY) for path, found in kinds.items())
+                    reasons.append(f"{name_of(place.path)} has length {length}, {breach}")
+        return frozenset(kinds)
 
     def _breaches(self, place: Place, length: int) -> Iterator[str]:
         """How a length is out of bounds. If several patterns match, the first gives the bounds."""
@@ -171,17 +178,13 @@ class _Auditor:
         if most is not None and length > most:
             yield f"above the most of {most}"
 
-    def report(self) -> Report:
-        counts = collections.Counter(self._structure_of)
-        majority = _Majority({structure: counts[number] for structure, number in self._numbers.items()})
-        differences = {number: majority.differences(structure) for structure, number in self._numbers.items()}
-        for index, number in enumerate(self._structure_of):
-            if differences.get(number):
-                self._bad[index] += differences[number]
-        if self._numbers:  # with no readable sample, it is not the patterns that are at fault
-            for pattern in self._unmatched:
-                warn(unmatched_message(pattern, self._lengths).replace("this batch", "any sample"))
-        good = [index for index in range(len(self._structure_of)) if index not in self._bad]
+    def report(self, samples: int) -> Report:
+        self._merge_data_keys()
+        for index, reasons in self._structures.differences():
+            self._bad[index] += reasons
+        if self._lengths or len(self._bad) < samples:  # with no readable sample, the patterns are not at fault
+            warn_of_each(list(self._unmatched), self._lengths, "any sample")
+        good = [index for index in range(samples) if index not in self._bad]
         spreads = {dotted(path) or "sample": _spread_of(lengths) for path, lengths in self._lengths.items()}
         return Report(dict(sorted(self._bad.items())), good, spreads)
 
@@ -192,40 +195,3 @@ def _spread_of(counts: Mapping[int, int]) -> Spread:
     seen = np.cumsum([counts[length] for length in lengths])
     median, p99 = (lengths[int(np.searchsorted(seen, share * seen[-1]))] for share in (0.5, 0.99))
     return Spread(lengths[0], median, p99, lengths[-1])
-
-
-class _Majority:
-    """What most samples look like.
-
-    The vote is taken path by path, since with several optional parts no whole structure need be the commonest.
-    """
-
-    def __init__(self, counts: Mapping[Structure, int]) -> None:
-        """`counts` says how many samples have each structure."""
-        votes: dict[Path, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for structure, count in counts.items():
-            for path, kind in structure:
-                votes[path][kind] += 0 if kind == EMPTY else count
-        self._usual = {path: kinds.most_common(1)[0][0] for path, kinds in votes.items()}
-        having = {path: kinds.total() for path, kinds in votes.items()}
-        # A part is counted among the samples that have its parent: `boxes.*` among those that have `boxes`.
-        self._expected = [path for path in having if path and 2 * having[path] > having[path[:-1]]]
-        self._rare = {path for path in having if path and 2 * having[path] < having[path[:-1]]}
-
-    def differences(self, structure: Structure) -> list[str]:
-        """A sentence for each unusual part. What is inside such a part is not mentioned as well."""
-        kinds = dict(sorted(structure, key=repr))
-        odd = {path: why for path, kind in kinds.items() if (why := self._unusual(path, kind))}
-        for path in self._expected:
-            has_parent = kinds.get(path[:-1], EMPTY) != EMPTY
-            if has_parent and path not in kinds:
-                odd[path] = "is missing"
-        outermost = [path for path in odd if not any(path[:depth] in odd for depth in range(len(path)))]
-        return [f"{_name_of(path)} {odd[path]}" for path in outermost]
-
-    def _unusual(self, path: Path, kind: str) -> str | None:
-        if kind == EMPTY:
-            return None
-        if path in self._rare:
-            return "is there, unlike in most samples"
-        return None if kind == self._usual[path] else f"is {kind}, but in most samples {self._usual[path]}"

@@ -15,14 +15,12 @@ from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import Path, escape, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind
+from batchmove._diagnostics.audit.structures import EMPTY
 from batchmove._mover import PLAIN, routes_of
-
-EMPTY = "empty"
-"""The kind of an empty list, which agrees with any other: it could have held anything."""
 
 
 def parts_of(sample: Any, rule: Rule | None) -> Iterator[tuple[Place, Path]]:
-    """Each part with its general path: `boxes.3.area` is `boxes.*.area`, since lists vary in length."""
+    """Each part, and its path with "*" for each position in a list: `boxes.3.area` is `boxes.*.area`."""
     general: dict[Path, Path] = {(): ()}
     lists: set[Path] = set()
     for place in places_in(sample, routes_of(PLAIN), rule, enter=lambda place: not _is_one_value(place)):
