@@ -52,11 +52,8 @@ class MoveWarnings:
         patterns, self.unchecked = self.unchecked, ()
         if patterns:
             warn_unmatched(batch, routes, patterns)
-        keeps = [pattern for pattern in patterns if pattern.option == "keep"]
-        for pattern in patterns:
-            names_one_part = bool(pattern.steps) and not pattern.has_wildcard
-            if pattern.option == "dtype" and pattern.value is not None and names_one_part:
-                _warn_if_nothing_to_cast(batch, routes, pattern, keeps)
+        if casts := [pattern for pattern in patterns if _casts_one_part(pattern)]:
+            _warn_if_nothing_to_cast(batch, routes, casts, [p for p in patterns if p.option == "keep"])
 
     def check_modules(self, modules: Parts, device: torch.device, is_shard: bool) -> None:
         """Warn if a Module in the batch is not on `device`, or is not of the dtype that a rule gives it."""
@@ -143,22 +140,32 @@ class MoveWarnings:
                 warn(f"{waste.cause} {waste.cure}")
 
 
-def _warn_if_nothing_to_cast(batch: Any, routes: Routes, pattern: Pattern, keeps: list[Pattern]) -> None:
-    """For a `dtype` rule that names a part in which there are tensors, but no floating one."""
+def _casts_one_part(pattern: Pattern) -> bool:
+    names_one_part = bool(pattern.steps) and not pattern.has_wildcard
+    return pattern.option == "dtype" and pattern.value is not None and names_one_part
 
-    def is_covered(place: Place) -> bool:
-        return place.rule is not None and not place.kept
 
-    places = list(filter(is_covered, places_in(batch, routes, compile_rule([*keeps, pattern]), enter=is_covered)))
-    if any(routes[type(place.obj)].call for place in places):
-        return  # a function or a `.to` runs first, and may make floats
-    tensors = [place for place in places if isinstance(place.obj, torch.Tensor) and place.asked_dtype]
-    if tensors and not any(place.obj.is_floating_point() for place in tensors):
-        warn(
-            f"the dtype rule for {as_pattern(pattern.steps)} casts nothing: {show(tensors[0].path)} is "
-            f"{tensors[0].obj.dtype}, and only floating tensors are cast.\nConvert it yourself with "
-            f".to({pattern.value}), in the collate function or after the move, or drop the rule."
-        )
+def _warn_if_nothing_to_cast(batch: Any, routes: Routes, casts: list[Pattern], keeps: list[Pattern]) -> None:
+    """Warn of each of the `casts` that names a part in which there are tensors, but no floating one."""
+    first_tensor: dict[Pattern, Place] = {}
+    may_cast: set[Pattern] = set()
+    rule = compile_rule([*keeps, *casts])
+    for place in places_in(batch, routes, rule, enter=lambda place: place.rule is not None and not place.kept):
+        if place.rule is None or place.kept:
+            continue
+        if routes[type(place.obj)].call:  # a function or a `.to` runs first, and may make floats
+            may_cast.update(pattern for pattern, _ in place.rule.cursors)
+        elif isinstance(place.obj, torch.Tensor):
+            for pattern in place.rule.matched:
+                first_tensor.setdefault(pattern, place)
+            may_cast.update(place.rule.matched if place.obj.is_floating_point() else ())
+    for pattern, place in first_tensor.items():
+        if pattern not in may_cast:
+            warn(
+                f"the dtype rule for {as_pattern(pattern.steps)} casts nothing: {show(place.path)} is "
+                f"{place.obj.dtype}, and only floating tensors are cast.\nConvert it yourself with "
+                f".to({pattern.value}), in the collate function or after the move, or drop the rule."
+            )
 
 
 def _in_any_item(path: Path) -> Path:

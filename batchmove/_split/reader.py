@@ -151,9 +151,8 @@ class Reader:
             has_rows = tree.root is not None and (tree.root.rows is not None or bool(tree.groups))
             if has_rows and (reading := contract.read(self._fit(tree, known, size, "gather"))):
                 # With no size to go by, outputs by level, such as `[{"stride": 8, ...}, ...]`, would pass for records.
-                sure = (
-                    part for part, reason in reading.reasons.items() if size is not None or reason < Reason.TIE_BREAK
-                )
+                least_sure = Reason.SIZES if size is None else Reason.DOUBT
+                sure = (part for part, reason in reading.reasons.items() if reason <= least_sure)
                 by_contract |= {part.path for part in sure if part in reading.layout.per_sample}
                 size = reading.layout.size
             sizes.append(size)

@@ -3,6 +3,7 @@
 Nothing is decided here that a rule or a handler does not say. What they leave open is for `contract.py`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError, Refusal
@@ -215,6 +216,7 @@ def _says_per_sample(rule: Rule) -> bool:
     return is_lengths or (rule.is_named and rule.axis == 0)
 
 
+@functools.lru_cache(maxsize=4096)
 def _speaks_of_an_item(rule: Rule) -> bool:
     """Whether a pattern such as "views.*" or "0.ids" reaches this item of a list, which is therefore not a sample."""
     says_how_to_cut = (pattern.value is not None and "**" not in pattern.steps for pattern, _ in rule.cursors)

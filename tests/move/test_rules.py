@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import pytest
 import torch
@@ -123,3 +124,28 @@ def test_the_work_for_many_rules_grows_with_their_number():
     many = {Counted(f"part{n}"): t(1, 2) for n in range(400)}
     assert bm.batch_size(many, dims={f"part{n}": 1 for n in range(400)}) == 2
     assert len(comparisons) < 40 * len(many)
+
+
+def many_patterns(count, form):
+    """The most memory that the first move takes, with `count` patterns that each match one tensor."""
+    batch = {"top": {f"a{n}": {f"k{n}": t(1), "other": t(1)} for n in range(count)}}
+    tracemalloc.start()
+    try:
+        moved = bm.move(batch, "meta", keep=[form.format(n) for n in range(count)])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert all(part[f"k{n}"].is_cpu and part["other"].is_meta for n, part in enumerate(moved["top"].values()))
+    return peak
+
+
+@pytest.mark.parametrize("form", ["**.k{}", "top.**.k{}", "**.k{}.**", "**.a{0}.**.k{0}", "*.*.k{}"])
+def test_the_memory_for_many_wildcards_grows_with_their_number(form):
+    many_patterns(2, form)
+    assert many_patterns(200, form) < 25 * many_patterns(20, form)
+
+
+def test_many_patterns_that_match_nothing_give_a_few_warnings():
+    with pytest.warns(bm.BatchMoveWarning) as warned:
+        bm.move(batch(), "meta", keep=[f"absent{n}" for n in range(500)])
+    assert len(warned) == 9 and '"absent8", "absent9"' in str(warned[-1].message)
