@@ -7,6 +7,8 @@ the built-in container that it inherits from, if any; that container's `settings
 
 import copy
 import functools
+import inspect
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
@@ -36,6 +38,15 @@ def full_name(cls: type) -> str:
 def definer(cls: type, name: str) -> type | None:
     """The class in the MRO that defines `name`. Unlike `hasattr`, no `__getattr__` can fool it."""
     return next((base for base in cls.__mro__ if name in vars(base)), None)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """From Python 3.14, `inspect.signature` evaluates annotations, which may name what only type checkers import."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters
+    return inspect.signature(function).parameters
 
 
 @per_class

@@ -138,7 +138,7 @@ def _own_concatenation(cls: type) -> Callable[[list[Any]], Any] | None:
     for name in ("cat", "concat", "concatenate"):
         if isinstance(inspect.getattr_static(cls, name, None), staticmethod | classmethod):
             method: Callable[..., Any] = getattr(cls, name)
-            needed = [p for p in inspect.signature(method).parameters.values() if p.default is p.empty]
+            needed = [p for p in object_state.parameters_of(method).values() if p.default is p.empty]
             kinds = [p.kind for p in needed if p.kind is not p.VAR_KEYWORD]
             if kinds == [inspect.Parameter.VAR_POSITIONAL]:
                 return lambda shards: method(*shards)

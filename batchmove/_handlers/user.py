@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from batchmove._core import object_state
-from batchmove._core.errors import Refusal, UsageError
+from batchmove._core.errors import Refusal, UsageError, brief
 from batchmove._core.handler import FIRST_AXIS, Along, Children, ExtendedHandler, Handler, Samples, Traits, defines
 from batchmove._core.paths import type_name
 from batchmove._core.patterns import PatternLike, Rule, compile_rule, parse_dims, parse_keep
@@ -81,7 +81,7 @@ def owner_of_to(cls: type) -> type | None:
 def call_own_to(cls: Any) -> Call:
     """Call `.to` in the way that its signature accepts."""
     try:
-        parameters = dict(inspect.signature(cls.to).parameters)
+        parameters = object_state.parameters_of(cls.to)
     except (TypeError, ValueError):
         parameters = {}
     by_name = "device" in parameters and parameters["device"].kind is not inspect.Parameter.POSITIONAL_ONLY
@@ -115,7 +115,7 @@ class Fields(Handler[Any]):
         self, *names: str, keep: Iterable[PatternLike] = (), dims: Mapping[Any, int | Ragged | None] | None = None
     ) -> None:
         if not names or not all(isinstance(name, str) for name in names):
-            raise UsageError(f'Fields takes attribute names, as in Fields("audio", "lengths"), not {names!r}.')
+            raise UsageError(f'Fields takes attribute names, as in Fields("audio", "lengths"), not {brief(names)}.')
         self._names = tuple(dict.fromkeys(names))
         self._keep, self._dims = parse_keep(keep), parse_dims(dims)
         for pattern in self._keep + self._dims:

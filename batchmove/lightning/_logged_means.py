@@ -10,7 +10,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path, show
@@ -111,7 +111,7 @@ def _is_averaged(arguments: dict[str, Any], in_training_step: bool) -> bool:
 
 def _takes_batch_size(log: Callable[..., None]) -> bool:
     """A base class of the user's may have given `log` another meaning."""
-    parameters = inspect.signature(log).parameters.values()
+    parameters = object_state.parameters_of(log).values()
     return any(parameter.name == "batch_size" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 

@@ -227,7 +227,7 @@ class Run:
     def hands_over_iterator(self, stage: str | None = None) -> bool:
         """Whether this or the given stage's step takes `dataloader_iter`, so that Lightning transfers nothing."""
         step = getattr(self.module, _STEP_METHODS.get(stage or self.trainer.state.stage.value, "validation_step"))
-        return "dataloader_iter" in inspect.signature(step).parameters
+        return "dataloader_iter" in object_state.parameters_of(step)
 
 
 def _with_last_cast(mover: Mover, dtype: torch.dtype) -> Mover:
