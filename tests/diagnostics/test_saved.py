@@ -3,7 +3,9 @@ import dataclasses
 import datetime
 import enum
 import pathlib
+import tracemalloc
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -178,3 +180,27 @@ def test_what_is_no_file_is_named(tmp_path):
         bm.load_batch(tmp_path)
     with pytest.raises(bm.BatchMoveError, match="path of a file, not a int"):
         bm.load_batch(3)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "checkpoint"])
+def test_another_kind_of_archive_is_refused_without_unpacking_it(tmp_path, kind):
+    with open(path := tmp_path / "other", "wb") as file:
+        if kind == "arrays":
+            np.savez_compressed(file, np.zeros(8 << 20, np.uint8))
+        else:
+            torch.save({"notes": "x" * (8 << 20)}, file)
+    tracemalloc.start()
+    try:
+        with pytest.raises(bm.BatchMoveError, match="not a saved batch"):
+            bm.load_batch(path)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_saved_batch_that_was_compressed_afterwards_loads(tmp_path):
+    source = zipfile.ZipFile(saved(small_batch(), tmp_path))
+    with source, zipfile.ZipFile(tmp_path / "small.pt", "w", zipfile.ZIP_DEFLATED) as target:
+        for name in sorted(source.namelist(), reverse=True):
+            target.writestr(name, source.read(name))
+    assert_same(bm.load_batch(tmp_path / "small.pt"), small_batch())
