@@ -31,7 +31,7 @@ def digest(values: Sequence[Any]) -> str:
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     """The names of the entries that both have, and that differ."""
     return [
-        name if is_digest(value) else f"{name} ({theirs[name]!r} there, {value!r} here)"
+        name if is_digest(value) else f"{name} ({theirs[name]!r:.300} there, {value!r:.300} here)"
         for name, value in ours.items()
         if name in theirs and theirs[name] != value
     ]

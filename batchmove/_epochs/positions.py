@@ -12,7 +12,7 @@ from typing import Any
 from batchmove._core.errors import require_int
 
 MOST_RANKS = 1 << 20
-"""A state from more than these is damaged. Planning its epoch would exhaust the memory."""
+"""The limit of `world_size`, in an argument or a state. Every rank plans the steps of all, which takes memory."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,17 +84,17 @@ class Cursor:
     def from_state(cls, state: Mapping[str, Any]) -> "Cursor":
         if not isinstance(state["finished"], bool):
             raise ValueError(f"finished must be True or False, not {state['finished']!r}.")
-        cursor = cls(
+        return cls(
             epoch=require_int("epoch", state["epoch"], 0),
             step=require_int("step", state["step"], 0),
             first_step=state["step"],
-            world_size=require_int("world_size", state["world_size"], 1),
-            earlier=[(require_int("world_size", n, 1), require_int("step", done, 1)) for n, done in state["earlier"]],
+            world_size=require_int("world_size", state["world_size"], 1, MOST_RANKS),
+            earlier=[
+                (require_int("world_size", ranks, 1, MOST_RANKS), require_int("step", done, 1))
+                for ranks, done in state["earlier"]
+            ],
             exhausted=state["finished"],
         )
-        if (most := max([cursor.world_size, *(size for size, _ in cursor.earlier)])) > MOST_RANKS:
-            raise ValueError(f"it is from {most:,} ranks")
-        return cursor
 
 
 class Next(enum.Enum):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from batchmove._core.errors import BatchMoveError, UsageError, require_int
 from batchmove._core.paths import type_name
+from batchmove._epochs.positions import MOST_RANKS
 from batchmove._pickles import lasting
 
 T = TypeVar("T")
@@ -118,8 +119,8 @@ class Placement:
     """A loader's `rank`, `world_size` and `process_group` arguments."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
-        self._rank = None if rank is None else require_int("rank", rank, 0)
-        self._world_size = None if world_size is None else require_int("world_size", world_size, 1)
+        self._rank = None if rank is None else require_int("rank", rank, 0, MOST_RANKS - 1)
+        self._world_size = None if world_size is None else require_int("world_size", world_size, 1, MOST_RANKS)
         self._group = group
         if rank is not None and world_size is not None:
             self.find()

@@ -6,13 +6,14 @@ the rest of the package asks through the functions below the class.
 """
 
 import enum
+import numbers
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from torch.utils.data import SequentialSampler
 
-from batchmove._core.errors import BatchMoveError, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, brief, require_int
 from batchmove._core.operations import operation
 from batchmove._core.routes import SharedState
 from batchmove._epochs.positions import Cursor
@@ -25,6 +26,8 @@ from batchmove._torch_compat import hidden_from_dynamo, is_profiling
 
 END: Any = object()
 """The default for `next(batches, END)`, since a batch may be `None`."""
+_DAMAGE = (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError)
+"""What reading a state raises if an entry is missing or of another type. A tensor has errors of its own."""
 _NONE_YET: Iterator[Any] = iter(())
 _FORMATS, _STATE_VERSION = ("DatasetLoader", "IterableLoader", "TorchtextLoader"), 2
 _Sampler, _Iteration = migrations.OldPosition, migrations.OldIteration  # pickles of release 0.1 look for them here
@@ -76,7 +79,9 @@ class Loader(Portable, SharedState):
         try:
             position = read_position(state["position"])
             self._adopt(state, position[0])
-        except (KeyError, TypeError, ValueError) as error:
+        except _DAMAGE as error:
+            if isinstance(error, BatchMoveError) and not isinstance(error, UsageError):
+                raise
             what = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise BatchMoveError(
                 f"cannot load this state: it is damaged ({what:.300}). Load an earlier one, or only the weights."
@@ -216,22 +221,22 @@ def saved_position(state: object) -> Mapping[str, Any] | None:
         return None
     try:
         read_position(position := state["position"])
-    except (KeyError, TypeError, ValueError):
+    except _DAMAGE:
         return None  # loading the state says what is wrong with it
     return dict(position)
 
 
 def _check_format(state: object, kind: str) -> None:
-    found = state.get("format") if isinstance(state, Mapping) else None
-    if not isinstance(state, Mapping) or found != kind:
-        what = f"is from a {found!r}" if found else "was not saved by batchmove"
+    found, version = (state.get("format"), state.get("version")) if isinstance(state, Mapping) else (None, None)
+    if not isinstance(found, str) or found != kind:
+        what = f"is from a {brief(found)}" if isinstance(found, str) else "was not saved by batchmove"
         raise BatchMoveError(
             f"cannot load this state into a {kind}: it {what}. Pass what state_dict() of the same "
             "kind of loader returned."
         )
-    if state.get("version") not in range(1, _STATE_VERSION + 1):
+    if not isinstance(version, numbers.Integral) or int(version) not in range(1, _STATE_VERSION + 1):
         raise BatchMoveError(
-            f"cannot load this state: its format version is {state.get('version')!r}, and this batchmove "
+            f"cannot load this state: its format version is {brief(version)}, and this batchmove "
             f"reads up to {_STATE_VERSION}. Upgrade batchmove."
         )
 

@@ -14,7 +14,7 @@ import torch
 
 from batchmove._core.errors import require_int, warn
 from batchmove._core.paths import Path
-from batchmove._loaders.prefetch import Prefetcher, ResumablePrefetcher, is_resumable, stop
+from batchmove._loaders.prefetch import MOST_DEPTH, Prefetcher, ResumablePrefetcher, is_resumable, stop
 from batchmove._move import devices
 from batchmove._mover import Mover, move_rules
 from batchmove._pickles import lasting
@@ -107,7 +107,7 @@ def _take_path(parts: list[tuple[Path, Any]], loader: Any) -> Path:
 
 
 def _depth_for(run: Run) -> int:
-    depth = require_int("prefetch_depth", run.setting("prefetch_depth") or 0, 0)
+    depth = require_int("prefetch_depth", run.setting("prefetch_depth") or 0, 0, MOST_DEPTH)
     if not depth or run.hands_over_iterator():
         return 0
     if not devices.target(run.trainer.strategy.root_device).streams:

@@ -39,6 +39,9 @@ from batchmove._torch_compat import hidden_from_dynamo
 _DATA_RANKS: list[Callable[[], int]] = [lambda: ranks.world().world_size]  # the last one knows best
 _FORWARDED = frozenset({"dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers"})
 
+MOST_DEPTH = 1024
+"""The limit of `depth`. That many batches are read and held on the device before the first is handed over."""
+
 
 _ITERATIONS: "weakref.WeakValueDictionary[int, weakref.WeakSet[_ReadingAhead]]" = weakref.WeakValueDictionary()
 """Those that are running, by the id of their loader."""
@@ -247,7 +250,7 @@ class Prefetcher(Portable, SharedState):
             )
         self.loader = loader
         self._device = None if device is None else devices.target(device).device
-        self._depth = require_int("depth", depth, 1)
+        self._depth = require_int("depth", depth, 1, MOST_DEPTH)
         self._mover, self._has_rules = checked_mover("mover", mover), mover is not None
         self._consumed: Any = None  # the `_snapshot` of the last batch handed over, while the loader is further on
         self._unconsumed = 0  # how many batches further

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, quoted, require_choice, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, brief, quoted, require_choice, require_int
 from batchmove._core.paths import type_name
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Placement, Ranks
@@ -153,8 +153,8 @@ class IterableLoader(Loader):
         for name, (theirs, mine) in pairs.items():
             if theirs != mine and None not in (theirs, mine):
                 raise BatchMoveError(
-                    f"cannot load this state: it is from a source with {name} {theirs}, and this one has {mine}. "
-                    "Build the loader as it was, or load only the model's weights."
+                    f"cannot load this state: it is from a source with {name} {brief(theirs)}, and this one has "
+                    f"{mine}. Build the loader as it was, or load only the model's weights."
                 )
         before_last_step = dealt_earlier(cursor) + (cursor.step - 1) * cursor.world_size
         if is_one_source and state["length"] is not None and before_last_step >= state["length"]:

@@ -57,8 +57,9 @@ class SourceLog:
         counts = {name: require_int(name, saved[name], 0) for name in ("world size", "used")}
         if len(saved["ranks"]) not in (1, counts["world size"]):
             raise ValueError(f"it has {len(saved['ranks'])} sources for {counts['world size']} ranks")
-        for entry in filter(None, saved["ranks"]):
-            _read_entry(entry)
+        for entry in saved["ranks"]:
+            if entry is not None:
+                _read_entry(entry)
         self.loaded = counts | {"dealt": saved["dealt"], "ranks": copy.deepcopy(list(saved["ranks"]))}
         self.were_own_sources = len(saved["ranks"]) > 1
 

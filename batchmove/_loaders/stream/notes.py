@@ -90,6 +90,7 @@ class PassNotes:
         flags = {name: bool(saved[name]) for name in ("seeds_dataloaders_only", "is_seeded_alike")}
         vars(notes).update(counts, **sizes, **flags)
         for read, last_batch, trail, state in saved["places"]:
+            trail = None if trail is None else str(trail)
             notes.places.append(
                 AfterBatch(require_int("read", read, 1), _sketch(last_batch), trail, copy.deepcopy(state))
             )
