@@ -7,7 +7,7 @@ from typing import Any
 import common
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 
 import batchmove as bm
 
@@ -38,6 +38,25 @@ def throughput(quick: bool) -> None:
             rows.append([name, batch_size, workers, *speeds, common.verdict(ratio, 0.95)])
     header = ["Samples", "Batch size", "Workers", "DataLoader", "DatasetLoader", "Ratio"]
     common.report("Shuffled epochs, thousands of samples a second (of CPU time, without workers)", header, rows)
+
+
+def samplers(quick: bool) -> None:
+    """A sample costs nothing here, so that any cost of drawing and planning shows in full."""
+    dataset = range(2_000 if quick else 10_000_000)
+    weights = torch.rand(len(dataset), dtype=torch.float64)
+    cases = {
+        "`WeightedRandomSampler`": {"batch_size": 64, "sampler": WeightedRandomSampler(weights, len(dataset))},
+        "`RandomSampler`": {"batch_size": 64, "sampler": RandomSampler(dataset)},
+        "`BatchSampler` around that": {"batch_sampler": BatchSampler(RandomSampler(dataset), 64, drop_last=False)},
+    }
+    rows = []
+    for name, options in cases.items():
+        loaders = DataLoader(dataset, **options), bm.DatasetLoader(dataset, **options)
+        rounds = [[seconds(loader, time.process_time) for loader in loaders] for _ in range(1 if quick else 3)]
+        theirs, ours = np.min(rounds, axis=0)
+        rows.append([name, f"{theirs:.1f}", f"{ours:.1f}", common.verdict(theirs / ours, 0.95)])
+    header = ["Sampler", "DataLoader", "DatasetLoader", "Ratio"]
+    common.report(f"CPU seconds for an epoch of {len(dataset):,} integers, in batches of 64", header, rows)
 
 
 def padding(batches: list[Any]) -> float:
@@ -88,6 +107,7 @@ def planning(quick: bool) -> None:
 def main() -> None:
     quick = common.parser(__doc__).parse_args().quick
     throughput(quick)
+    samplers(quick)
     padding_beside_a_sort(quick)
     planning(quick)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import batchmove as bm
 from tests.helpers import Frozen, bucket, text_dataset
@@ -101,6 +101,20 @@ with pytest.raises(bm.BatchMoveError, match="different epochs"):
     bm.collect(loader.rows(), loader)
 with pytest.warns(bm.BatchMoveWarning, match="all the data"):
     list(bm.Prefetcher(DataLoader(range(4))))
+
+torch.manual_seed(rank)
+for options in ({"batch_size": 4}, {"max_tokens": 12, "lengths": lambda row: 1 + row % 5}):
+    for sampler in (RandomSampler(range(23)), DistributedSampler(range(23))):
+        loader = bm.DatasetLoader(range(23), sampler=sampler, **options)
+        length = len(loader)  # before the ranks have agreed on a seed
+        assert all_rows(loader) == list(range(23)) and everyones(len(loader.rows())) == [length] * 2
+with pytest.raises(bm.BatchMoveError, match="different data or seeds"):
+    try:
+        list(bm.DatasetLoader(range(24), 4, sampler=range(rank, 24, 2)))  # a share, with nothing that shows it
+        error = None
+    except bm.BatchMoveError as caught:
+        error = caught
+    raise next(filter(None, everyones(error)))
 
 
 class Net(torch.nn.Linear):

@@ -10,8 +10,8 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import operator
-from collections.abc import Generator, Iterable, Iterator
+import struct
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, Sampler, Weighted
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError
+from batchmove._core.integration import library_of
 from batchmove._core.paths import type_name
 from batchmove._epochs import plan, seeding
 from batchmove._epochs.plan import Rows
@@ -30,7 +31,9 @@ _DRAWING = 18
 """The random stream for draws. It is part of the stored state's format."""
 TRIAL_SEED = 0
 _MOST_ROWS = 2**31
+_CHUNK = 1024
 _DEPTH = 3
+"""How many samplers deep one may wrap another."""
 _RANK_COUNTS = ("num_replicas", "world_size", "num_processes")
 
 
@@ -150,40 +153,43 @@ class UsersSampler:
         if type(sampler) is WeightedRandomSampler:  # its own way takes every row through Python
             arguments = sampler.weights, sampler.num_samples, sampler.replacement
             return Draw(torch.multinomial(*arguments, generator=sampler.generator).cpu().numpy(), None)
-        rows = self._as_rows(itertools.islice(sampler, most + 1))
-        if len(rows) > most:
-            raise self._endless(most)
-        return Draw(rows, None)
+        packed, rows = bytearray(), iter(_listed(sampler))
+        while chunk := tuple(itertools.islice(rows, _CHUNK)):
+            packed += self._packed(chunk)
+            if len(packed) > 8 * most:
+                raise self._endless(most)
+        return Draw(np.frombuffer(packed, np.int64), None)
 
     def _batches(self, length: int, most: int) -> Draw:
-        rows: list[Any] = []
-        sizes = []
+        packed, sizes = bytearray(), []
         for number, batch in enumerate(self.given):
-            if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
-                raise UsageError(
-                    f"a batch_sampler gives lists of rows, but this one gave a {type_name(batch)}. Pass it as sampler."
-                )
-            start = len(rows)
-            rows.extend(batch.tolist() if isinstance(batch, torch.Tensor | np.ndarray) else batch)
-            if len(rows) > start:  # there is nothing to collate in an empty batch
-                sizes.append(len(rows) - start)
-            if number >= 2 * length and max(number, len(rows)) > most:
+            if type(batch) is not list:
+                batch = self._as_batch(batch)
+            if batch:  # there is nothing to collate in an empty one
+                packed += self._packed(batch)
+                sizes.append(len(batch))
+            if number >= 2 * length and max(number, len(packed) // 8) > most:
                 raise self._endless(most)
-        return Draw(self._as_rows(rows), sizes)
+        return Draw(np.frombuffer(packed, np.int64), sizes)
 
-    def _as_rows(self, values: Iterable[Any]) -> Rows:
-        chunks, values = [np.empty(0, np.int64)], iter(values)
-        while chunk := list(itertools.islice(values, 2**16)):
-            try:
-                chunks.append(np.fromiter(map(operator.index, chunk), np.int64, len(chunk)))
-            except (TypeError, OverflowError):
-                kind = next((type_name(value) for value in chunk if type(value) is not int), "huge number")
-                raise UsageError(
-                    f"DatasetLoader plans by the numbers of rows, but the {self.argument} gave a {kind} for one. If it "
-                    "gives whole batches, pass it as batch_sampler. For other keys, keep your DataLoader and wrap it "
-                    "in IterableLoader."
-                ) from None
-        return np.concatenate(chunks)
+    def _as_batch(self, batch: Any) -> list[Any]:
+        if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
+            raise UsageError(
+                f"a batch_sampler gives lists of rows, but this one gave a {type_name(batch)}. Pass it as sampler."
+            )
+        return list(_listed(batch))
+
+    def _packed(self, rows: Sequence[Any]) -> bytes:
+        """As 64-bit integers. This is three times as fast as NumPy, which would also round a float in silence."""
+        try:
+            return struct.pack(f"{len(rows)}q", *rows)
+        except (struct.error, TypeError):
+            kind = next((type_name(row) for row in rows if type(row) is not int), "huge number")
+            raise UsageError(
+                f"DatasetLoader plans by the numbers of rows, but the {self.argument} gave a {kind} for one. If it "
+                "gives whole batches, pass it as batch_sampler. For other keys, keep your DataLoader and wrap it in "
+                "IterableLoader."
+            ) from None
 
     def _endless(self, most: int) -> BatchMoveError:
         return BatchMoveError(
@@ -210,6 +216,11 @@ class UsersSampler:
             yield
 
 
+def _listed(rows: Any) -> Any:
+    """An array gives its items slowly, and a tensor more so."""
+    return rows.tolist() if isinstance(rows, torch.Tensor | np.ndarray) else rows
+
+
 def _stated_length(sampler: Any) -> int | None:
     try:
         return length_of(sampler)
@@ -223,7 +234,10 @@ def _is_sampler(name: str, value: Any) -> bool:
 
 
 def _is_torchs_distributed(sampler: Any) -> bool:
-    return object_state.definer(type(sampler), "__iter__") is DistributedSampler
+    """torchdata's subclass only adds a state. Any other `__iter__` may make the share in a way of its own."""
+    if not isinstance(sampler, DistributedSampler):
+        return False
+    return library_of(object_state.definer(type(sampler), "__iter__") or object) in ("torch", "torchdata")
 
 
 @contextlib.contextmanager

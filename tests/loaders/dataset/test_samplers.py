@@ -19,6 +19,8 @@ from torch.utils.data import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from torchdata.stateful_dataloader.sampler import RandomSampler as StatefulRandomSampler
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import batchmove as bm
 from tests.helpers import ROOT, graph
@@ -82,12 +84,6 @@ def weighted(count=SIZE, **options):
     return WeightedRandomSampler(1.0 + np.arange(SIZE) % 7, count, **options)
 
 
-def torchdatas():
-    from torchdata.stateful_dataloader.sampler import RandomSampler
-
-    return RandomSampler(DATA)
-
-
 SAMPLERS = {
     "weighted": weighted,
     "weighted, with a generator": lambda: weighted(generator=torch.Generator().manual_seed(3)),
@@ -95,7 +91,7 @@ SAMPLERS = {
     "random": lambda: RandomSampler(DATA, replacement=True, num_samples=200),
     "subset": lambda: SubsetRandomSampler(torch.arange(0, SIZE, 2)),
     "list": lambda: [5, 5, 9, 100, 7],
-    "torchdata's": torchdatas,
+    "torchdata's": lambda: StatefulRandomSampler(DATA),
     "Python's generator": Shuffler,
     "NumPy's generator": lambda: Shuffler(np.random.default_rng()),
     "a Random": lambda: Shuffler(random.Random()),
@@ -257,9 +253,10 @@ def test_pygs_samplers():
 
 
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_a_distributed_sampler_is_not_sharded_twice(is_batched):
+@pytest.mark.parametrize("kind", [DistributedSampler, StatefulDistributedSampler])
+def test_a_distributed_sampler_is_not_sharded_twice(kind, is_batched):
     def share(rank):
-        sampler = DistributedSampler(DATA, num_replicas=4, rank=rank, seed=5)
+        sampler = kind(DATA, num_replicas=4, rank=rank, seed=5)
         options = (
             {"batch_sampler": BatchSampler(sampler, 8, False)} if is_batched else {"batch_size": 8, "sampler": sampler}
         )
