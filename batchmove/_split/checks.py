@@ -219,24 +219,24 @@ def _name(path: Path) -> str:
 def refuse_numbering_with_no_rule(layout: Layout, verb: str, renumbers: bool) -> None:
     """Refuse a batch whose rows seem to be flat ones and, if the operation `renumbers`, any index or offsets."""
     size = layout.size or 0
-    tensors = [part for part in layout.reached if isinstance(part, Rows) and part.shape is not None]
-    for part in layout.reached:
-        for found in _numberings(part, size):
-            has_flat_rows = any(ragged.flat_axis(tensor.shape or (), found.rows) is not None for tensor in tensors)
-            is_about_one_row_each = found.form == "index" and 1 < size < 2 * found.samples
-            shows_another_size = found.samples > 1 and found.samples != size and found.rows > 1
-            if has_flat_rows and shows_another_size and not is_about_one_row_each:
-                problem = f"it is read as {size} sample(s), but {show(part.path)} shows {found.samples} in it"
-            elif renumbers and found.form in ("index", "offsets") and found.samples <= size == found.rows:
-                problem = f"{show(part.path)} looks like the {found.form} of flat rows, but has no rule"
-            else:
-                continue
-            rule = "Ragged rule" if found.form == "positions" else f"Ragged({found.form}={as_pattern(part.path)})"
-            otherwise = 0 if isinstance(part, Rows) or part in layout.per_sample else None
-            raise BatchMoveError(
-                f"cannot {verb} this batch: {problem}.\nPass {_INFER}, or give each part whose rows it divides a "
-                f"{rule}. If it is an ordinary value, set {as_pattern(part.path)} to {otherwise} in dims."
-            )
+    numberings = [(part, found) for part in layout.reached for found in _numberings(part, size)]
+    shapes = [part.shape or () for part in layout.reached if isinstance(part, Rows)] if numberings else []
+    flat_rows = {rows for shape in shapes for rows in shape if ragged.flat_axis(shape, rows) is not None}
+    for part, found in numberings:
+        is_about_one_row_each = found.form == "index" and 1 < size < 2 * found.samples
+        shows_another_size = found.samples > 1 and found.samples != size and found.rows > 1
+        if found.rows in flat_rows and shows_another_size and not is_about_one_row_each:
+            problem = f"it is read as {size} sample(s), but {show(part.path)} shows {found.samples} in it"
+        elif renumbers and found.form in ("index", "offsets") and found.samples <= size == found.rows:
+            problem = f"{show(part.path)} looks like the {found.form} of flat rows, but has no rule"
+        else:
+            continue
+        rule = "Ragged rule" if found.form == "positions" else f"Ragged({found.form}={as_pattern(part.path)})"
+        otherwise = 0 if isinstance(part, Rows) or part in layout.per_sample else None
+        raise BatchMoveError(
+            f"cannot {verb} this batch: {problem}.\nPass {_INFER}, or give each part whose rows it divides a "
+            f"{rule}. If it is an ordinary value, set {as_pattern(part.path)} to {otherwise} in dims."
+        )
 
 
 def refuse_idle_index(layout: Layout, verb: str) -> None:

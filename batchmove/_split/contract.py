@@ -9,7 +9,8 @@ import enum
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -284,14 +285,23 @@ def inputs_and_targets(batch: List, fit: Fit) -> bool:
 # The tie-breakers, for a list that fits both ways. Each answers `SAMPLES`, `FIELDS`, or `None` to ask the next.
 
 
+class Beside:
+    """The lists that are in one list, or that are in none. There may be thousands, and each asks about the others."""
+
+    def __init__(self, lists: list[List]) -> None:
+        self.lists = lists
+        self.suggestions: dict[Hashable, bool | None] = {}
+        """What `neighbours` has answered, by all that its answer depends on."""
+
+    @cached_property
+    def of_length(self) -> Counter[int]:
+        return Counter(len(part.items) for part in self.lists)
+
+
 class Facts:
-    """A list for which both readings make the sizes agree.
+    """A list for which both readings make the sizes agree. `sizes` are those that the rest of the batch allows."""
 
-    `beside` has the lists that are in the same list as it, or like it in none. `sizes` are the numbers of samples that
-    the rest of the batch allows.
-    """
-
-    def __init__(self, part: List, fit: Fit, beside: list[List], sizes: frozenset[int]) -> None:
+    def __init__(self, part: List, fit: Fit, beside: Beside, sizes: frozenset[int]) -> None:
         self.part, self.fit, self.beside, self.sizes = part, fit, beside, sizes
         self.length, self.is_top, self.has_tensors = len(part.items), part is fit.tree.top, part.rows is not None
         self.rows = part.rows if part.rows in sizes else _only(in_common(sizes, fit.as_fields[part]) or ())
@@ -327,8 +337,7 @@ def tuples_and_pairs(facts: Facts) -> bool | None:
     if facts.uncollated > Uncollated.NONE:
         return None
     if isinstance(part.obj, tuple):
-        others = (other for other in facts.beside if other is not part)
-        may_be_zipped = is_square or any(len(other.items) == facts.length for other in others)
+        may_be_zipped = is_square or facts.beside.of_length[facts.length] > 1
         lacks_its_second = facts.length == 2 and part.items[1] is None  # such as `(target, weight)`
         return FIELDS if facts.is_top or lacks_its_second or not may_be_zipped else None
     has_stacked_items = part.rows not in (None, MIXED)
@@ -339,8 +348,17 @@ def tuples_and_pairs(facts: Facts) -> bool | None:
 
 def neighbours(facts: Facts) -> bool | None:
     """Sixteen images beside sixteen prompts are samples. Eight frames of sixteen rows beside them are fields."""
+    if not facts.has_tensors:
+        return None
+    question = facts.length, facts.rows, facts.sizes
+    if question not in facts.beside.suggestions:
+        facts.beside.suggestions[question] = _ask_the_neighbours(facts)
+    return facts.beside.suggestions[question]
+
+
+def _ask_the_neighbours(facts: Facts) -> bool | None:
     counts: set[int | None] = set()
-    for other in facts.beside if facts.has_tensors else ():
+    for other in facts.beside.lists:
         if other.rows is None and not other.is_private and not may_be_a_setting(other):
             may_be_columns = len(other.items) <= FEW and width(other) == facts.rows
             counts |= {len(other.items), collated_size(other), facts.rows if may_be_columns else None}
@@ -427,7 +445,7 @@ class _ListDecider:
     def run(self) -> BatchReading:
         tree = self._fit.tree
         level = _outermost_lists([tree.root] if tree.root else [])
-        waiting: list[tuple[List, list[List]]] = []
+        waiting: list[tuple[List, Beside]] = []
         while level:
             # A list that fits any size waits until the others have settled the size.
             waiting += [entry for entry in level if self._fit.sizes[entry[0]] is None]
@@ -440,7 +458,7 @@ class _ListDecider:
         reasons = {part: verdict.reason for part, verdict in self._verdicts.items()}
         return BatchReading(Layout(tree, size, frozenset([*lists, *tables])), reasons, self._doubts)
 
-    def _decide(self, level: list[tuple[List, list[List]]]) -> list[tuple[List, list[List]]]:
+    def _decide(self, level: list[tuple[List, Beside]]) -> list[tuple[List, Beside]]:
         """Give a verdict on each list, the surest first, and return the lists that are inside the fields."""
         if len(self._sizes) > 1 and len(level) > 1:
             level = sorted(level, key=lambda entry: self._judge(*entry))
@@ -457,7 +475,7 @@ class _ListDecider:
                 inside += _outermost_lists(part.parts.values())
         return inside
 
-    def _judge(self, part: List, beside: list[List]) -> _Verdict:
+    def _judge(self, part: List, beside: Beside) -> _Verdict:
         """Ask in the contract's order: what is known, then the sizes, then the `TIE_BREAKERS`."""
         if (known := self._fit.known(part)) is not None:
             return _Verdict(Reason.KNOWN, 0, known)
@@ -472,8 +490,8 @@ class _ListDecider:
         return _Verdict(Reason.DOUBT, 0, FIELDS)
 
 
-def _outermost_lists(starts: Iterable[Part]) -> list[tuple[List, list[List]]]:
+def _outermost_lists(starts: Iterable[Part]) -> list[tuple[List, Beside]]:
     """The lists in these parts that are in no other list, each with the rest of them."""
     below = (part for start in starts for part in descend(start, lambda part: not isinstance(part, List)))
-    lists = [part for part in below if isinstance(part, List)]
-    return [(part, lists) for part in lists]
+    beside = Beside(list(dict.fromkeys(part for part in below if isinstance(part, List))))
+    return [(part, beside) for part in beside.lists]

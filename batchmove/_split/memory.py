@@ -36,7 +36,9 @@ class Memory:
     """It holds no part of any batch. A race between threads can lose a lesson, and nothing worse."""
 
     def __init__(self) -> None:
-        self._lessons: dict[Hashable, _Lesson] = {}
+        self._lessons: dict[Hashable, dict[Hashable, _Lesson]] = {}
+        """By the batch's outline, and then by the list's key."""
+        self._count = 0
         self.knows_a_batch_of_samples = False
         """Whether an earlier batch was itself a list of samples, so that a pair may be two of them."""
         self.shared_values: set[Path] = set()
@@ -44,27 +46,34 @@ class Memory:
 
     def recall(self, tree: PartTree) -> dict[List, bool]:
         """Whether each list is per sample, for those that an earlier batch has taught."""
-        lessons = ((part, self._lessons.get(_lesson_key(tree, part))) for part in (tree.lists if self._lessons else ()))
-        return {part: lesson.per_sample for part, lesson in lessons if lesson and lesson.holds_for(part)}
+        lessons = self._lessons.get(_outline(tree)) if self._lessons and tree.lists else None
+        found = ((part, lessons.get(_lesson_key(part))) for part in tree.lists) if lessons else ()
+        return {part: lesson.per_sample for part, lesson in found if lesson and lesson.holds_for(part)}
 
     def learn(self, reading: BatchReading) -> None:
         """Keep the verdicts on a batch's lists, unless any was in doubt."""
-        if len(self._lessons) + len(self.shared_values) > _MOST:
-            self._lessons, self.shared_values = {}, set()
+        if self._count + len(self.shared_values) > _MOST:
+            self._lessons, self.shared_values, self._count = {}, set(), 0
+        if reading.doubts or not reading.reasons:
+            return
         layout = reading.layout
-        for part, reason in () if reading.doubts else reading.reasons.items():
+        lessons = self._lessons.get(outline := _outline(layout.tree), {})
+        for part, reason in reading.reasons.items():
             could_be_either = layout.size == 1 and reason is Reason.TIE_BREAK
             if reason is Reason.KNOWN or could_be_either or not part.items:
                 continue
-            key = _lesson_key(layout.tree, part)
+            key = _lesson_key(part)
+            self._count += key not in lessons
             if part in layout.per_sample:
-                earlier = self._lessons.get(key)
+                earlier = lessons.get(key)
                 shapes = [_shape(part), *([earlier.shape] if earlier and earlier.per_sample else [])]
-                self._lessons[key] = _Lesson(True, None, _common(shapes))
+                lessons[key] = _Lesson(True, None, _common(shapes))
                 self.knows_a_batch_of_samples |= part is layout.tree.top
             else:
                 are_surely_fields = reason is Reason.SIZES and bool(part.parts) and not _is_bare(part)
-                self._lessons[key] = _Lesson(False, None if are_surely_fields else len(part.items), ())
+                lessons[key] = _Lesson(False, None if are_surely_fields else len(part.items), ())
+        if lessons:
+            self._lessons[outline] = lessons
 
 
 def _is_bare(part: List) -> bool:
@@ -72,12 +81,16 @@ def _is_bare(part: List) -> bool:
     return not any(isinstance(step, str) for step in part.path)
 
 
-def _lesson_key(tree: PartTree, part: List) -> Hashable:
-    """What a list is known by: the batch's type and keys, its own path and type, and the kind of its first item."""
-    top = tree.top or part
-    outline = type(top.obj).__qualname__, frozenset(top.children) if type(top) is Container else None
+def _outline(tree: PartTree) -> Hashable:
+    """What a batch is known by: its type and its keys."""
+    top = tree.top
+    return top and (type(top.obj).__qualname__, frozenset(top.children) if type(top) is Container else None)
+
+
+def _lesson_key(part: List) -> Hashable:
+    """What a list is known by: its path, its type, and the kind of its first item."""
     depth = 3 if _is_bare(part) else int(part.rows is not None)  # with no name, more of its items must tell
-    return outline, part.path, _kind(part.obj, part, depth, items=1)
+    return part.path, _kind(part.obj, part, depth, items=1)
 
 
 def _kind(obj: Any, part: Part | None, depth: int, items: int = FEW) -> Hashable:

@@ -1,4 +1,5 @@
 import copy
+import cProfile
 import pickle
 import random
 import re
@@ -256,3 +257,21 @@ def test_an_axis_that_varies_only_between_batches_is_still_remembered():
     for width in (4, 6):
         mover.batch_size([t(n, width) for n in (5, 7, 9)])
     assert mover.batch_size([t(5, 8)]) == 1
+
+
+WIDE = {
+    "lists of fields": lambda n: (
+        {f"k{i}": list(t(4, 4, 2)) for i in range(n)} | {"y": list("abcd")}
+    ),
+    "offsets": lambda n: {f"k{i}_offsets": t(4).long() * 3 + 1 for i in range(n)},
+}
+
+
+@pytest.mark.parametrize("make", WIDE.values(), ids=WIDE)
+def test_the_work_for_a_batch_with_many_keys_grows_with_their_number(make):
+    def calls(batch):
+        with cProfile.Profile() as profile:
+            assert bm.batch_size(batch) == 4
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(make(400)) < 12 * calls(make(40))
