@@ -45,6 +45,8 @@ class Integration:
     Each wraps the handler that dispatch would otherwise use."""
     shared: Sequence[ClassTest] = ()
     """Types that a batch may point at, but that are no part of it, such as a vocabulary."""
+    host_only: Sequence[ClassTest] = ()
+    """Types whose own code needs the NumPy arrays in them. A move does not open them, so no function converts those."""
     pytree: Callable[[type], ExtendedHandler | None] | None = None
     """Looks a class up among the registrations that users made with another library."""
     pickling: PicklingHelp | None = None

@@ -14,7 +14,7 @@ import torch
 
 from batchmove._core import object_state
 from batchmove._core.handler import ExtendedHandler, Handler
-from batchmove._core.integration import Integration, library_of, passes
+from batchmove._core.integration import ClassTest, Integration, library_of, passes
 from batchmove._core.routes import ARRAY, SHARED, TENSOR, VALUE, Kind, Route, Routes, opened_by
 from batchmove._handlers import containers, custom_collections, plain_objects, records, user
 from batchmove._handlers.splitter import Closed, Sliceable
@@ -65,6 +65,7 @@ class _Dispatch:
             or self._shared_state(cls)
             or self._own_to(cls)
             or self._pytree(cls)
+            or self._host_only(cls)
             or _shape(cls)
             or self._any_object(cls)
         )
@@ -117,8 +118,11 @@ class _Dispatch:
 
     def _shared_state(self, cls: type) -> Route | None:
         tests = [test for integration in self._integrations for test in integration.shared]
-        is_shared = issubclass(cls, SHARED_TYPES) or any(passes(base, t) for base in cls.__mro__ for t in tests)
-        return SHARED if is_shared else None
+        return SHARED if issubclass(cls, SHARED_TYPES) or _inherits_any(cls, tests) else None
+
+    def _host_only(self, cls: type) -> Route | None:
+        tests = [test for integration in self._integrations for test in integration.host_only]
+        return VALUE if self._moving and _inherits_any(cls, tests) else None
 
     def _own_to(self, cls: type) -> Route | None:
         # A `.to` runs on a copy, and an object with `__del__` must not be copied.
@@ -137,6 +141,10 @@ class _Dispatch:
             return route
         can_move = user.owner_of_to(cls) or any(self._registrations.find(base) for base in cls.__mro__)
         return Route(Kind.OPAQUE, "opaque") if can_move else VALUE
+
+
+def _inherits_any(cls: type, tests: Sequence[ClassTest]) -> bool:
+    return any(passes(base, test) for base in cls.__mro__ for test in tests)
 
 
 def _shape(cls: type) -> Route | None:

@@ -84,6 +84,7 @@ def _join_chunks(pyarrow: Any, arrays: list[Any]) -> Any:
 INTEGRATION = Integration(
     # A TensorFrame's own `.to` works in place on some columns, so it would need a copy. This is quicker.
     handlers={named("torch_frame", "TensorFrame"): lambda cls: SomeAttributes("TensorFrame", "feat_dict", "y")},
+    host_only=[named("pandas", "Index", "ExtensionArray"), named("scipy", "sparray", "spmatrix")],
     splitters={
         named("pandas", "DataFrame", "Series"): _table("pandas", lambda pandas, shards: pandas.concat(shards)),
         named("pandas", "Index"): _table("pandas", lambda _, shards: shards[0].append(shards[1:])),

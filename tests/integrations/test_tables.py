@@ -1,13 +1,16 @@
+import re
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import torch
 import torch_frame
 from scipy import sparse
 
 import batchmove as bm
-from tests.helpers import t
+from tests.helpers import ROOT, t
 
 
 def columns(rows):
@@ -74,3 +77,40 @@ def test_a_tensor_frame_moves_by_its_parts_and_honours_keep():
     moved = bm.move(batch, "meta", keep=["feat_dict.categorical"])
     assert [x.device.type for x in (*moved.feat_dict.values(), *batch.feat_dict.values())] == ["meta", *["cpu"] * 3]
     assert moved.col_names_dict == batch.col_names_dict and moved.get_col_feat("a").is_meta
+
+
+@pytest.fixture
+def the_manuals_recipe():
+    """A registry with the function that docs/custom-types.md gives for NumPy arrays."""
+    page = (ROOT / "docs/custom-types.md").read_text()
+    recipe = re.search(r"@bm.register\(np.ndarray\).*?\n\n\n", page, re.DOTALL).group()
+    exec(recipe, {"bm": (registry := bm.Registry()), "np": np, "torch": torch})
+    return registry
+
+
+ROW = np.arange(4.0)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [ROW[::-1], np.broadcast_to(ROW, (2, 4)), ROW.astype(">f4"), ROW.astype(np.ulonglong), ROW > 1, np.array(1.5)],
+)
+def test_the_recipe_for_arrays_converts_numbers_in_any_layout(the_manuals_recipe, array):
+    (moved,) = bm.move([array], "cpu", registry=the_manuals_recipe)
+    assert isinstance(moved, torch.Tensor) and moved.tolist() == array.tolist()
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        *(ROW.astype(dtype) for dtype in (str, object, "M8[D]", "i4,f4", np.longdouble)),
+        np.ma.masked_array(ROW, ROW > 1),
+        pd.DataFrame({"a": ROW}),
+        pd.Index(ROW),
+        pd.array([1, None]),
+        sparse.csr_matrix(np.eye(2)),
+        sparse.coo_array(np.eye(2)),
+    ],
+)
+def test_the_recipe_for_arrays_leaves_what_torch_cannot_hold(the_manuals_recipe, part):
+    assert bm.move([part], "meta", registry=the_manuals_recipe)[0] is part

@@ -260,9 +260,7 @@ def test_an_axis_that_varies_only_between_batches_is_still_remembered():
 
 
 WIDE = {
-    "lists of fields": lambda n: (
-        {f"k{i}": list(t(4, 4, 2)) for i in range(n)} | {"y": list("abcd")}
-    ),
+    "lists of fields": lambda n: {f"k{i}": list(t(4, 4, 2)) for i in range(n)} | {"y": list("abcd")},
     "offsets": lambda n: {f"k{i}_offsets": t(4).long() * 3 + 1 for i in range(n)},
 }
 
