@@ -7,7 +7,7 @@ import copy
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -124,26 +124,33 @@ WorkerFailure: Any = torch._utils.ExceptionWrapper
 """What a worker sends in place of a batch. The DataLoader raises its `exc_type` when that batch's turn comes."""
 
 
-def calling_fetcher() -> Any:
-    """The part of a DataLoader that called our caller, or `None`. It has `dataset` and `auto_collation`."""
-    caller = sys._getframe(2).f_locals.get("self")
-    return caller if type(caller).__module__ == "torch.utils.data._utils.fetch" else None
+def writes_to(tensor: torch.Tensor) -> object:
+    """A value that changes with each in-place operation on the tensor or a view of it. Inference mode counts none."""
+    return object() if tensor.is_inference() else tensor._version
 
 
-_workers_own: list[Any] = []  # filled only in a worker
+class CollateCall(NamedTuple):
+    """What the DataLoader that calls a collate function does."""
+
+    is_batched: bool
+    """`False` with `batch_size=None`."""
+    is_in_this_process: bool
+    """Whether it has no workers. It may still run inside one, for another loader's dataset."""
+
+
+def collate_call() -> CollateCall | None:
+    """For the collate function that calls this. `None` if it was not a DataLoader that called that."""
+    frame = sys._getframe(2)
+    fetcher = frame.f_locals.get("self")
+    if type(fetcher).__module__ != "torch.utils.data._utils.fetch":
+        return None
+    return CollateCall(fetcher.auto_collation, sys._getframe(3).f_code.co_name == LOAD_NEXT_BATCH)  # type: ignore[union-attr]
 
 
 def show_as_workers_dataset(dataset: Any) -> None:
     """Have `get_worker_info().dataset` give this one, while the worker goes on loading from its own."""
     worker: Any = torch.utils.data.get_worker_info()
-    _workers_own[:] = [worker.dataset]
     object.__setattr__(worker, "dataset", dataset)  # it is frozen
-
-
-def is_workers_own(dataset: Any) -> bool:
-    """Whether this worker was started to load from `dataset`. A dataset may run another DataLoader inside it."""
-    worker: Any = torch.utils.data.get_worker_info()
-    return any(dataset is own for own in _workers_own or [worker.dataset])
 
 
 WORKERS = "_iterator"

@@ -1,112 +1,77 @@
-"""`Parcel`: a batch as one pickle and one buffer, for the trip from a DataLoader worker to the loop."""
+"""`Parcel`: what a worker returns in place of a batch. The DataLoader's own unpickling turns it back into the batch.
 
-import functools
-import io
+All that can fail is done while the parcel is made, inside the collate function, from where torch carries an error to
+the loop. Later, in the queue's own thread, an error would lose the batch and leave the loop waiting for ever.
+
+The pickle and the small tensors travel side by side in one *bundle*, and are copied out of it on arrival. Each large
+tensor travels by itself, and the loop reads it where it lies.
+"""
+
+import ctypes
 import pickle
-import sys
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
 
 from batchmove import _torch_compat
-from batchmove._core import object_state
-from batchmove._move import devices, packing
+from batchmove._core.errors import BatchMoveError
+from batchmove._move import devices
 from batchmove._mover import PLAIN
-from batchmove._pickles import lasting
-from batchmove._spawn import Pickler, unpicklable
+from batchmove._spawn import unpicklable
+from batchmove._workers import batch_memory
+from batchmove._workers.batch_memory import SMALL, BatchMemory, is_shared_by_program
+from batchmove._workers.blocks import Ticket
+from batchmove._workers.borrowing import Borrowed
+from batchmove._workers.pickling import TensorList, pickle_without_tensors, unpickle
+from batchmove._workers.pool import Loan
+from batchmove._workers.spans import Span, spans_to_send, tensor_in
 
-SMALL = 512 << 10
-"""Bytes in a tensor, up to which copying it twice costs less than a shared-memory segment of its own."""
-PIPE = 256 << 10
-"""Bytes in a buffer, up to which the pipe is quicker than shared memory."""
-
-
-@lasting("TensorSlot")
-class _Slot(NamedTuple):
-    """Stands for a tensor in the pickled batch."""
-
-    small: bool
-    number: int
+PIPE = 128 << 10
+"""Bytes in a bundle, up to which it goes through the queue's pipe and needs no shared memory."""
+_MINOR_SHARE = 1 / 8
+"""A tensor that is so much smaller than the largest of its batch is copied out, or keeping it would keep them all."""
 
 
-class _Packer(Pickler):
-    """Pickles a batch without its tensors. The `small` ones go in the buffer, and torch sends the `others`."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.small: list[torch.Tensor] = []
-        self.others: list[torch.Tensor] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type):
-            return NotImplemented if _is_found_by_name(obj) else (_local_class, _describe_class(obj))
-        if not isinstance(obj, torch.Tensor):
-            return super().reducer_override(obj)
-        is_simple = obj.is_cpu and obj.grad_fn is None and not (obj.is_nested or obj.is_quantized or obj.is_mkldnn)
-        if is_simple and obj.layout is not torch.strided:
-            return NotImplemented  # torch pickles it as its dense parts, which come back here
-        if is_simple and obj.nbytes <= SMALL:
-            if packing.is_packable(obj) and not obj.__dict__:
-                self.small.append(obj)
-                return _Slot, (True, len(self.small) - 1)
-            if obj.dtype not in packing.DTYPES:
-                if type(obj) is torch.Tensor and not obj.requires_grad and obj.itemsize in _INTEGERS:
-                    return _viewed, (obj.view(_INTEGERS[obj.itemsize]), obj.dtype)
-            elif obj.untyped_storage().nbytes() <= PIPE:
-                return NotImplemented  # by value, so that keeping it holds no file descriptor
-        self.others.append(obj)
-        return _Slot, (False, len(self.others) - 1)
+class _InBlock(NamedTuple):
+    offset: int
+    nbytes: int
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_Place = _InBlock | torch.UntypedStorage | bytes
+"""Where some bytes travel: in the batch's block, in shared memory that torch sends, or through the pipe."""
+
+_Layout = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...], int]
+"""A tensor's number, dtype, shape, stride and first byte. A plain tuple, since it pickles five times as fast."""
 
 
-@lasting("view_as_dtype")
-def _viewed(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return bits.view(dtype)
-
-
-def _is_found_by_name(cls: type) -> bool:
-    module = sys.modules.get(cls.__module__)
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), cls.__qualname__.split("."), module)
-    return found is cls  # type: ignore[comparison-overlap]
-
-
-@object_state.per_class
-def _describe_class(cls: type) -> tuple[Any, ...]:
-    Pickler(file := io.BytesIO()).dump(cls)
-    return cls.__bases__[-1], id(cls), cls.__qualname__, file.getvalue()
-
-
-@lasting("local_class")
-def _local_class(base: type, address: int, name: str, by_value: bytes) -> Any:
-    """A class with no importable name. A forked worker has it at the same address as we do."""
-    subclasses: list[type] = type.__subclasses__(base)
-    ours = (cls for cls in subclasses if id(cls) == address and cls.__qualname__ == name)
-    return next(ours, None) or pickle.loads(by_value)
+class _Contents(NamedTuple):
+    bundle: _Place
+    pickle_nbytes: int
+    """The pickle comes first in the bundle."""
+    bundled: list[tuple[int, list[_Layout]]]
+    """The size of each storage that follows it, and the tensors in that storage."""
+    apart: list[tuple[_Place, list[_Layout]]]
+    pin: bool
 
 
 class Parcel:
-    """What the worker returns. The DataLoader's own unpickling turns it back into the batch."""
+    """A batch that is ready for the queue.
 
-    def __init__(self, batch: Any, pin: bool) -> None:
-        # Pickled here and not in __reduce__, where an error would kill the queue's thread and hang the loop.
-        file = io.BytesIO()
-        packer = _Packer(file)
-        try:
-            packer.dump(batch)
-        except Exception as error:
-            raise unpicklable(batch, "the batch", error) from error
-        templates = [t if t.is_contiguous() else torch.empty_like(t, device="meta") for t in packer.small]
-        offsets, nbytes = packing.plan(templates)
-        buffer = _shared_bytes(nbytes) if nbytes > PIPE else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        packing.write(buffer, offsets, packer.small, templates)
-        layout = [(t.dtype, tuple(t.shape), t.stride()) for t in templates]
-        payload = buffer if nbytes > PIPE else bytearray(buffer.numpy())
-        self._contents = file.getvalue(), payload, offsets, layout, packer.others, pin
+    Args:
+        load: Makes the batch in the loop's process, from `data` and, if there is a loan, its ticket.
+        goes_to_dataloader: Whether the DataLoader itself will get what `load` gives, with nothing wrapped around it.
+    """
+
+    def __init__(self, load: Callable[..., Any], data: bytes, loan: Loan | None, goes_to_dataloader: bool) -> None:
+        self._loan = loan
+        self._arguments = load, (data,) if loan is None else (data, loan.ticket()), goes_to_dataloader
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, self._contents
+        if self._loan is not None:
+            self._loan.count_as_sent()
+        return _open, self._arguments
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -114,34 +79,157 @@ class Parcel:
         )
 
 
-def _shared_bytes(nbytes: int) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(_torch_compat.shared_storage(nbytes))
+def _open(load: Callable[..., Any], arguments: tuple[Any, ...], goes_to_dataloader: bool) -> Any:
+    """An error from here would end the pinning thread, or leave the DataLoader waiting for this batch."""
+    try:
+        return load(*arguments)
+    except Exception:
+        if not goes_to_dataloader:
+            raise
+        return _torch_compat.WorkerFailure(where="while receiving a batch from a DataLoader worker")
 
 
-@lasting("unpack_parcel")
-def _unpack(
-    data: bytes, payload: Any, offsets: list[int], layout: list[Any], others: list[torch.Tensor], pin: bool
-) -> Any:
-    # Each tensor gets storage of its own, so keeping one keeps neither the buffer nor its file descriptor.
-    pinned = pin and devices.streaming_accelerator() is not None
-    small = [
-        torch.empty_strided(shape, stride, dtype=dtype, device="cpu", pin_memory=pinned)
-        for dtype, shape, stride in layout
-    ]
-    if len(payload):
-        buffer = payload if isinstance(payload, torch.Tensor) else torch.frombuffer(payload, dtype=torch.uint8)
-        packing.read_on_host(buffer, offsets, small)
-    batch = _Unpacker(data, small, others).load()
-    return PLAIN.pin(batch) if pinned else batch
+# In the worker
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, small: list[torch.Tensor], others: list[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._tensors = others, small
+def as_torch_sends_it(batch: Any, goes_to_dataloader: bool) -> Parcel:
+    return Parcel(pickle.loads, _pickle_for_queue(batch), None, goes_to_dataloader)
 
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (_Slot.__module__, _Slot.__qualname__):
-            tensors = self._tensors
-            return lambda small, number: tensors[small][number]
-        return super().find_class(module, name)
+
+def _pickle_for_queue(batch: Any) -> bytes:
+    """This moves each storage to shared memory, unless it is there already."""
+    try:
+        return bytes(ForkingPickler.dumps(batch))
+    except Exception as error:
+        if "</torch_" not in str(error):  # as torch's errors name a segment
+            raise unpicklable(batch, "the batch", error) from error
+        raise BatchMoveError(
+            f"cannot get shared memory for a batch ({error}).\n"
+            "Make /dev/shm larger, as with Docker's --shm-size, or use fewer workers or a lower prefetch_factor."
+        ) from error
+
+
+def packed(make_batch: Callable[[], Any], pin: bool = False, goes_to_dataloader: bool = False) -> Parcel:
+    """It takes a function, so that no variable holds the batch: a storage that is still in use is the program's."""
+    with batch_memory.for_one_batch(pin) as memory:
+        pickled, tensors = pickle_without_tensors(make_batch(), memory)
+        packer = _packer_of(tensors, memory)
+        data = _pickle_for_queue(packer.contents(pickled))
+        return Parcel(_unpack, data, memory.loan if packer.uses_block else None, goes_to_dataloader)
+
+
+def _packer_of(tensors: TensorList, memory: BatchMemory) -> "_Packer":
+    packer = _Packer(memory)
+    for key, (storage, views) in tensors.by_storage.items():
+        is_kept = _torch_compat.is_in_use(storage)
+        # Memory that the program shares on purpose, such as a dataset's, must be the same memory on arrival.
+        must_share = key in tensors.to_share_whole or (is_kept and is_shared_by_program(storage))
+        spans = None if must_share else spans_to_send(storage, views)
+        if spans is None:
+            packer.share_whole(Span(storage, 0, storage.nbytes(), views))
+        for span in spans or ():
+            packer.add(span, is_kept)
+    return packer
+
+
+class _Packer:
+    """Finds each span its place."""
+
+    def __init__(self, memory: BatchMemory) -> None:
+        self._memory = memory
+        self._bundled: list[Span] = []
+        self._apart: list[tuple[_Place, list[_Layout]]] = []
+        self.uses_block = False
+
+    def share_whole(self, span: Span) -> None:
+        """torch moves the storage to shared memory, once in its life, and sends a descriptor."""
+        self._apart.append((span.storage, _layouts(span)))
+
+    def add(self, span: Span, is_kept: bool) -> None:
+        """What the program has kept, as a memory bank does, is copied, so that neither side sees the other's writes."""
+        nbytes = span.end - span.start
+        place = None
+        if nbytes > SMALL and not is_kept:
+            place = self._place_of(span.storage, span.start, nbytes)
+        if nbytes > SMALL and place is None and (room := self._memory.allocate(nbytes)) is not None:
+            ctypes.memmove(room.data_ptr(), span.storage.data_ptr() + span.start, nbytes)
+            place = self._place_of(room, 0, nbytes)
+        if place is None:
+            self._bundled.append(span)
+        else:
+            self._apart.append((place, _layouts(span)))
+
+    def _place_of(self, storage: torch.UntypedStorage, start: int, nbytes: int) -> _Place | None:
+        """`None` if the loop's process cannot read these bytes where they are."""
+        offset = self._memory.offset_in_block(storage)
+        if offset is not None:
+            self.uses_block = True
+            return _InBlock(offset + start, nbytes)
+        return storage if storage.is_shared() and nbytes == storage.nbytes() else None
+
+    def contents(self, pickled: bytes) -> _Contents:
+        bundled = [(span.end - span.start, _layouts(span)) for span in self._bundled]
+        bundle = self._bundle(pickled, len(pickled) + sum(nbytes for nbytes, _ in bundled))
+        return _Contents(bundle, len(pickled), bundled, self._apart, self._memory.pin)
+
+    def _bundle(self, pickled: bytes, nbytes: int) -> _Place:
+        room = self._memory.allocate(nbytes) if nbytes > PIPE else None
+        if room is None:
+            room = torch.UntypedStorage(nbytes, device="cpu")
+        ctypes.memmove(room.data_ptr(), pickled, len(pickled))
+        address = room.data_ptr() + len(pickled)
+        for storage, start, end, _ in self._bundled:
+            ctypes.memmove(address, storage.data_ptr() + start, end - start)
+            address += end - start
+        place = self._place_of(room, 0, nbytes)
+        return ctypes.string_at(room.data_ptr(), nbytes) if place is None else place
+
+
+def _layouts(span: Span) -> list[_Layout]:
+    return [(view.number, view.dtype, view.shape, view.stride, view.start - span.start) for view in span.views]
+
+
+# In the loop's process
+
+
+def _unpack(data: bytes, ticket: Ticket | None = None) -> Any:
+    block = None if ticket is None else Borrowed(ticket)  # first, so that it goes back whatever fails below
+    contents: _Contents = pickle.loads(data)
+    bundle = _storage_at(contents.bundle, block)
+    storages = _copied_out_of(bundle, contents) + _storages_apart(contents, block)
+    tensors = {layout[0]: tensor_in(storage, *layout[1:]) for storage, layouts in storages for layout in layouts}
+    batch = unpickle(ctypes.string_at(bundle.data_ptr(), contents.pickle_nbytes), tensors)
+    return PLAIN.pin(batch) if contents.pin and devices.streaming_accelerator() is not None else batch
+
+
+def _storage_at(place: _Place, block: Borrowed | None) -> torch.UntypedStorage:
+    if isinstance(place, _InBlock):
+        assert block is not None
+        return block.storage(*place)
+    return _private_copy(place, len(place)) if isinstance(place, bytes) else place
+
+
+def _private_copy(source: int | bytes, nbytes: int) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(nbytes, device="cpu")
+    ctypes.memmove(storage.data_ptr(), source, nbytes)
+    return storage
+
+
+def _copied_out_of(bundle: torch.UntypedStorage, contents: _Contents) -> list[tuple[Any, list[_Layout]]]:
+    storages = []
+    address = bundle.data_ptr() + contents.pickle_nbytes
+    for nbytes, layouts in contents.bundled:
+        storages.append((_private_copy(address, nbytes), layouts))
+        address += nbytes
+    return storages
+
+
+def _storages_apart(contents: _Contents, block: Borrowed | None) -> list[tuple[Any, list[_Layout]]]:
+    largest = max((place.nbytes for place, _ in contents.apart if isinstance(place, _InBlock)), default=0)
+    storages = []
+    for place, layouts in contents.apart:
+        storage = _storage_at(place, block)
+        if isinstance(place, _InBlock) and place.nbytes < _MINOR_SHARE * largest:
+            storage = _private_copy(storage.data_ptr(), place.nbytes)
+        storages.append((storage, layouts))
+    return storages

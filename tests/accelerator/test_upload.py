@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import batchmove as bm
 from batchmove._move import upload
-from batchmove._workers.parcel import Parcel
+from batchmove._workers.parcel import packed
 from tests import simdev
 from tests.accelerator.device import DEVICE, DEVICES, costs, only_simulated, several_devices
 from tests.helpers import DTYPES, Frozen, Plain, assert_same, t, tensors
@@ -175,7 +175,7 @@ def test_forward_mode_tangents_and_vmap_go_through():
 
 def test_another_default_device_changes_nothing():
     batch = many()
-    parcel = pickle.dumps(Parcel(batch, pin=True))
+    parcel = pickle.dumps(packed(lambda: batch, pin=True))
     with torch.device(DEVICE):
         moved, arrived = bm.move(batch, DEVICE), pickle.loads(parcel)
     assert_same([moved, arrived], [batch, batch])

@@ -5,7 +5,7 @@ import torch
 
 import batchmove as bm
 from batchmove._diagnostics.saved import save_batch
-from batchmove._workers.parcel import Parcel
+from batchmove._workers.parcel import packed
 from tests import zoo
 
 cases = pytest.mark.parametrize("case", zoo.CASES, ids=lambda case: case.name)
@@ -47,7 +47,7 @@ def assert_same_leaves(case, batch, copy):
 @cases
 def test_survives_the_trip_from_a_worker(case):
     batch = case()
-    copy = pickle.loads(pickle.dumps(Parcel(batch, pin=False)))
+    copy = pickle.loads(pickle.dumps(packed(lambda: batch)))
     assert type(copy) is type(batch) and case.keep(copy) == case.keep(batch)
     assert all(a is b for a, b in case.alias(copy))
     assert_same_leaves(case, batch, copy)

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import batchmove as bm
-from batchmove._workers.parcel import Parcel
-from tests.helpers import Frozen, assert_same, graph, t, tensors
+from batchmove._workers.parcel import packed
+from tests.helpers import Frozen, assert_same, graph, run, t, tensors
 from tests.strategies import batches
 
 SAMPLES = [{"x": t(3) + i, "id": f"id{i}", "y": i, "large": t(40_000), "huge": t(300_000)} for i in range(5)]
@@ -23,9 +23,10 @@ def loader(dataset, collate_fn, batch_size=2, **options):
 
 @given(batches)
 def test_law_a_batch_arrives_as_it_left(batch):
-    arrived = pickle.loads(pickle.dumps(Parcel(batch, pin=False)))
+    arrived = pickle.loads(pickle.dumps(packed(lambda: batch)))
     assert_same(arrived, batch)
-    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors(arrived))
+    for new, old in zip(tensors(arrived), tensors(batch), strict=True):
+        assert new.stride() == old.stride() and new.untyped_storage().nbytes() <= old.untyped_storage().nbytes()
 
 
 @pytest.mark.parametrize(
@@ -33,22 +34,21 @@ def test_law_a_batch_arrives_as_it_left(batch):
     [
         {"num_workers": 0},
         {"multiprocessing_context": "fork", "persistent_workers": True, "pin_memory": True},
-        {"multiprocessing_context": "spawn", "persistent_workers": True},
     ],
-    ids=["no workers", "fork", "spawn"],
+    ids=["no workers", "fork"],
 )
 def test_the_loop_gets_the_ordinary_batch(options):
-    packed = loader(SAMPLES, bm.PackedCollate(lambda samples: Frozen(default_collate(samples)), pin=True), **options)
+    ours = loader(SAMPLES, bm.PackedCollate(lambda samples: Frozen(default_collate(samples)), pin=True), **options)
     for _ in range(2):
-        assert_same(list(packed), [Frozen(batch) for batch in DataLoader(SAMPLES, 2)])
+        assert_same(list(ours), [Frozen(batch) for batch in DataLoader(SAMPLES, 2)])
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_by_default_it_does_what_the_dataloader_would(batch_size, workers):
     samples = [[t(2) + i, t(2).numpy()] for i in range(4)]
-    packed = loader(samples, bm.PackedCollate(), batch_size, num_workers=workers)
-    assert_same(list(packed), list(DataLoader(samples, batch_size)))
+    ours = loader(samples, bm.PackedCollate(), batch_size, num_workers=workers)
+    assert_same(list(ours), list(DataLoader(samples, batch_size)))
 
 
 def test_pyg_batches():
@@ -105,9 +105,21 @@ def test_a_loader_inside_a_worker_gets_ordinary_batches():
     assert [batch.tolist() for batch in loader(Outer(), None, None, multiprocessing_context="fork")] == [[1, 2]]
 
 
-def test_pickles_name_no_private_file():
-    class Local(Frozen):
-        pass
+def test_a_loader_inside_a_dataset_loaders_worker_gets_ordinary_batches():
+    class Outer:
+        def __len__(self):
+            return 1
 
-    parcel = Parcel(Local(t(2), t(2).to(torch.uint16)), pin=False)
-    assert b"_loaders" not in pickle.dumps([bm.PackedCollate(), parcel])
+        def __getitem__(self, row):
+            return next(iter(DataLoader(range(2), 2, collate_fn=bm.PackedCollate()))) + 1
+
+    assert [batch.tolist() for batch in bm.DatasetLoader(Outer(), 1, num_workers=1, timeout=60)] == [[[1, 2]]]
+
+
+def test_one_inside_another_gives_its_caller_the_batch():
+    inner = bm.PackedCollate(default_collate)
+    assert [batch.tolist() for batch in loader(range(2), bm.PackedCollate(lambda rows: inner(rows) + 1))] == [[1, 2]]
+
+
+def test_new_workers_get_a_lambda_and_the_scripts_own_function():
+    assert "all arrived" in run("tests/scripts/starting_workers.py")

@@ -16,7 +16,7 @@ from batchmove._core.integration import library_of
 from batchmove._diagnostics.profile.measure import Measurement
 from batchmove._diagnostics.profile.waste import dense_on_host, waste_in
 from batchmove._mover import move_rules, options_of, routes_of, with_options
-from batchmove._workers import parcel
+from batchmove._workers.batch_memory import SMALL
 from batchmove._workers.collate import PackedCollate
 
 _LEAST_SHARE = 0.1
@@ -82,9 +82,7 @@ def _loading(measured: Measurement) -> Iterator[str]:
     load, workers = measured.seconds["load"], getattr(measured.loader, "num_workers", None)
     waits = f"The loop waits {duration(load)} for each batch"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    small = sum(
-        place.obj.nbytes <= parcel.SMALL for place in dense_on_host(_moved_parts(measured, measured.last_two[-1]))
-    )
+    small = sum(place.obj.nbytes <= SMALL for place in dense_on_host(_moved_parts(measured, measured.last_two[-1])))
     if _would_packing_help(measured, small):
         cure = _FOR_PYG if library_of(type(measured.loader)) == "torch_geometric" else _PACKED
         yield f"{waits}, whose {small} small tensors leave the worker one by one. Send them together: {cure}."

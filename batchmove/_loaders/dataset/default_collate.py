@@ -12,7 +12,7 @@ from batchmove._core import object_state
 from batchmove._core.integration import library_of
 from batchmove._loaders.dataset.fetching import collate_reported
 from batchmove._pickles import lasting
-from batchmove._workers.collate import PackedCollate
+from batchmove._workers.collate import PackedCollate, WorkerCollate
 
 
 def chosen_collate(given: Any) -> Any:
@@ -21,14 +21,16 @@ def chosen_collate(given: Any) -> Any:
     return collate_samples if given is None else given
 
 
-def dataloaders_collate(given: Any, *, pack: bool, reports: bool) -> Any:
+def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: bool) -> Any:
     """What torch's DataLoader calls. Packing comes last, so it goes around the report of skipped samples."""
     chosen = chosen_collate(given)
     is_packed = type(chosen) is PackedCollate
     collate_fn, pin = (chosen.collate_fn, chosen.pin) if is_packed else (chosen, False)
     if reports:
         collate_fn = functools.partial(collate_reported, collate_fn)
-    return PackedCollate(collate_fn, pin=pin) if pack or is_packed else collate_fn
+    if is_packed or (pack and has_workers):
+        return PackedCollate(collate_fn, pin=pin)
+    return WorkerCollate(collate_fn) if has_workers else collate_fn
 
 
 @lasting("collate_samples")

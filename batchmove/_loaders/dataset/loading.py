@@ -82,10 +82,11 @@ class RowLoader:
     def __init__(self, dataset: Any, options: dict[str, Any], *, pack: bool, skips: bool) -> None:
         self._dataset, self._tasks, self._seeds = dataset, _Tasks(), torch.Generator()
         self._generator: torch.Generator | None = options.get("generator")
-        pack = pack and bool(options.get("num_workers"))
+        has_workers = bool(options.get("num_workers"))
+        collate_fn = dataloaders_collate(options.get("collate_fn"), has_workers=has_workers, pack=pack, reports=skips)
         ours = {
             "batch_sampler": self._tasks,
-            "collate_fn": dataloaders_collate(options.get("collate_fn"), pack=pack, reports=skips),
+            "collate_fn": collate_fn,
             "worker_init_fn": functools.partial(start_worker, options.get("worker_init_fn")),
             "generator": self._seeds,
         }
