@@ -137,6 +137,14 @@ def require_int(name: str, value: object, least: int, most: int | None = None) -
     return int(number)
 
 
+def require_flag(name: str, value: object) -> bool:
+    """The argument `name` as a `bool`. Anything will do that is true or false, which a tensor of several is not."""
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):
+        raise UsageError(f"{name} must be True or False, not {quoted(value)}.") from None
+
+
 def is_hashable(value: object) -> bool:
     """`isinstance(value, Hashable)` is true even of a tuple that holds a list."""
     try:

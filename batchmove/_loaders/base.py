@@ -73,7 +73,8 @@ class Loader(Portable, SharedState):
             state: What `state_dict` returned, on any rank of any world size.
 
         Raises:
-            BatchMoveError: If it is damaged, or from other data or settings. The loader is then unchanged.
+            BatchMoveError: If it is damaged, or if its digests show other data or settings. The loader is then
+                unchanged.
         """
         _check_format(state, self._FORMAT)
         try:

@@ -36,6 +36,8 @@ def test_no_warning_passes_an_escape_code_on():
         lambda: bm.audit(torch.tensor(1)),
         lambda: bm.infer_dims(torch.stack, {"x": t(2), "y": t(2)}),
         lambda: bm.IterableLoader(torch.tensor(1)),
+        lambda: bm.IterableLoader([], shard=np.ones(2)),
+        lambda: bm.DatasetLoader(range(4), 2, t(4)),
         lambda: bm.load_batch("a\0b"),
     ],
 )

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from batchmove._core import patterns
-from batchmove._core.errors import UsageError, brief, is_scalar_array
+from batchmove._core.errors import UsageError, brief, is_scalar_array, require_flag
 from batchmove._core.inspect import Place
 from batchmove._core.paths import Path, dotted, escape, type_name
 from batchmove._core.unmatched import warn_of_each
@@ -101,7 +101,7 @@ def audit(
         )
     auditor = _Auditor(_bounds(lengths))
     indices = range(len(dataset))
-    for index in with_progress(indices, "audit", "sample") if progress else indices:
+    for index in with_progress(indices, "audit", "sample") if require_flag("progress", progress) else indices:
         auditor.read(dataset, index)
     return auditor.report(len(indices))
 

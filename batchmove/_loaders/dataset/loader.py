@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_flag, require_int
 from batchmove._epochs import plan
 from batchmove._epochs.fingerprint import digest
 from batchmove._epochs.plan import Rows
@@ -110,8 +110,9 @@ class DatasetLoader(PlannedLoader):
         require_choice("on_error", on_error, ("raise", "skip"))
         is_listed = lengths is not None and not callable(lengths)
         self.dataset = dataset
-        self._shard, self._drop_last, self._shuffle = shard, bool(drop_last), bool(shuffle)
-        self._seed_batches, self._skips, self._pack = bool(seed_batches), on_error == "skip", bool(pack)
+        self._shard, self._shuffle = require_flag("shard", shard), require_flag("shuffle", shuffle)
+        self._drop_last, self._pack = require_flag("drop_last", drop_last), require_flag("pack", pack)
+        self._seed_batches, self._skips = require_flag("seed_batches", seed_batches), on_error == "skip"
         has_batch_size = batch_size is not None and batch_sampler is None
         self._batch_size = require_int("batch_size", batch_size, 1) if has_batch_size else None
         self._max_tokens = None if max_tokens is None else require_int("max_tokens", max_tokens, 1)

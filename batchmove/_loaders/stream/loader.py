@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, UsageError, brief, quoted, require_choice, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, brief, quoted, require_choice, require_flag, require_int
 from batchmove._core.paths import type_name
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Placement, Ranks
@@ -61,7 +61,7 @@ class IterableLoader(Loader):
             )
         require_choice("uneven", uneven, ("drop", "pad", "allow"))
         self.source, self._uneven = source, uneven
-        self._shard = None if shard is None else bool(shard)
+        self._shard = None if shard is None else require_flag("shard", shard)
         self._set_up(Tracker(Placement(rank, world_size, process_group), LoaderSeed.from_argument(seed)))
 
     def _set_up(self, tracker: Tracker) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from batchmove._core import object_state
-from batchmove._core.errors import BatchMoveError, Seen, UsageError, quoted, require_choice, require_int
+from batchmove._core.errors import BatchMoveError, Seen, UsageError, quoted, require_choice, require_flag, require_int
 from batchmove._core.paths import type_name
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor, Next
@@ -96,8 +96,9 @@ class TorchtextLoader(PlannedLoader):
             raise UsageError(f"transform must be a function of a batch, not {quoted(transform)}.")
         require_int("the iterator's batch_size", iterator.batch_size, 1)
         require_choice("on_empty", on_empty, ("warn", "skip", "raise"))
-        self.iterator, self._shard, self._drop_last = iterator, shard, drop_last
-        self._on_empty, self._cache, self._transform = on_empty, cache, transform
+        self.iterator, self._on_empty, self._transform = iterator, on_empty, transform
+        self._shard, self._drop_last = require_flag("shard", shard), require_flag("drop_last", drop_last)
+        self._cache = require_flag("cache", cache)
         self._set_up(Tracker(Placement(rank, world_size, process_group), LoaderSeed.from_argument(seed)))
 
     def _set_up(self, tracker: Tracker) -> None:
