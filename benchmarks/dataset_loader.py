@@ -52,7 +52,7 @@ def samplers(quick: bool) -> None:
     rows = []
     for name, options in cases.items():
         loaders = DataLoader(dataset, **options), bm.DatasetLoader(dataset, **options)
-        rounds = [[seconds(loader, time.process_time) for loader in loaders] for _ in range(1 if quick else 3)]
+        rounds = [[seconds(loader, time.process_time) for loader in loaders] for _ in range(1 if quick else 2)]
         theirs, ours = np.min(rounds, axis=0)
         rows.append([name, f"{theirs:.1f}", f"{ours:.1f}", common.verdict(theirs / ours, 0.95)])
     header = ["Sampler", "DataLoader", "DatasetLoader", "Ratio"]

@@ -6,6 +6,7 @@ load them. This file holds the arguments, and what a state says about the data.
 
 import functools
 import hashlib
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from batchmove._epochs.seeding import LoaderSeed
 from batchmove._epochs.tracker import Tracker
 from batchmove._epochs.trainer_epochs import AnnouncedEpochs
 from batchmove._loaders import dataset_identity as identity
+from batchmove._loaders.base import LoaderIterator
 from batchmove._loaders.dataset import arguments
 from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.arguments import OPTIONS
@@ -38,6 +40,13 @@ from batchmove._torch_compat import WORKERS
 
 _SIZE, _ROWS, _SAMPLES = "number of samples", "the rows that were selected", "the samples"
 _READ_ONLY = ("batch_size", "drop_last", "sampler", "batch_sampler")
+
+
+class _SizedIterator(LoaderIterator):
+    _loader: "DatasetLoader"
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 @public
@@ -180,6 +189,12 @@ class DatasetLoader(PlannedLoader):
             arguments.check_options({name: value})
             self._options = self._options | {name: value}
         self._stop_workers()
+
+    def __class_getitem__(cls, sample_type: Any) -> Any:
+        return types.GenericAlias(cls, sample_type)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _SizedIterator(self)
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""

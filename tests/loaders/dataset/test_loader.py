@@ -1,4 +1,5 @@
 import copy
+import inspect
 import math
 import multiprocessing
 import os
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import batchmove as bm
 from batchmove._loaders.base import tracker_of
-from tests.helpers import assert_same, graph, notes, t, text_dataset
+from tests.helpers import ROOT, assert_same, graph, notes, t, text_dataset
 
 
 def rows(loader):
@@ -334,3 +335,15 @@ def test_a_budget_that_a_batch_of_tokens_far_exceeds_is_refused_but_features_may
 def test_lengths_that_count_channels_are_refused():
     with pytest.raises(bm.BatchMoveError, match=r"row.shape\[-1\]"):
         len(bm.DatasetLoader([torch.ones(1, 9 + row) for row in range(9)], max_tokens=64, lengths=len))
+
+
+def test_it_reads_as_a_dataloader_and_the_manual_has_each_argument():
+    options = {"num_workers": 1, "collate_fn": list, "timeout": 60, "worker_init_fn": abs, "prefetch_factor": 3}
+    ours, theirs = (kind[int](range(9), 2, False, [4, 2, 1], **options) for kind in (bm.DatasetLoader, DataLoader))
+    arguments = list(inspect.signature(DataLoader).parameters)
+    for name in set(arguments) - {"shuffle", "sampler", "batch_sampler"}:
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert list(ours.sampler) == theirs.sampler and list(ours.batch_sampler) == list(theirs.batch_sampler)
+    assert len(iter(ours)) == 2 and list(ours) == [[4, 2], [1]]
+    table = (ROOT / "docs/loaders.md").read_text().partition("### From a DataLoader")[2].partition("###")[0]
+    assert [name for name in arguments if f"`{name}`" not in table] == []
