@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 import torch
 
@@ -107,3 +109,26 @@ def test_the_notes_hold_no_sample(pl, tmp_path):
     with pytest.raises(RuntimeError) as caught:
         trainer(pl).test(failing(pl, 0, failed_batch_dir=tmp_path / "file"), bm.IterableLoader([batch]))
     assert "Roe" not in notes(caught.value) and "report" in notes(caught.value) and "by_name.*" in notes(caught.value)
+
+
+def test_a_full_disk_is_named_and_leaves_no_file(pl, tmp_path):
+    module, limits = failing(pl, 0, failed_batch_dir=tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match=r"could not save .*File too large"):
+            trainer(pl).test(module, bm.IterableLoader([t(3_000_000)]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_batch_that_cannot_be_read_is_named_and_the_steps_error_is_not_blamed(pl, tmp_path):
+    module = recorder(pl, lambda module, batch: (tmp_path / "missing").read_text(), failed_batch_dir=tmp_path)
+    module.transfer_batch_to_device = lambda batch, device, index: batch
+    with pytest.raises(FileNotFoundError, match=r"could not save .*meta tensor"):
+        trainer(pl).test(module, bm.IterableLoader([t(3).to("meta")]))
+
+
+def test_a_setting_that_is_no_path_is_refused_before_the_first_step(pl):
+    with pytest.raises(bm.BatchMoveError, match="failed_batch_dir must be the path"):
+        trainer(pl).test(recorder(pl, failed_batch_dir=True), bm.IterableLoader([t(1)]))
