@@ -96,6 +96,15 @@ RESUMING = Needs(
         *_paths(("fit_loop.epoch_progress", "fit_loop.epoch_loop.batch_progress"), ("current", "total"), COUNTS),
     ),
 )
+STEP_SEEDS = Needs(
+    "seed the steps",
+    (
+        "trainer.fit_loop._combined_loader",
+        "trainer.fit_loop.epoch_progress.current.processed",
+        "trainer.fit_loop.epoch_loop.advance",
+        "trainer.fit_loop.epoch_loop.batch_progress.current.ready",
+    ),
+)
 PREDICTION_INDICES = Needs(
     "give a prediction writer the rows of batchmove's loaders", ("trainer.predict_loop._get_batch_indices",)
 )

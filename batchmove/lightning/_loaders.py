@@ -28,7 +28,7 @@ _STEP = "iterations_this_epoch"  # in torchtext's own state
 
 def attach(run: Run) -> None:
     def process(original: Callable[[Any], Any], loader: Any) -> Any:
-        ranks = _data_ranks(run.trainer)
+        ranks = data_ranks(run.trainer)
         _build_batches_on_host(run, innermost(loader))
         if is_torchtext_iterator(loader):
             loader = _shared_out(run, loader, ranks.world_size)
@@ -44,7 +44,7 @@ def attach(run: Run) -> None:
         return processed
 
     run.wrap(run.trainer.strategy, "process_dataloader", process)
-    run.stay_in(data_ranks_from(lambda: _data_ranks(run.trainer).world_size), run)
+    run.stay_in(data_ranks_from(lambda: data_ranks(run.trainer).world_size), run)
 
 
 def _build_batches_on_host(run: Run, loader: Any) -> None:
@@ -84,7 +84,7 @@ def _shared_out(run: Run, iterator: Any, ranks: int) -> Any:
     return loader
 
 
-def _data_ranks(trainer: Any) -> Ranks:
+def data_ranks(trainer: Any) -> Ranks:
     """What Lightning gives a DistributedSampler, and the process group of those ranks if it is not the default one."""
     given = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     mesh: Any = getattr(trainer.strategy, "device_mesh", None)

@@ -28,6 +28,7 @@ from batchmove.lightning import (
     _predictions,
     _prefetch,
     _resume,
+    _step_seeds,
     _steps,
     _synced_logs,
     _wrappers,
@@ -60,6 +61,7 @@ class BatchMoveMixin(Portable):
         batch_mover: The rules: a `Mover`, or a dict of its options. A DataModule with none defers to the module.
         prefetch_depth: How many batches to copy ahead on a side stream; 0 for none.
         failed_batch_dir: Where to save a batch whose step raises.
+        seed_steps: Seed the generators for each training step, so that a resumed fit draws what an unbroken one does.
 
     Raises:
         BatchMoveError: When a class is defined with the mixin after the Lightning class.
@@ -68,6 +70,7 @@ class BatchMoveMixin(Portable):
     batch_mover: Mover | Mapping[str, Any] | None = None
     prefetch_depth: int = 0
     failed_batch_dir: str | os.PathLike[str] | None = None
+    seed_steps: bool = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -198,6 +201,7 @@ def _begin_run(trainer: Any) -> None:
     _prefetch.attach(run)
     _failure.attach(run, transfer)
     _steps.attach(run)
+    _step_seeds.attach(run)
 
     for key in map(id, run.owners):
         if key in _RUNNING:  # a callback is running the module in a Trainer of its own, and the outer run will go on

@@ -157,7 +157,7 @@ def test_every_name_that_a_feature_uses_on_a_loop_or_its_counters_is_listed(pl):
         name for obj in (fit, fit.epoch_loop, fit.epoch_loop.val_loop, steps, steps.total) for name in dir(obj)
     }
     listed = {step for needs in _compat.all_needs() for name in needs.names for step in name.split(".")}
-    for module in ("_resume", "_fit_progress", "_fillers", "_synced_logs", "_predictions", "_failure"):
+    for module in ("_resume", "_fit_progress", "_fillers", "_synced_logs", "_predictions", "_failure", "_step_seeds"):
         nodes = list(ast.walk(ast.parse(Path(_compat.__file__).with_stem(module).read_text())))
         used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
