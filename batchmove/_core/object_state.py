@@ -6,7 +6,6 @@ the built-in container that it inherits from, if any; that container's `settings
 """
 
 import copy
-import functools
 import inspect
 import sys
 from collections import OrderedDict, defaultdict, deque
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from batchmove._core.class_caches import ClassCache
 from batchmove._pickles import lasting
 
 T = TypeVar("T")
@@ -26,8 +26,8 @@ IMMUTABLE = (tuple, frozenset, MappingProxyType)
 
 
 def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Cache a fact about a class. Bounded, since some programs make a class per batch."""
-    return functools.lru_cache(maxsize=1024)(function)
+    """Cache a fact about a class."""
+    return ClassCache(function).__getitem__
 
 
 def full_name(cls: type) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from batchmove._core.class_caches import ClassCache
 from batchmove._core.handler import ExtendedHandler
 
 
@@ -52,29 +53,34 @@ TENSOR = Route(Kind.TENSOR, "tensor")
 ARRAY = Route(Kind.ARRAY, "array")
 
 
-class Routes(dict[type, Route]):
+class Routes(ClassCache[Route]):
     """A cache from type to route, for one state of one registry."""
 
     def __init__(self, resolve: Callable[[type], Route], opening: "Routes | None" = None) -> None:
-        self._resolve = resolve
-        self.opening = self if opening is None else opening
-        """The routes for every operation but moving: they pass over functions and a class's own `.to`."""
+        super().__init__(resolve)
+        self._opening = opening
         self.leaves: set[type] = set()
         """The types seen so far that hold no tensor, for checking a long list in one call."""
         self.plain_tensor = torch.Tensor if self[torch.Tensor] is TENSOR else None
         """`torch.Tensor`, unless the user has registered something for it."""
 
+    @property
+    def opening(self) -> "Routes":
+        """The routes for every operation but moving: they pass over functions and a class's own `.to`."""
+        return self if self._opening is None else self._opening
+
     def holds_only_values(self, items: Iterable[Any]) -> bool:
         return all(self[cls] is VALUE for cls in set(map(type, items)))
 
     def __missing__(self, cls: type) -> Route:
-        if len(self) >= 4096:  # some programs make a class per batch
-            self.clear()
-            self.leaves.clear()
-        route = self[cls] = self._resolve(cls)
+        route = super().__missing__(cls)
         if route is VALUE:
             self.leaves.add(cls)
         return route
+
+    def forget(self, cls: type) -> None:
+        super().forget(cls)
+        self.leaves.discard(cls)
 
 
 class CurrentRoutes:

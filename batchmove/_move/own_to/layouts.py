@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 from batchmove._core import object_state
+from batchmove._core.class_caches import ClassCache
 from batchmove._core.routes import Kind
 from batchmove._handlers.storage import STORAGE_ROUTES
 from batchmove._integrations import BUILT_IN_ROUTES
@@ -155,15 +156,16 @@ def _layout_of(cls: Any) -> ClassLayout:
     return PLAIN_OBJECT if is_plain else layout
 
 
-class _Layouts(dict[type, ClassLayout]):
+class _Layouts(ClassCache[ClassLayout]):
     def __missing__(self, cls: type) -> ClassLayout:
-        if len(self) >= 4096:  # some programs make a class per batch
-            self.clear()
-            LEAVES.clear()
-        layout = self[cls] = _layout_of(cls)
+        layout = super().__missing__(cls)
         if layout.is_leaf:
             LEAVES.add(cls)
         return layout
 
+    def forget(self, cls: type) -> None:
+        super().forget(cls)
+        LEAVES.discard(cls)
 
-LAYOUTS = _Layouts()
+
+LAYOUTS = _Layouts(_layout_of)
