@@ -142,9 +142,11 @@ def reraise(error: Exception, verb: str, path: Path) -> NoReturn:
     """Raise an exception caught at `path`. A foreign one keeps its type and gains a note."""
     if isinstance(error, Refusal):
         raise BatchMoveError(f"cannot {verb} {show(path)}: {error}") from error.__cause__
-    if isinstance(error, TooDeep):
-        raise error
     if isinstance(error, RecursionError) and len(path) > 16:  # higher up, the fault is in the user's own code
         raise _too_deep(verb, path) from None
-    error.add_note(f"batchmove: raised while trying to {verb} {show(without_data(path))}.")
-    raise error
+    if not isinstance(error, TooDeep):
+        error.add_note(f"batchmove: raised while trying to {verb} {show(without_data(path))}.")
+    try:
+        raise error
+    finally:
+        del error  # its traceback holds this frame, and that cycle would hold the batch

@@ -6,6 +6,7 @@ and that the list has one item for each.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,18 +93,29 @@ class RaggedGroup:
     """What the rule's function gave."""
 
 
-class Flat(Part):
+class _Member(Part):
+    """A part of a `RaggedGroup`, which the tree holds. Holding it here too would be a cycle that keeps the batch."""
+
+    @property
+    def group(self) -> RaggedGroup:
+        group = self._group()
+        assert group is not None
+        return group
+
+    @group.setter
+    def group(self, group: RaggedGroup) -> None:
+        self._group = weakref.ref(group)
+
+
+class Flat(_Member):
     """A part with a `Ragged` rule."""
 
-    group: RaggedGroup
     is_named = True
     """A list of values inside a ragged container is not. It is cut only if it has an item for each row."""
 
 
-class Key(Part):
+class Key(_Member):
     """The index, offsets or ends of a `Ragged` rule, which are renumbered in each shard."""
-
-    group: RaggedGroup
 
 
 @dataclass(eq=False)

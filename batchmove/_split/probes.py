@@ -50,7 +50,7 @@ class Probe:
 
     def __init__(self, batch: Any, samples: Sequence[Any], routes: Routes) -> None:
         self.batch, self.samples, self.size, self._routes = batch, samples, len(samples), routes
-        self.children = functools.cache(self._children)
+        self._children: dict[Path, dict[Any, Any]] = {}
 
     def part(self, path: Path, along: Along | None = None) -> Part:
         """What is at `path`. Its `obj` is `None` if nothing is."""
@@ -58,7 +58,12 @@ class Probe:
         route = self._routes[type(obj)]
         return Part(obj, path, TENSOR_ROWS if route is TENSOR or route is ARRAY else route.handler, along or Along())
 
-    def _children(self, path: Path) -> dict[Any, Any]:
+    def children(self, path: Path) -> dict[Any, Any]:
+        if path not in self._children:
+            self._children[path] = self._open(path)
+        return self._children[path]
+
+    def _open(self, path: Path) -> dict[Any, Any]:
         part = self.part(path)
         is_open = self._routes[type(part.obj)].kind is Kind.OPEN
         has_children = is_open and part.handler.samples(part.obj, part.along) is Samples.IN_CHILDREN

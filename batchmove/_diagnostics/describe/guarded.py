@@ -5,6 +5,7 @@ The usual traversal stops at the first such error. With `GuardedRoutes` in place
 error is kept to be shown on that object's line.
 """
 
+import functools
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -52,23 +53,11 @@ class GuardedRoutes(Routes):
     def __init__(self, routes: Routes) -> None:
         self.moving = routes
         self._opened: dict[int, _OpenedOnce] = {}
-        super().__init__(self._guarded)
-
-    def _guarded(self, cls: type) -> Route:
-        route: Route = attempt(lambda: self.moving.opening[cls]) or STORAGE_ROUTES[cls]
-        return Route(Kind.OPEN, route.name, _Guarded(route.handler, self)) if route.kind is Kind.OPEN else route
+        # Nothing in the routes points back at us: that cycle would hold the batch.
+        super().__init__(functools.partial(_guarded_route, routes, self._opened))
 
     def for_moving(self, cls: type) -> Route:
         return attempt(lambda: self.moving[cls]) or self[cls]
-
-    def open(self, obj: Any, handler: ExtendedHandler) -> Children:
-        """The object's children. Each object is asked once, since a property may give new ones each time."""
-        if id(obj) not in self._opened:
-            try:
-                self._opened[id(obj)] = _OpenedOnce(obj, dict(handler.flatten(obj).items()), None)
-            except Exception as error:
-                self._opened[id(obj)] = _OpenedOnce(obj, attempt(lambda: _stored(obj), {}), error)
-        return self._opened[id(obj)].children
 
     def failure(self, obj: Any) -> Exception | None:
         """What opening `obj` raised, if it has been opened."""
@@ -88,9 +77,21 @@ def _stored(obj: Any) -> Children:
     return route.handler.flatten(obj) if route.kind is Kind.OPEN else object_state.attributes(obj)
 
 
+def _guarded_route(routes: Routes, opened: dict[int, _OpenedOnce], cls: type) -> Route:
+    route: Route = attempt(lambda: routes.opening[cls]) or STORAGE_ROUTES[cls]
+    return Route(Kind.OPEN, route.name, _Guarded(route.handler, opened)) if route.kind is Kind.OPEN else route
+
+
 class _Guarded(ExtendedHandler):
-    def __init__(self, handler: ExtendedHandler, routes: GuardedRoutes) -> None:
-        self._handler, self._routes, self.traits = handler, routes, handler.traits
+    def __init__(self, handler: ExtendedHandler, opened: dict[int, _OpenedOnce]) -> None:
+        self._handler, self._opened, self.traits = handler, opened, handler.traits
 
     def flatten(self, obj: Any) -> Children:
-        return self._routes.open(obj, self._handler)
+        """Each object is asked once, since a property may give new children each time."""
+        if id(obj) not in self._opened:
+            try:
+                self._opened[id(obj)] = _OpenedOnce(obj, dict(self._handler.flatten(obj).items()), None)
+            except Exception as error:
+                error.__traceback__ = error.__context__ = error.__cause__ = None  # they lead to this frame
+                self._opened[id(obj)] = _OpenedOnce(obj, attempt(lambda: _stored(obj), {}), error)
+        return self._opened[id(obj)].children

@@ -62,8 +62,8 @@ class Steps:
         return drawn
 
     def _raise(self, failure: Failure) -> NoReturn:
-        self._has_lost_a_step, failure.was_raised = failure.used_a_batch, True
-        raise failure.error
+        self._has_lost_a_step = failure.used_a_batch
+        raise failure.take_error()
 
     def _note_end(self) -> None:
         if self._cursor.own_steps is None:

@@ -36,6 +36,15 @@ class Failure:
     """After a DataLoader's time-out, for example, the batch is still to come."""
     was_raised: bool = False
 
+    def __post_init__(self) -> None:
+        self.error_name = type_name(self.error)
+
+    def take_error(self) -> Exception:
+        """For raising it. Its traceback will lead here, and that cycle would hold the source's batches."""
+        self.was_raised = True
+        error: Exception = vars(self).pop("error")
+        return error
+
 
 def _is_batch(drawn: Any) -> bool:
     return drawn is not END and not isinstance(drawn, Failure)
@@ -164,8 +173,7 @@ class SourcePass:
             failure.used_a_batch = False
             return failure
         error = BatchMoveError(
-            f"the rest of this epoch cannot be read: the source ended when it raised {type_name(failure.error)}, as a "
+            f"the rest of this epoch cannot be read: the source ended when it raised {failure.error_name}, as a "
             "generator does. To skip a bad batch, catch the error inside the source."
         )
-        error.__cause__ = failure.error
         return Failure(error, used_a_batch=False)

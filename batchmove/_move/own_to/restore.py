@@ -54,15 +54,23 @@ def _restore_quickly(top: list[Any], originals: dict[int, Any]) -> bool:
     return True
 
 
+class _Swap:
+    """Gives what stands for a part in the result. A closure that calls itself would be a cycle, and hold the batch."""
+
+    def __init__(self, changed: dict[int, Any], swaps: dict[int, Any]) -> None:
+        self._changed, self._swaps = changed, swaps
+
+    def __call__(self, part: Any) -> Any:
+        is_still_to_do = id(part) not in self._swaps and id(part) in self._changed
+        if is_still_to_do and (layout := LAYOUTS[type(part)]).is_frozen:
+            self._swaps[id(part)] = new = layout.remade(part, self)
+            layout.swap_in_place(new, self)
+        return self._swaps.get(id(part), part)
+
+
 def _restore_fully(result: Any, shield: Shield) -> Any:
     changed, swaps = _sort(result, shield)
-
-    def swap(part: Any) -> Any:
-        if id(part) not in swaps and id(part) in changed and (layout := LAYOUTS[type(part)]).is_frozen:
-            swaps[id(part)] = new = layout.remade(part, swap)
-            layout.swap_in_place(new, swap)
-        return swaps.get(id(part), part)
-
+    swap = _Swap(changed, swaps)
     for part in changed.values() if swaps else ():
         if not (layout := LAYOUTS[type(part)]).is_frozen:
             layout.swap_in_place(part, swap)
