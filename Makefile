@@ -28,7 +28,7 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 bench: $(VENV)/dev.installed
-	set -e; for name in correctness move own_to split loader dataset_loader stream collate step; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in correctness move own_to split loader dataset_loader stream route step; do $(BIN)/python benchmarks/$$name.py; done
 
 # A model of the copy path's cost on CUDA. It needs no card.
 bench-cost: $(CUDA_VENV)/cuda.installed

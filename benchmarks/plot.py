@@ -48,18 +48,40 @@ def speed_by_count(results: dict[str, Any]) -> Figure:
     return figure
 
 
+def gain_by_workload(results: dict[str, Any]) -> Figure:
+    """From route.py: a bar for each loader, against a stock DataLoader."""
+    rows = results["workloads"]
+    names = [name for name in rows[0]["loaders"] if name != "DataLoader"]
+    figure = Figure(figsize=(8, 1.2 + 0.14 * len(rows) * (len(names) + 1)), layout="constrained")
+    axes, height = figure.subplots(), 1 / (len(names) + 1)
+    for place, name in enumerate(names):
+        middles = [row + (place - (len(names) - 1) / 2) * height for row in range(len(rows))]
+        bars = axes.barh(middles, [row["loaders"][name]["cpu_gain"] for row in rows], height, label=name)
+        axes.bar_label(bars, fmt="{:.1f}x", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8, label="A stock DataLoader", zorder=0)
+    axes.set_yticks(range(len(rows)), [row["workload"].replace(", ", ",\n") for row in rows])
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xmargin=0.08)
+    axes.set_title("Batches for the same CPU time, over all processes (more is better)")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.legend()
+    return figure
+
+
+_PLOTS = {"counts": speed_by_count, "batches": times_by_batch, "workloads": gain_by_workload}
+
+
 def draw(source: Path) -> Path:
-    """Write the picture of a JSON file from gpu.py or cost.py, and return its path."""
+    """Write the picture of a JSON file from gpu.py, cost.py or route.py, and return its path."""
     results = json.loads(source.read_text())
-    if not results.get("batches") and not results.get("counts"):
+    plot = next((plot for key, plot in _PLOTS.items() if results.get(key)), None)
+    if plot is None:
         raise SystemExit(f"{source} has no times to draw. If gpu.py wrote it, results.md says which part failed.")
     with matplotlib.style.context(_STYLE):
-        figure = speed_by_count(results) if "counts" in results else times_by_batch(results)
-        figure.savefig(picture := source.with_suffix(".svg"), metadata={"Date": None})
+        plot(results).savefig(picture := source.with_suffix(".svg"), metadata={"Date": None})
     return picture
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, help="results.json from gpu.py, or cost.json from cost.py")
+    parser.add_argument("json", type=Path, help="results.json from gpu.py, cost.json from cost.py, or route.json")
     print(f"The plot is {draw(parser.parse_args().json)}.")

@@ -9,11 +9,16 @@ import pytest
 from tests.helpers import ROOT, run
 
 
-@pytest.mark.parametrize(
-    "name", ["correctness", "move", "own_to", "split", "loader", "dataset_loader", "collate", "step"]
-)
+@pytest.mark.parametrize("name", ["correctness", "move", "own_to", "split", "loader", "dataset_loader", "step"])
 def test_it_prints_a_table(name):
     assert "| --- |" in run(f"benchmarks/{name}.py", "--quick")
+
+
+def test_the_route_is_timed_beside_its_peers_and_drawn(tmp_path):
+    output = run("benchmarks/route.py", "--quick", "--only", "detection", "new_workers", "--out", tmp_path)
+    assert "| Detection, 16 images |" in output and "SPDL" in output
+    run("benchmarks/plot.py", tmp_path / "route.json")
+    assert "torchdata" in "".join(ElementTree.parse(tmp_path / "route.svg").getroot().itertext())
 
 
 def test_the_gpu_benchmark_runs_on_the_simulator_and_is_drawn_afterwards(tmp_path):
