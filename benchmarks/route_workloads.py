@@ -140,9 +140,7 @@ WORKLOADS = {
     "hwc_to_chw": Workload("256 permuted images", hwc_to_chw, default_collate, 256, 16),
     "crop_f32": Workload("64 float crops", crop_f32, default_collate, 64, 16),
     "jpeg_f32": Workload("64 images decoded from JPEG", jpeg_f32, default_collate, 64, 8),
-    "new_workers": Workload(
-        "256 uint8 images, new workers for each 32 batches", image_u8, default_collate, 256, 32, False
-    ),
+    "new_workers": Workload("256 uint8 images, workers not persistent", image_u8, default_collate, 256, 32, False),
     "audio": Workload("32 padded audio clips", clip, pad_clips, 32, 24),
     "detection": Workload("Detection, 16 images", scene, as_lists, 16, 16),
     "text": Workload("Text, 32 padded rows", sentence, pad_sentences, 32, 120),
