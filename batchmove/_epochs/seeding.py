@@ -152,6 +152,17 @@ def host_generators_kept() -> Iterator[None]:
         torch.default_generator.set_state(torchs)
 
 
+@contextlib.contextmanager
+def host_seeded(seed: int | None) -> Iterator[None]:
+    """Seed them until the end of the `with`. With `None`, the program's own are drawn from."""
+    if seed is None:
+        yield
+        return
+    with host_generators_kept():
+        seed_host(seed)
+        yield
+
+
 # Generators that an object holds, as a sampler may.
 
 

@@ -13,14 +13,25 @@ from torch.utils.data import get_worker_info
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import escape, type_name
-from batchmove._epochs.seeding import seed_host
+from batchmove._epochs.seeding import host_seeded, seed_host
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import show_as_workers_dataset
 
 
+class NewEpoch(NamedTuple):
+    number: int
+    seed: int | None
+    """For a dataset whose `set_epoch` draws, as one that pairs its samples anew does."""
+
+    def tell(self, dataset: Any) -> None:
+        for listener in datasets_with_epochs(dataset):
+            with host_seeded(self.seed):
+                listener.set_epoch(self.number)
+
+
 class Task(NamedTuple):
     rows: list[int]
-    epoch: int | None
+    epoch: NewEpoch | None
     """For a persistent worker, whose copy of the dataset hears nothing else."""
     seed: int | None
     """For the global generators."""
@@ -49,28 +60,28 @@ class Fetcher:
         self.dataset = dataset
         # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
         self._loads_together = callable(getattr(dataset, "__getitems__", None))
-        self._epoch: int | None = None
+        self._epoch: NewEpoch | None = None
 
     def __getitems__(self, task: Task | list[int]) -> Any:
         if not isinstance(task, Task):
             return self._load(task)
-        if task.epoch not in (None, self._epoch):
+        if task.epoch is not None and task.epoch != self._epoch:
             self._epoch = task.epoch
-            for dataset in datasets_with_epochs(self.dataset):
-                dataset.set_epoch(task.epoch)
+            task.epoch.tell(self.dataset)
         if task.seed is not None:
             seed_host(task.seed)
         return self._load(task.rows) if task.spares is None else self._load_the_good(task.rows, task.spares)
 
     def _load(self, rows: list[int]) -> Any:
-        dataset, row = self.dataset, None
+        dataset = self.dataset
+        rows_left = iter(rows)
         try:
-            if self._loads_together:
-                return dataset.__getitems__(rows)
-            return [dataset[row := each] for each in rows]
+            return dataset.__getitems__(rows) if self._loads_together else [dataset[each] for each in rows_left]
         except Exception as error:
-            if row is None:
+            if self._loads_together:
                 row = next((each for each in rows if not self._is_good(each)), None)
+            else:
+                row = rows[-1 - len(list(rows_left))]
             if row is not None:
                 error.add_note(f"batchmove: raised by the dataset's row {row}.")
             raise

@@ -19,7 +19,7 @@ from batchmove._epochs.fingerprint import digest
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
-from batchmove._epochs.seeding import LoaderSeed
+from batchmove._epochs.seeding import LoaderSeed, host_seeded
 from batchmove._epochs.tracker import Tracker
 from batchmove._epochs.trainer_epochs import AnnouncedEpochs
 from batchmove._loaders import dataset_identity as identity
@@ -29,12 +29,19 @@ from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.arguments import OPTIONS
 from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.dataset.epochs import DatasetEpochs
-from batchmove._loaders.dataset.loading import Assignment, Batches, Loading, RowLoader, SkippedRows, choose_spares
+from batchmove._loaders.dataset.loading import (
+    Assignment,
+    Batches,
+    Loading,
+    RowLoader,
+    SkippedRows,
+    choose_spares,
+    new_epoch,
+)
 from batchmove._loaders.dataset.sampled_epochs import SampledEpochs
 from batchmove._loaders.dataset.sampling import UsersSampler
 from batchmove._loaders.dataset.views import BatchSamplerView, SamplerView
 from batchmove._loaders.planned import PLANNED_PARTS, PlannedLoader
-from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._pickles import public
 from batchmove._torch_compat import WORKERS
 
@@ -211,7 +218,8 @@ class DatasetLoader(PlannedLoader):
         if self._epochs is not None and not refresh:
             return self._epochs
         if self._epochs is None or self._epochs.size != len(self.dataset):
-            self._read_dataset()
+            with host_seeded(0 if self._seed_batches else None):  # a function for lengths loads the samples
+                self._read_dataset()
             self._epochs = self._new_epochs(self._pickled_draw, self._tracker.cursor)
             self._pickled_draw = None
         self._digests = self._digests | {_ROWS: digest([identity.selection(self.dataset)])}
@@ -320,8 +328,8 @@ class DatasetLoader(PlannedLoader):
         self._made_loader = None
 
     def _batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
-        for dataset in datasets_with_epochs(self.dataset):
-            dataset.set_epoch(cursor.epoch)
+        batch_seed = self._tracker.chosen_seed if self._seed_batches else None
+        new_epoch(cursor.epoch, batch_seed).tell(self.dataset)
         last, self._latest_pass = self._latest_pass, cursor
         self._check_was_whole(last)
         epochs, seed = self._plan(refresh=True), self._tracker.chosen_seed
@@ -329,7 +337,7 @@ class DatasetLoader(PlannedLoader):
         cursor.notes = self._digests
         self._is_late |= bool(cursor.step or cursor.earlier) or cursor.epoch > last.epoch + 1
         spares = choose_spares(epochs.rows_in(seed, cursor.epoch), seed, cursor.epoch) if self._skips else None
-        work = Assignment(share, cursor, ranks, seed if self._seed_batches else None, spares)
+        work = Assignment(share, cursor, ranks, batch_seed, spares)
         check = functools.partial(lengths_argument.check_budget, max_tokens=self._max_tokens)
         return Loading(self._row_loader(), work, self._skipped, self._is_late, check).batches()
 

@@ -23,11 +23,11 @@ from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.seeding import OwnRandomness, draw_seed, host_generators_kept, seeded
 from batchmove._loaders.base import END
 from batchmove._loaders.dataset.default_collate import dataloaders_collate
-from batchmove._loaders.dataset.fetching import Fetcher, Skipping, Task, start_worker
+from batchmove._loaders.dataset.fetching import Fetcher, NewEpoch, Skipping, Task, start_worker
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 
-_SEEDING, _SPARING = 19, 20
+_SEEDING, _SPARING, _TELLING = 19, 20, 21
 """Random streams."""
 _SPARES, _MOST_WARNINGS = 64, 10
 _TRIAL = 64
@@ -45,7 +45,7 @@ class Assignment(NamedTuple):
     spares: list[int] | None
     """As in a `Task`."""
 
-    def task(self, epoch: int | None, step: int) -> Task:
+    def task(self, epoch: NewEpoch | None, step: int) -> Task:
         seed, spares = self.seed, self.spares
         number = step * self.ranks.world_size + self.ranks.rank  # among all ranks' batches
         if seed is not None:
@@ -54,6 +54,10 @@ class Assignment(NamedTuple):
             first = number % len(spares)
             spares = spares[first:] + spares[:first]
         return Task(self.share[step].tolist(), epoch, seed, spares)
+
+
+def new_epoch(number: int, seed: int | None) -> NewEpoch:
+    return NewEpoch(number, None if seed is None else plan.derived_seed(seed, number, _TELLING))
 
 
 def choose_spares(rows: Rows, seed: int, epoch: int) -> list[int]:
@@ -70,7 +74,7 @@ class _Tasks:
     def __iter__(self) -> Iterator[Task | list[int]]:
         work = self.work
         assert work is not None
-        epoch = work.cursor.epoch if self.tells_epoch else None
+        epoch = new_epoch(work.cursor.epoch, work.seed) if self.tells_epoch else None
         if epoch is None and work.seed is None and work.spares is None:
             return map(np.ndarray.tolist, work.share[work.cursor.step :])
         return map(functools.partial(work.task, epoch), range(work.cursor.step, len(work.share)))

@@ -85,7 +85,9 @@ class UsersSampler:
         """The sampler, and those that it wraps."""
         found = level = [self.given] if hasattr(self.given, "__dict__") else []
         for _ in range(_DEPTH):
-            level = [value for owner in level for name, value in vars(owner).items() if _is_sampler(name, value)]
+            level = [
+                part for owner in level for name, value in vars(owner).items() for part in _samplers_in(name, value)
+            ]
             found = [*found, *level]
         return list({id(part): part for part in found}.values())
 
@@ -202,8 +204,7 @@ class UsersSampler:
         """Inside, the sampler is that of the whole dataset in this epoch. Its generators are put back afterwards."""
         parts = self._parts()
         with contextlib.ExitStack() as scope:
-            scope.enter_context(seeding.host_generators_kept())
-            seeding.seed_host(plan.derived_seed(seed, epoch, _DRAWING))
+            scope.enter_context(seeding.host_seeded(plan.derived_seed(seed, epoch, _DRAWING)))
             for number, generator in enumerate(seeding.generators_in(parts)):
                 scope.enter_context(seeding.reseeded(generator, plan.derived_seed(seed, epoch, _DRAWING, 1 + number)))
             for part in filter(_is_torchs_distributed, parts):
@@ -228,9 +229,13 @@ def _stated_length(sampler: Any) -> int | None:
         return None
 
 
-def _is_sampler(name: str, value: Any) -> bool:
-    is_named_so = name.endswith("sampler") and isinstance(value, Iterable)
-    return (isinstance(value, Sampler) or is_named_so) and hasattr(value, "__dict__")
+def _samplers_in(name: str, value: Any) -> list[Any]:
+    """Those that a sampler holds in this attribute. Many are of no class of torch's, so the name counts too."""
+    if name.endswith("samplers") and isinstance(value, list | tuple | dict):
+        found = list(value.values() if isinstance(value, dict) else value)
+    else:
+        found = [value] if isinstance(value, Sampler) or name.endswith("sampler") else []
+    return [part for part in found if isinstance(part, Iterable) and hasattr(part, "__dict__")]
 
 
 def _is_torchs_distributed(sampler: Any) -> bool:

@@ -108,11 +108,14 @@ def test_a_function_for_lengths_passes_over_bad_samples(lengths):
 
 
 class Augmented:
+    def set_epoch(self, epoch):
+        self.partners = np.random.permutation(12)
+
     def __len__(self):
         return 12
 
     def __getitem__(self, row):
-        return torch.tensor([row, random.random(), np.random.rand(), torch.rand(()), np.random.randn()])
+        return torch.tensor([self.partners[row], random.random(), np.random.rand(), torch.rand(()), np.random.randn()])
 
 
 def masking(samples):
@@ -131,6 +134,14 @@ def test_seeded_batches_do_not_depend_on_workers_or_resumes(options):
     before = [batch.tolist() for batch in itertools.islice(stopped, 3)]
     resumed.load_state_dict(stopped.state_dict())
     assert before + rows(resumed) + rows(resumed) == expected
+
+
+def test_lengths_that_are_measured_on_augmented_samples_are_the_same_after_a_resume():
+    def make():
+        return bm.DatasetLoader(range(50), 4, lengths=lambda row: random.randint(1, 9), seed_batches=True)
+
+    (resumed := make()).load_state_dict((loader := make()).state_dict())
+    assert resumed.rows() == loader.rows()
 
 
 def test_no_two_seeded_batches_or_generators_draw_alike():

@@ -80,6 +80,14 @@ class UnevenBatches:
         return iter(np.split(np.random.permutation(SIZE), cuts))
 
 
+class OneAfterAnother:
+    def __init__(self, *samplers):
+        self.samplers = samplers
+
+    def __iter__(self):
+        return itertools.chain(*self.samplers)
+
+
 def weighted(count=SIZE, **options):
     return WeightedRandomSampler(1.0 + np.arange(SIZE) % 7, count, **options)
 
@@ -96,6 +104,7 @@ SAMPLERS = {
     "NumPy's generator": lambda: Shuffler(np.random.default_rng()),
     "a Random": lambda: Shuffler(random.Random()),
     "by epoch": ByEpoch,
+    "several": lambda: OneAfterAnother(Shuffler(random.Random()), ByEpoch()),
 }
 BATCHING = {
     "size": {"batch_size": 8},
