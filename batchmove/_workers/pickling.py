@@ -64,7 +64,7 @@ class TensorList:
         all_bytes = tensor_in(storage, torch.uint8, (storage.nbytes(),), (1,), 0)
         return _storage_of, (all_bytes,)
 
-    def reduce_array(self, array: np.typing.NDArray[Any]) -> Any:
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         is_large_and_numeric = array.nbytes > SMALL and array.dtype.kind in "biufc" and array.dtype.isnative
         storage = self._memory.allocate(array.nbytes) if is_large_and_numeric else None
         if storage is None:
@@ -97,7 +97,7 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def _array_in(all_bytes: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> np.typing.NDArray[Any]:
+def _array_in(all_bytes: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, all_bytes.numpy().data, order=order)
 
 
