@@ -4,6 +4,7 @@ Stacking copies every sample once in any case. If its result is already in a blo
 """
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -96,7 +97,7 @@ def _take_over_stacking() -> None:
     """For the rest of the worker's life, since a dataset may call `default_collate` too. A user's own entry stays."""
     stock = _torch_compat.COLLATE_FUNCTIONS[torch.Tensor]
     if get_worker_info() is not None and str(getattr(stock, "__module__", "")).startswith("torch."):
-        _torch_compat.COLLATE_FUNCTIONS[torch.Tensor] = lambda samples, **options: _stack(stock, samples, **options)
+        _torch_compat.COLLATE_FUNCTIONS[torch.Tensor] = functools.partial(_stack, stock)
 
 
 def _stack(stock: Callable[..., Any], samples: Any, **options: Any) -> Any:
@@ -108,12 +109,12 @@ def _stack(stock: Callable[..., Any], samples: Any, **options: Any) -> Any:
     if not is_dense_on_host(first):
         return stock(samples, **options)
     shape, nbytes = (len(samples), *first.shape), len(samples) * first.nbytes
-    memory = current()
-    if nbytes > SMALL and memory is None:
+    if nbytes <= SMALL:
+        return torch.stack(samples, out=first.new_empty(shape))
+    if (memory := current()) is None:
         return stock(samples, **options)
-    storage = memory.allocate(nbytes) if memory is not None and nbytes > SMALL else None
-    out = first.new_empty(shape) if storage is None else first.new(storage).resize_(shape)
-    return torch.stack(samples, out=out)
+    storage = memory.allocate(nbytes)
+    return torch.stack(samples, out=first.new_empty(shape) if storage is None else first.new(storage).resize_(shape))
 
 
 def is_dense_on_host(tensor: torch.Tensor) -> bool:

@@ -32,6 +32,7 @@ PIPE = 128 << 10
 """Bytes in a bundle, up to which it goes through the queue's pipe and needs no shared memory."""
 _MINOR_SHARE = 1 / 8
 """A tensor that is so much smaller than the largest of its batch is copied out, or keeping it would keep them all."""
+_HOST = torch.device("cpu")
 
 
 class _InBlock(NamedTuple):
@@ -196,8 +197,9 @@ def _unpack(data: bytes, ticket: Ticket | None = None) -> Any:
     block = None if ticket is None else Borrowed(ticket)  # first, so that it goes back whatever fails below
     contents: _Contents = pickle.loads(data)
     bundle = _storage_at(contents.bundle, block)
-    storages = _copied_out_of(bundle, contents) + _storages_apart(contents, block)
-    tensors = {layout[0]: tensor_in(storage, *layout[1:]) for storage, layouts in storages for layout in layouts}
+    tensors = _copied_out_of(bundle, contents)
+    for storage, layouts in _storages_apart(contents, block):
+        tensors |= _tensors_in(storage, layouts)
     batch = unpickle(ctypes.string_at(bundle.data_ptr(), contents.pickle_nbytes), tensors)
     return PLAIN.pin(batch) if contents.pin and devices.streaming_accelerator() is not None else batch
 
@@ -215,13 +217,22 @@ def _private_copy(source: int | bytes, nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
-def _copied_out_of(bundle: torch.UntypedStorage, contents: _Contents) -> list[tuple[Any, list[_Layout]]]:
-    storages = []
+def _tensors_in(storage: torch.UntypedStorage, layouts: list[_Layout]) -> dict[int, torch.Tensor]:
+    return {layout[0]: tensor_in(storage, *layout[1:]) for layout in layouts}
+
+
+def _copied_out_of(bundle: torch.UntypedStorage, contents: _Contents) -> dict[int, torch.Tensor]:
+    tensors = {}
     address = bundle.data_ptr() + contents.pickle_nbytes
     for nbytes, layouts in contents.bundled:
-        storages.append((_private_copy(address, nbytes), layouts))
+        if len(layouts) == 1:  # its storage is then just these bytes, and one call makes both
+            number, dtype, shape, stride, _ = layouts[0]
+            tensors[number] = torch.empty_strided(shape, stride, dtype=dtype, device=_HOST)
+            ctypes.memmove(tensors[number].data_ptr(), address, nbytes)
+        else:
+            tensors |= _tensors_in(_private_copy(address, nbytes), layouts)
         address += nbytes
-    return storages
+    return tensors
 
 
 def _storages_apart(contents: _Contents, block: Borrowed | None) -> list[tuple[Any, list[_Layout]]]:
