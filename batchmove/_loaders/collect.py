@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 import torch
 
-from batchmove._core.errors import BatchMoveError, UsageError, require_int
+from batchmove._core.errors import BatchMoveError, UsageError, is_scalar_array, require_flag, require_int
 from batchmove._core.inspect import Place, places_in
 from batchmove._core.paths import type_name
 from batchmove._core.routes import Kind
@@ -64,6 +64,7 @@ def collect(
     planned, mover = _planned(loader), mover_for(options)
     ranks = ranks_of(planned)
     _check_ranks(ranks, dst)
+    return_rows = require_flag("return_rows", return_rows)
     try:
         joined, share = _own_part(_listed(outputs), loader, mover)
         parcel = pickled(joined, "the outputs") if ranks.connected and dst != ranks.rank else b""
@@ -121,7 +122,8 @@ def _listed(outputs: Any) -> list[Any]:
             "return_predictions=False. Call collect in the write_on_epoch_end of a BasePredictionWriter, which runs "
             'on every rank, or use strategy="ddp".'
         )
-    if isinstance(outputs, str | Mapping | torch.Tensor) or not isinstance(outputs, Iterable):
+    is_one_thing = isinstance(outputs, str | Mapping | torch.Tensor) or is_scalar_array(outputs)
+    if is_one_thing or not isinstance(outputs, Iterable):
         raise UsageError(f"outputs must be a list with one batch for each step, not a {type_name(outputs)}.")
     return list(outputs)
 

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
 from batchmove import _torch_compat
-from batchmove._core.errors import UsageError, quoted
+from batchmove._core.errors import UsageError, quoted, require_flag
 from batchmove._mover import PLAIN
 from batchmove._pickles import public
 from batchmove._spawn import Portable
@@ -85,7 +85,7 @@ class PackedCollate(WorkerCollate):
 
     def __init__(self, collate_fn: Collate | None = None, *, pin: bool = False) -> None:
         super().__init__(collate_fn)
-        self.pin = pin
+        self.pin = require_flag("pin", pin)
 
     def _make_parcel(self, collate: Collate, samples: Any, goes_to_dataloader: bool) -> parcel.Parcel:
         return parcel.packed(lambda: collate(samples), self.pin, goes_to_dataloader)

@@ -38,6 +38,9 @@ def test_no_warning_passes_an_escape_code_on():
         lambda: bm.IterableLoader(torch.tensor(1)),
         lambda: bm.IterableLoader([], shard=np.ones(2)),
         lambda: bm.DatasetLoader(range(4), 2, t(4)),
+        lambda: bm.DatasetLoader(range(4), 2, collate_fn="pad"),
+        lambda: bm.PackedCollate(pin=t(2)),
+        lambda: bm.collect(np.array(1.5), bm.DatasetLoader(range(4), 2)),
         lambda: bm.load_batch("a\0b"),
     ],
 )

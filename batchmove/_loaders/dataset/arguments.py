@@ -39,6 +39,9 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise UsageError(f"there is no option {name!r}. Those for the DataLoader are {', '.join(sorted(OPTIONS))}.")
     if not isinstance(options.get("generator"), torch.Generator | None):
         raise UsageError(f"generator must be a torch.Generator, not a {type_name(options['generator'])}.")
+    for name in ("collate_fn", "worker_init_fn"):
+        if options.get(name) is not None and not callable(options[name]):
+            raise UsageError(f"{name} must be a function, not a {type_name(options[name])}.")
     if not options.get("in_order", True):
         raise UsageError("with in_order=False, a loader cannot tell which samples have been used. Leave it out.")
 
