@@ -82,19 +82,18 @@ def _by_cpu(name: str, op: Any) -> Callable[..., Any]:
     return kernel
 
 
-def _then_repair(op: Any, repair: Callable[..., Any]) -> Callable[..., Any]:
-    """Run the backend's own code, so that its calls are counted, and then do the work of any skipped kernel."""
-    real = torch.library.get_kernel(op, "CUDA")
+def _repair_after(op: Any, real: Callable[..., Any], repair: Callable[..., Any]) -> None:
+    """Have `op` run the backend's own code, so that its calls are counted, and then do any skipped kernel's work."""
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with _one_copy_at_a_time:
             before = drycuda.stats()["kernels_skipped"]
-            result = real.call_boxed(keys, *args, **kwargs)
+            result = real(keys, *args, **kwargs)
             if drycuda.stats()["kernels_skipped"] != before:
                 repair(*tree_map(_on_host, (result, *args[:2])))
         return result
 
-    return kernel
+    _library.impl(op, kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
 def _broadcast_without_nccl(tensors: Any, devices: Any, buffer_size: int = 0) -> list[list[torch.Tensor]]:
@@ -113,14 +112,20 @@ def _replace_kernels() -> None:
 
 
 def _repair_copies() -> None:
-    aten = torch.ops.aten
+    copy, cpu = torch.ops.aten.copy_.default, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+    def real_copy(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return copy.redispatch(cpu, *args, **kwargs)  # all backends share one kernel, which looks at the devices
+
+    _repair_after(copy, real_copy, lambda _, target, source: target.copy_(source))
     repairs = {
-        aten.copy_.default: lambda _, target, source: target.copy_(source),
-        aten._foreach_copy_.default: lambda _, targets, sources: torch._foreach_copy_(targets, sources),
-        aten._foreach_clone.default: lambda results, sources: torch._foreach_copy_(results, sources),
+        "_foreach_copy_": lambda _, targets, sources: torch._foreach_copy_(targets, sources),
+        "_foreach_clone": lambda results, sources: torch._foreach_copy_(results, sources),
     }
-    for op, repair in repairs.items():
-        _library.impl(op, _then_repair(op, repair), "CUDA", with_keyset=True, allow_override=True)
+    for name, repair in repairs.items():
+        if hasattr(torch.ops.aten, name) and hasattr(torch.library, "get_kernel"):  # torch 2.8 has neither
+            op = getattr(torch.ops.aten, name).default
+            _repair_after(op, torch.library.get_kernel(op, "CUDA").call_boxed, repair)
 
 
 def _avoid_nvidia_libraries() -> None:
