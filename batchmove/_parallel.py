@@ -76,9 +76,16 @@ class DataParallel(nn.DataParallel[M]):
         self._output_mover = Mover(dims=output_dims, pad=options["pad"], registry=options["registry"])
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not self.device_ids:  # no accelerator, but dtype rules still hold
-            inputs, kwargs = _as_call(move_rules(self.mover).cast(_as_batch(inputs, kwargs)))
+        if not self.device_ids:
+            inputs, kwargs = _as_call(self._for_the_module_itself(_as_batch(inputs, kwargs)))
         return super().forward(*inputs, **kwargs)
+
+    def _for_the_module_itself(self, batch: Any) -> Any:
+        """With no accelerator, and on MPS, torch takes no devices and calls the module wherever it is."""
+        devices = {parameter.device for parameter in self.module.parameters()}
+        if len(devices) == 1 and (device := devices.pop()).type != "cpu":
+            return move_shard(self.mover, batch, device)
+        return move_rules(self.mover).cast(batch)
 
     def _device(self, index: int | torch.device) -> torch.device:
         if isinstance(index, torch.device):

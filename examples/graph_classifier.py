@@ -1,7 +1,7 @@
 """Train a PyG network to tell rings from stars, through the mixin.
 
 The network is wrapped in `batchmove.DataParallel`, which spreads each batch over all the devices, by graph:
-the Trainer has no strategy for that any more. Without an accelerator it simply calls the network.
+the Trainer has no strategy for that any more. On the CPU or MPS it simply calls the network there.
 """
 
 import random

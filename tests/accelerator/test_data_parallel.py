@@ -1,6 +1,7 @@
 """What `DataParallel` knows of its inputs: their lists, their flat rows, and what earlier batches looked like."""
 
 import pickle
+import sys
 
 import pytest
 import torch
@@ -86,3 +87,13 @@ def test_inferred_rules_fit_a_batch_that_is_passed_whole_or_spread_over_the_argu
 def test_positions_in_rules_still_start_at_an_argument_that_has_such_parts():
     mover = bm.Mover(dims={"0": 1, "1": 0})
     assert parallel(lambda text, labels: len(labels), mover=mover)((t(7, 4), t(4)), t(4)).tolist() == [2, 2]
+
+
+def test_where_torch_takes_no_devices_as_on_mps_the_batch_goes_to_the_module(monkeypatch):
+    class Places(torch.nn.Linear):
+        def forward(self, x, lengths):
+            return x.device, lengths.device
+
+    monkeypatch.setattr(sys.modules[torch.nn.DataParallel.__module__], "_get_available_device_type", lambda: None)
+    parallel = bm.DataParallel(Places(1, 1), mover=bm.Mover(keep=["lengths"])).to(DEVICE)
+    assert not parallel.device_ids and parallel(torch.ones(2), lengths=torch.ones(2)) == (DEVICE, torch.device("cpu"))
