@@ -30,7 +30,8 @@ def captured(step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
             step()
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # In the default mode, a DataLoader's pinning thread would spoil the capture as soon as it allocated.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         loss = step()
 
     def replay() -> torch.Tensor:

@@ -88,7 +88,9 @@ class Classifier(BatchMoveMixin, pl.LightningModule):
 
 class Summary(pl.Callback):
     def on_fit_end(self, trainer: pl.Trainer, model: Any) -> None:
-        counts = model.all_gather(torch.tensor(model.seen)).flatten().tolist()
+        # By now the model is back on the host, and NCCL takes no host tensor.
+        seen = torch.tensor(model.seen, device=trainer.strategy.root_device)
+        counts = trainer.strategy.all_gather(seen).flatten().tolist()
         if trainer.is_global_zero:
             print(f"held-out accuracy: {trainer.callback_metrics['accuracy']:.1%} on {len(model.val_data)} examples")
             print(f"training set: {len(model.train_data)} examples")

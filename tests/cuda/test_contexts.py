@@ -1,9 +1,11 @@
 """Contexts, a started driver and pinned memory all last, so each test of them is a process."""
 
+import pytest
+
 from tests.drycuda import processes
 
 PRELUDE = """
-import os, torch, batchmove as bm
+import os, traceback, torch, batchmove as bm
 from tests import drycuda
 batch = {"small": [torch.ones(4) for _ in range(64)], "large": torch.ones(1 << 18)}
 """
@@ -60,3 +62,56 @@ if os.fork() == 0:
 os.wait()
 """
     assert "the child has cuda:0" in run(source, tmp_path)
+
+
+def test_a_prefetcher_for_each_epoch_reserves_no_more_memory(tmp_path):
+    source = """
+reserved = []
+for _ in range(10):
+    for _ in bm.Prefetcher([batch] * 3, "cuda"):
+        pass
+    reserved.append(torch.cuda.memory_reserved())
+print("grew by", reserved[-1] - reserved[1])
+"""
+    assert "grew by 0\n" in run(source, tmp_path)
+
+
+@pytest.mark.parametrize("source", ["[batch] * 9", "(bm.pin(batch) for _ in range(9))"])
+def test_after_a_device_side_assert_the_users_traceback_is_printed(source, tmp_path):
+    script = f"""
+def the_faulty_line(tensor):
+    drycuda.device_assert()
+    tensor.cpu()
+
+def train():
+    for step, moved in enumerate(bm.Prefetcher({source}, "cuda")):
+        if step == 4:
+            the_faulty_line(moved["large"])
+
+try:
+    train()
+except RuntimeError:
+    traceback.print_exc()
+    os._exit(0)
+"""
+    output = run(script, tmp_path)
+    assert "in the_faulty_line" in output and "Exception ignored" not in output
+
+
+def test_the_examples_capture_survives_a_thread_that_pins(tmp_path):
+    source = """
+from concurrent.futures import ThreadPoolExecutor
+from examples.cuda_graph import captured
+static = bm.StaticBatch(batch, "cuda")
+fixed = static.load(batch)
+
+def step():
+    if torch.cuda.is_current_stream_capturing():
+        ThreadPoolExecutor().submit(torch.ones(1 << 22).pin_memory).result()
+    return fixed["large"].clone()
+
+replay = captured(step)
+static.load(batch)
+print("replayed", len(replay()))
+"""
+    assert "replayed 262144" in run(source, tmp_path)
