@@ -18,6 +18,7 @@ from batchmove._epochs.positions import Cursor, Next
 from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.row_epochs import RowEpochs
 from batchmove._epochs.tracker import Tracker
+from batchmove._epochs.trainer_epochs import AnnouncedEpochs
 from batchmove._loaders.base import Loader
 from batchmove._pickles import lasting
 
@@ -169,6 +170,13 @@ def cursor_of(loader: PlannedLoader) -> Cursor:
     return loader._current()[0]
 
 
+def rows_in_step(loader: PlannedLoader, step: int) -> list[int]:
+    """One item of `rows`."""
+    (cursor, ranks), epochs = loader._current(), loader._plan()
+    assert isinstance(epochs, RowEpochs)
+    return epochs.rows(loader._tracker.chosen_seed, cursor, ranks.rank, step)
+
+
 def has_rows(loader: PlannedLoader) -> bool:
     return isinstance(loader._plan(), RowEpochs)
 
@@ -185,5 +193,8 @@ def samples_in_step(loader: PlannedLoader, step: int) -> int | None:
 
 def settled_length(loader: PlannedLoader) -> int:
     """The steps of the epoch that is about to begin. All ranks must ask, since it may depend on their common seed."""
+    epochs, last = loader._tracker.epochs, loader._tracker.cursor
+    if isinstance(epochs, AnnouncedEpochs) and epochs.position.next is Next.NEXT_EPOCH and not last.running:
+        epochs.position.start(last.epoch + 1)  # nobody has chosen the epoch, so the next iteration would begin this one
     ranks, cursor = loader._meet(), Cursor(loader._current()[0].epoch)
     return loader._plan().steps_in_stretch(loader._tracker.chosen_seed, cursor.begun(ranks.world_size))

@@ -96,6 +96,16 @@ RESUMING = Needs(
         *_paths(("fit_loop.epoch_progress", "fit_loop.epoch_loop.batch_progress"), ("current", "total"), COUNTS),
     ),
 )
+EPOCH_LENGTHS = Needs(
+    "count the steps of each epoch",
+    (
+        *_paths(_LOOPS, ("_combined_loader", "_data_fetcher")),
+        *_paths(_LOOPS[1:], ("on_run_start",)),
+        *_paths(EVALUATION_LOOPS, ("_max_batches",)),
+        *_paths(("fit_loop", "predict_loop"), ("max_batches",)),
+        *(f"fetcher.{name}" for name in ("length", "fetched", "done")),
+    ),
+)
 STEP_SEEDS = Needs(
     "seed the steps",
     (
@@ -269,6 +279,16 @@ def count_step_for_loggers(trainer: Any) -> None:
 
 def empty_fetcher(fetcher: Any) -> None:
     fetcher.done, fetcher.batches = True, []
+
+
+def set_fetchers_length(loop: Any, length: int) -> None:
+    fetcher = loop._data_fetcher
+    fetcher.length, fetcher.done = length, fetcher.fetched >= length
+
+
+def batch_counts(trainer: Any, loop: Any) -> list[float]:
+    """The list in which a loop that evaluates or predicts keeps how many batches it takes from each loader."""
+    return loop.max_batches if loop is trainer.predict_loop else loop._max_batches  # type: ignore[no-any-return]
 
 
 def mark_as_cycled(combined: Any, index: int) -> None:

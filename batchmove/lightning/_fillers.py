@@ -2,8 +2,10 @@
 
 Every rank takes the same number of steps, so that FSDP, per-step syncing and a user's own `all_gather` never wait in
 vain. A rank whose batches have run out gets *fillers*, which repeat earlier ones: of three batches on two ranks, the
-second rank's second step is a filler. The step and its hooks run as usual, but what it logs is left out here, what it
-gives to a Metric in `_metrics`, and what it predicts in `_predictions`.
+second rank's second step is a filler. With `on_error="skip"`, so is any batch that had no good sample, on one rank too.
+
+The step and its hooks run as usual, but what it logs is left out here, what it gives to a Metric in `_metrics`, and
+what it predicts in `_predictions`.
 """
 
 import functools
@@ -12,7 +14,8 @@ from typing import Any
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs import ranks
-from batchmove._loaders.base import Loader, tracker_of
+from batchmove._loaders.base import Loader, source_of, tracker_of
+from batchmove._loaders.dataset.loader import skips_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
 from batchmove._torch_compat import hidden_from_dynamo
@@ -26,12 +29,19 @@ def attach(run: Run) -> None:
         loader = innermost(wrapped)
         if not isinstance(loader, Loader):
             return
-        if tracker_of(loader).find_ranks().world_size > 1 and not run.has_fillers:  # one rank is spared the cost
+        if not run.has_fillers and _may_give_fillers(loader):  # the usual run on one rank is spared the cost
             _Fillers(run)
         if isinstance(loader, IterableLoader) and run.trainer.world_size > 1:
             run.stay_in(with_agreed_length(loader), loader)
 
     run.loader_watchers.append(look_at)
+
+
+def _may_give_fillers(loader: Any) -> bool:
+    if not isinstance(loader, Loader):
+        return False
+    is_shared = tracker_of(loader).find_ranks().world_size > 1
+    return is_shared or skips_samples(loader) or _may_give_fillers(innermost(source_of(loader)))
 
 
 def is_filler(run: Run) -> bool:
@@ -61,12 +71,15 @@ class _Fillers:
         self._run, self._trainer = run, run.trainer
         self._guard = _metrics.FillerGuard(run, functools.partial(is_filler, run))
         self._is_guarding = self._has_just_looked = False
+        self._has_peers = run.trainer.world_size > 1
+        self._stand_ins: set[tuple[int, str]] = set()
+        """The keys, with the id of their results, that hold a filler's value for want of a real one."""
         run.has_fillers = True
         run.at_step_start.append(self._start_step)
         run.at_step_end.append(self._end_step)
         for results in map(_compat.results_of, _compat.loops(run.trainer, _compat.LOGGING_LOOPS)):
             run.wrap(results, "update_metrics", functools.partial(self._log, results))
-        if run.trainer.world_size > 1 and ranks.world().connected:
+        if self._has_peers and ranks.world().connected:
             for loop in (*_compat.loops(run.trainer, _compat.EVALUATION_LOOPS), run.trainer.predict_loop):
                 run.wrap(loop, "on_run_start", self._start_loop)
 
@@ -97,17 +110,27 @@ class _Fillers:
 
     def _log(self, results: Any, original: Callable[..., None], key: str, value: Any, weight: Any) -> None:
         if not is_filler(self._run):
+            if (id(results), key) in self._stand_ins:
+                self._stand_ins.remove((id(results), key))
+                Entry(results[key]).clear_totals()
             original(key, value, weight)
             return
         entry = Entry(results[key])
-        if entry.reduction == "metric" or _has_nothing_better(entry):
+        if entry.reduction == "metric":
+            original(key, value, weight)
+        elif self._has_nothing_better(entry):
+            self._stand_ins.add((id(results), key))
             original(key, value, weight)
         else:
             with entry.keeping_totals():
                 original(key, value, weight)
         # A filler is trained on like any batch, so in training the step's own values stand.
-        if not self._trainer.training and not _is_synced_each_step(entry):
+        if not self._trainer.training and not (self._has_peers and _is_synced_each_step(entry)):
             entry.set_step_value(None)
+
+    def _has_nothing_better(self, entry: Entry) -> bool:
+        """A rank with only fillers has no mean of its own. It keeps a filler's, since a checkpoint may monitor it."""
+        return entry.is_empty and not (self._has_peers and entry.is_synced) and entry.reduction != "sum"
 
 
 def _answers(trainer: Any, step: Step) -> set[bool]:
@@ -120,11 +143,6 @@ def _answers(trainer: Any, step: Step) -> set[bool]:
         for origin in _steps.origins_of(trainer, step.stage, step.dataloader_idx, number)
         if not origin.is_outlasted
     }
-
-
-def _has_nothing_better(entry: Entry) -> bool:
-    """A rank with only fillers has no mean of its own. It keeps a filler's, since a checkpoint may monitor the name."""
-    return entry.is_empty and not entry.is_synced and entry.reduction != "sum"
 
 
 def _is_synced_each_step(entry: Entry) -> bool:

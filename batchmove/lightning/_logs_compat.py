@@ -75,6 +75,10 @@ class Entry:
         """The tensors reduced so far, and their weight. For a mean, the first is their weighted sum."""
         return self._entry.value, float(getattr(self._entry, "cumulated_batch_size", 1))
 
+    def clear_totals(self) -> None:
+        self._entry.reset()
+        self._entry.has_reset = False
+
     def step_value(self) -> torch.Tensor:
         return self._entry._forward_cache  # type: ignore[no-any-return]
 

@@ -22,6 +22,7 @@ from batchmove._registry import SpawnRegistrations
 from batchmove._spawn import Portable
 from batchmove.lightning import (
     _compat,
+    _epoch_lengths,
     _failure,
     _fillers,
     _loaders,
@@ -114,11 +115,11 @@ class BatchMoveMixin(Portable):
     def is_filler_step(self) -> bool:
         """Whether the running step only repeats a batch, so that this rank takes as many steps as the others.
 
-        Logged values, torchmetrics objects and predictions leave such a step out by themselves. Ask this before you
-        add a step's outputs to a list of your own.
+        With `on_error="skip"`, that is also so of a batch that had no good sample. Logged values, torchmetrics objects
+        and predictions leave such a step out by themselves. Ask this before you add its outputs to a list of your own.
 
         Returns:
-            `False` outside a step, on one rank, and with loaders that are not batchmove's.
+            `False` outside a step, and with loaders that are not batchmove's.
 
         Raises:
             BatchMoveError: If the step has several batches, and only some of them are fillers.
@@ -196,6 +197,7 @@ def _begin_run(trainer: Any) -> None:
     means = LoggedMeans(run)
     _synced_logs.attach(run)
     _fillers.attach(run)
+    _epoch_lengths.attach(run)
     _predictions.attach(run)
     _loaders.attach(run)
     _prefetch.attach(run)

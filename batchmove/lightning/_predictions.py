@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmove._core.errors import BatchMoveError
-from batchmove._loaders.planned import PlannedLoader, has_rows
+from batchmove._loaders.planned import PlannedLoader, has_rows, rows_in_step
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import mover_for, options_of
 from batchmove._torch_compat import collectives_so_far
@@ -29,12 +29,21 @@ def _tell_rows(run: Run, loader: Any) -> None:
     planned = innermost(loader)
     if not isinstance(planned, PlannedLoader) or not run.can(_compat.PREDICTION_INDICES):
         return
-    rows = functools.cache(planned.rows)  # Lightning asks at each step for the indices of all steps
 
     def indices(original: Callable[[Any], Any], asked: Any) -> Any:
-        return rows() if innermost(asked) is planned and has_rows(planned) else original(asked)
+        return _RowsByStep(planned) if innermost(asked) is planned and has_rows(planned) else original(asked)
 
     run.wrap(run.trainer.predict_loop, _compat.BATCH_INDICES, indices)
+
+
+class _RowsByStep:
+    """Lightning asks for the rows of all steps, and takes one. A step's rows are sure only once it has been loaded."""
+
+    def __init__(self, loader: PlannedLoader) -> None:
+        self._loader = loader
+
+    def __getitem__(self, step: int) -> list[int]:
+        return rows_in_step(self._loader, step)
 
 
 class _Keeper:

@@ -21,7 +21,7 @@ from batchmove._loaders.base import Loader, inherit, saved_position, state_at, s
 from batchmove._loaders.planned import OtherSplit
 from batchmove._loaders.prefetch import innermost, is_resumable
 from batchmove._loaders.sources import length_of
-from batchmove.lightning import _compat, _fit_progress
+from batchmove.lightning import _compat, _epoch_lengths, _fit_progress
 from batchmove.lightning._fit_progress import LearntSteps, StepStart, Stop, Stopped
 from batchmove.lightning._run import Run
 
@@ -161,6 +161,7 @@ class _FollowedFit:
         place, self._resuming = self._resuming, None
         if place is None or not self._followed or place.stop is Stop.BETWEEN_EPOCHS:
             return
+        _epoch_lengths.recount_training(self._trainer)
         self._nothing_left = place.stop is Stop.AFTER_LAST_STEP
         for index, (_, epochs) in self._followed.items():
             if epochs.has_cycled:
@@ -260,6 +261,7 @@ class _FollowedFit:
             for _, epochs in self._followed.values():
                 scope.enter_context(epochs.starting(self._batches.current.ready))
             self._set_up(functools.partial(original, fetcher))
+        _epoch_lengths.recount_training(self._trainer)
 
     def _step(self, original: Callable[[Any], None], fetcher: Any) -> None:
         """Around Lightning's `advance`, which draws one batch and trains on it."""

@@ -99,7 +99,7 @@ class Run:
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those that `prefetch_depth` has put around the loaders."""
         self.has_fillers = False
-        """Whether one of our loaders is shared by several ranks, so that some step may be a filler."""
+        """Whether one of our loaders is shared by several ranks or skips samples, so that some step may be a filler."""
         self.dtype: torch.dtype | None = None
         """What floating tensors are cast to, where no rule says otherwise."""
         self._undo = contextlib.ExitStack()

@@ -122,7 +122,7 @@ def note_strategys_wrapper(processed: Any, loader: Any) -> None:
             _WRAPPED_BY_STRATEGY[processed] = loader
 
 
-def _unwrapped(loader: Any) -> Any:
+def unwrapped(loader: Any) -> Any:
     loader = innermost(loader)
     if _WRAPPED_BY_STRATEGY and loader in _WRAPPED_BY_STRATEGY:
         return innermost(_WRAPPED_BY_STRATEGY[loader])
@@ -133,14 +133,14 @@ def origins_of(trainer: Any, stage: str | None, dataloader_idx: int, batch_idx: 
     """One for each loader that has a part in the running stage's batch with these numbers."""
     combined = _compat.loaders_of(trainer, stage)
     if _compat.mode_of(combined) == "sequential":
-        loader = _unwrapped(combined.flattened[dataloader_idx])
+        loader = unwrapped(combined.flattened[dataloader_idx])
         return [Origin(loader, (), batch_idx)]
     parts = _compat.parts_of(combined)
     return [_origin(trainer, stage == "train", combined, path, loader, batch_idx) for path, loader in parts]
 
 
 def _origin(trainer: Any, is_training: bool, combined: Any, path: Path, wrapped: Any, batch_idx: int) -> Origin:
-    loader = _unwrapped(wrapped)
+    loader = unwrapped(wrapped)
     if is_training and isinstance(loader, Loader):  # it follows the fit, through its cycles and resumes
         return Origin(loader, path, batch_idx)
     if is_training:

@@ -12,7 +12,7 @@ from examples.text_classifier import Classifier
 from tests.accelerator.device import DEVICE, SIMULATED, costs
 from tests.accelerator.lightning_support import trainer
 from tests.helpers import QUIET, Frozen, Plain, assert_same, bucket, notes, t, text_dataset
-from tests.lightning.recorder import STAGES, recorder, run_stage
+from tests.lightning.recorder import STAGES, Regrouping, recorder, run_stage
 from tests.lightning.test_resume import saver, schedule
 from tests.loaders.resumable import LOADERS, identify
 
@@ -166,3 +166,10 @@ def test_a_rule_that_a_hook_brings_to_bear_only_after_prefetching_has_cast_is_an
         pytest.raises(bm.BatchMoveError, match="rule for 'time' in batch_mover cannot be obeyed"),
     ):
         trainer(pl, precision="bf16-true").test(module, bm.IterableLoader([{"t": t(2).double()}]))
+
+
+def test_prefetch_reads_all_of_epochs_that_differ_in_length():
+    module = recorder(pl, lambda module, batch: batch.tolist(), prefetch_depth=2)
+    loaders = [bm.DatasetLoader(range(12), batch_sampler=Regrouping(12), seed=seed) for seed in (0, 1)]
+    trainer(pl, max_epochs=6).fit(module, *loaders)
+    assert sorted(row for rows in module.seen for row in rows) == sorted([*range(12)] * 12)

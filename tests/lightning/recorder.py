@@ -59,3 +59,29 @@ def one_of_two_ranks(pl, rank=0):
 def on_ranks(count, script, *arguments):
     """Run a script on several ranks, and return what they printed."""
     return run("tests/scripts/forked_ranks.py", count, script, *arguments)
+
+
+class Regrouping:
+    """A batch sampler with another number of batches in each draw. Its length is only that of a usual one."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(batch.tolist() for batch in torch.randperm(self.rows).split(int(torch.randint(1, 5, ()))))
+
+    def __len__(self):
+        return self.rows // 2
+
+
+class Damaged:
+    def __init__(self, values, bad):
+        self.values, self.bad = values, bad
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, row):
+        if row in self.bad:
+            raise OSError("truncated")
+        return self.values[row]

@@ -30,6 +30,7 @@ PUBLIC = {
     "datamodule",
 }
 ELSEWHERE = (_compat.PREDICTION_INDICES, _compat.PREDICTIONS, _compat.LOGGED_VALUES, _compat.PREFETCHING)
+ELSEWHERE += (_compat.EPOCH_LENGTHS,)
 IN_A_FIT = [needs for needs in _compat.all_needs() if needs not in ELSEWHERE]
 NAMES = sorted({step for needs in IN_A_FIT for name in needs.names for step in name.split(".")} - PUBLIC)
 
@@ -125,6 +126,14 @@ def test_fillers_that_could_not_be_left_out_are_refused(renamed, name):
     with warnings.catch_warnings(), pytest.raises(bm.BatchMoveError, match=rf"has no \S*{name}, so"):
         warnings.simplefilter("ignore", bm.BatchMoveWarning)
         trainer(pl).test(recorder(pl), bm.DatasetLoader(range(3), 1, rank=1, world_size=2))
+
+
+@pytest.mark.parametrize("name", ["_max_batches", "length"])
+def test_a_sampler_whose_steps_could_not_be_counted_again_is_refused(renamed, name):
+    pl = renamed(name)
+    trainer(pl).fit(recorder(pl), bm.DatasetLoader(range(3), 1))
+    with pytest.raises(bm.BatchMoveError, match=rf"has no \S*{name}, so"):
+        trainer(pl).fit(recorder(pl), bm.DatasetLoader(range(3), batch_sampler=[[0], [1, 2]]))
 
 
 def test_the_installed_lightning_has_every_name(pl):

@@ -14,12 +14,14 @@ from pytorch_lightning.utilities import CombinedLoader
 
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
+from tests.lightning.recorder import Regrouping
 from tests.lightning.recorder import trainer as cpu_trainer
 from tests.loaders.resumable import UNSEEDED, Seekable, identify
 from tests.loaders.stream.test_streams import shuffle_buffer
 
 EPOCHS = 3
 SOURCES = UNSEEDED | {
+    "varying steps": lambda: bm.DatasetLoader(range(14), batch_sampler=Regrouping(14)),
     "seekable": lambda: bm.IterableLoader(Seekable()),
     "shuffle buffer": lambda: bm.IterableLoader(shuffle_buffer),
 }

@@ -114,6 +114,11 @@ def test_a_row_that_is_left_out_does_not_shift_the_others_in_silence(make):
         bm.collect(outputs, loader)
 
 
+def test_a_row_that_a_sampler_draws_twice_has_one_entry():
+    loader = bm.DatasetLoader(range(6), 2, sampler=[4, 1, 4, 4, 0])
+    assert bm.collect([batch.tolist() for batch in loader], loader, return_rows=True) == ([0, 1, 4], [0, 1, 4])
+
+
 def test_unsigned_vectors_are_put_in_order():
     loader = bm.DatasetLoader(range(5), 2, shuffle=True)
     assert bm.collect([rows.to(torch.uint16) for rows in loader], loader).tolist() == [0, 1, 2, 3, 4]

@@ -25,6 +25,7 @@ from torchtext import data
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 from tests.helpers import QUIET, stream_dataset, text_dataset
+from tests.lightning.recorder import Damaged, Regrouping
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 VALUES = torch.tensor([9.0, 1, 2, 4, 3, 20, 5])
@@ -660,6 +661,43 @@ def the_steps_of_a_validation_that_ran_can_be_collected():
     )
     trainer(num_sanity_val_steps=1).fit(module, bm.DatasetLoader(range(RANKS), 1), loader)
     assert sizes == [1, len(loader)]
+
+
+@check
+def a_sampled_epoch_of_any_length_counts_each_good_sample_once():
+    def validation_step(self, batch, batch_idx):
+        log_all(self, batch)
+        self.total.update(batch)
+        self.outputs.append(batch)
+
+    def on_validation_epoch_end(self):
+        collected, rows = bm.collect(self.outputs, loader, return_rows=True)
+        assert collected.tolist() == good.tolist() == values[rows].tolist() and self.total.compute() == good.sum()
+        self.total.reset()
+        self.outputs.clear()
+
+    def on_train_epoch_end(self):
+        assert self.trainer.callback_metrics["mean"] == pytest.approx(good.mean())
+        assert self.trainer.callback_metrics["min"] == good.min()
+        steps.append(self.trainer.num_training_batches)
+        self.trainer.callback_metrics.clear()
+
+    values, steps = torch.arange(1.0, 19) ** 2, []
+    good = values[torch.arange(18) % 3 == 2]
+    options = {"batch_sampler": Regrouping(18), "on_error": "skip"}
+    loader = bm.DatasetLoader(Damaged(values, [row for row in range(18) if row % 3 < 2]), seed=0, **options)
+    module = model(
+        validation_step=validation_step,
+        on_validation_epoch_end=on_validation_epoch_end,
+        on_train_epoch_end=on_train_epoch_end,
+    )
+    module.total, module.outputs = tm.SumMetric(), []
+    torch.manual_seed(RANK)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "skipped")
+        trainer(max_epochs=4).fit(module, bm.DatasetLoader(values, **options), loader)
+        assert bm.collect(trainer().predict(module, loader), loader, return_rows=True)[0].tolist() == good.tolist()
+    assert len(set(steps)) > 1
 
 
 @check

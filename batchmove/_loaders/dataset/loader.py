@@ -358,3 +358,11 @@ class DatasetLoader(PlannedLoader):
 
     def _describe_next(self, cursor: Cursor, ranks: Ranks) -> str:
         return self._plan().describe(self._tracker.chosen_seed, cursor.at(cursor.step + 1), ranks.rank)
+
+
+def has_sampler(loader: object) -> bool:
+    return isinstance(loader, DatasetLoader) and loader._sampler is not None
+
+
+def skips_samples(loader: object) -> bool:
+    return isinstance(loader, DatasetLoader) and loader._skips
