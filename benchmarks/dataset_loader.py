@@ -7,7 +7,8 @@ from typing import Any
 import common
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
+from datasets import Dataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler, random_split
 
 import batchmove as bm
 
@@ -59,6 +60,28 @@ def samplers(quick: bool) -> None:
     common.report(f"CPU seconds for an epoch of {len(dataset):,} integers, in batches of 64", header, rows)
 
 
+def tables(quick: bool) -> None:
+    count, batch_size = (1024, 256) if quick else (2**16, 4096)
+    features, labels = torch.rand(count, 13), torch.randint(2, [count])
+    columns = {f"x{number}": column for number, column in enumerate(features.numpy().T)} | {"label": labels.numpy()}
+    hugging_face = Dataset.from_dict(columns).shuffle(seed=0).with_format("torch")
+    datasets = {
+        "`TensorDataset`": (TensorDataset(features, labels), 15),
+        "Its `Subset`, from `random_split`": (random_split(TensorDataset(features, labels), [0.75, 0.25])[0], 15),
+        "NumPy array": (torch.column_stack([features, labels]).numpy(), 6),
+        "Hugging Face, torch format": (hugging_face.select(range(2 * batch_size)), None),
+    }
+    rows = []
+    for name, (dataset, target) in datasets.items():
+        made = [make(dataset, batch_size, shuffle=True) for make in (DataLoader, bm.DatasetLoader)]
+        rounds = [[seconds(loader, time.process_time) for loader in made] for _ in range(1 if quick else 9)]
+        times = (f"{1e3 * taken / len(made[0]):.2f}" for taken in np.median(rounds, axis=0))
+        ratio = float(np.median([theirs / ours for theirs, ours in rounds]))
+        rows.append([name, *times, f"{ratio:.0f}x" if target is None else common.verdict(ratio, target)])
+    title = f"Shuffled tables of 13 floats and a label, CPU milliseconds for a batch of {batch_size:,}"
+    common.report(title, ["Table", "DataLoader", "DatasetLoader", "Ratio"], rows)
+
+
 def padding(batches: list[Any]) -> float:
     return float(1 - sum(batch.sum() for batch in batches) / sum(len(batch) * batch.max() for batch in batches))
 
@@ -108,6 +131,7 @@ def main() -> None:
     quick = common.parser(__doc__).parse_args().quick
     throughput(quick)
     samplers(quick)
+    tables(quick)
     padding_beside_a_sort(quick)
     planning(quick)
 

@@ -24,14 +24,16 @@ def selection(dataset: Any) -> Any:
     """Plain data that says which rows torch's wrappers have selected."""
     if isinstance(dataset, Subset):
         indices = dataset.indices
-        rows = _spread(len(indices), _INDICES)
-        chosen = indices[rows].tolist() if isinstance(indices, torch.Tensor | np.ndarray) else _some_of(indices, rows)
+        chosen = _some_of(indices, step=1 + len(indices) // _INDICES)
         return [chosen, selection(dataset.dataset)]
     return list(map(selection, dataset.datasets)) if isinstance(dataset, ConcatDataset) else None
 
 
-def _some_of(indices: Any, rows: list[int]) -> list[Any]:
-    return [_labels(indices[row]) for row in rows] if isinstance(indices, list | tuple | range) else []
+def _some_of(indices: Any, step: int) -> list[Any]:
+    if isinstance(indices, torch.Tensor | np.ndarray):
+        return indices[::step].tolist()
+    chosen = list(indices[::step]) if isinstance(indices, list | tuple | range) else []
+    return chosen if set(map(type, chosen)) == {int} else list(map(_labels, chosen))
 
 
 def some_samples(dataset: Any) -> Any:
@@ -40,6 +42,8 @@ def some_samples(dataset: Any) -> Any:
         return some_samples(dataset.dataset)
     if isinstance(dataset, ConcatDataset | TensorDataset):
         return list(map(some_samples, dataset.datasets if isinstance(dataset, ConcatDataset) else dataset.tensors))
+    if type(dataset) is torch.Tensor and _is_dense(dataset):
+        return _labels_of_rows(dataset[:: 1 + len(dataset) // _SAMPLES])
     if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor):
         return [_labels(dataset[row]) for row in _spread(len(dataset), _SAMPLES)]
     if library_of(type(dataset)) == "pandas" and hasattr(dataset, "iloc"):
@@ -83,14 +87,23 @@ def _spread(size: int, most: int) -> list[int]:
     return list(range(0, size, 1 + size // most))
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _labels_of_rows(rows: torch.Tensor) -> list[Any]:
+    if rows.is_floating_point() or rows.is_complex() or rows.is_meta:
+        return [None] * len(rows)
+    return rows.unsqueeze(-1).flatten(1)[:, :_MEMBERS].tolist()
+
+
 def _labels(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, int | np.integer):
         return int(value)
     if isinstance(value, str | PurePath):
         return str(value).rpartition("/")[2][:256]  # the same files may lie in another folder
-    if type(value) is torch.Tensor and not (value.is_floating_point() or value.is_complex() or value.is_meta):
-        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-        return value.reshape(-1)[:_MEMBERS].tolist() if is_dense else None
+    if type(value) is torch.Tensor:
+        return _labels_of_rows(value[None])[0] if _is_dense(value) else None
     if type(value) is np.ndarray:
         return value.flat[:_MEMBERS].tolist() if value.dtype.kind in "biu" else None
     if depth and type(value) in (dict, list, tuple):

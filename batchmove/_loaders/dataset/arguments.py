@@ -12,6 +12,7 @@ from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._epochs.ranks import Placement, world
 from batchmove._loaders.dataset.sampling import UsersSampler
+from batchmove._loaders.dataset.tables import refuse_frames
 from batchmove._loaders.sources import length_of
 
 _OURS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
@@ -26,7 +27,9 @@ def check_dataset(dataset: Any) -> None:
             f"DatasetLoader needs len(dataset) and dataset[row], which a {type_name(dataset)} does not give. "
             "For a stream or a DataLoader, use IterableLoader."
         )
-    if isinstance(dataset, Mapping) and len(dataset) and 0 not in dataset:
+    refuse_frames(dataset)
+    has_keys = isinstance(dataset, Mapping) and not hasattr(dataset, "__getitems__")  # a TensorDict has rows too
+    if has_keys and len(dataset) and 0 not in dataset:
         raise UsageError(
             f"this {type_name(dataset)} has keys of type {type_name(next(iter(dataset)))}, not rows. "
             "If they name splits, pass one split."

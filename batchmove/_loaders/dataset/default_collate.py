@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
 from batchmove._loaders.dataset.fetching import collate_reported
+from batchmove._loaders.dataset.tables import Collated
 from batchmove._pickles import lasting
 from batchmove._workers.collate import PackedCollate, WorkerCollate
 
@@ -21,11 +22,18 @@ def chosen_collate(given: Any) -> Any:
     return collate_samples if given is None else given
 
 
+def is_default(given: Any) -> bool:
+    inner = given.collate_fn if type(given) is PackedCollate else given
+    return inner is None or inner is default_collate or inner is collate_samples
+
+
 def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: bool) -> Any:
     """What torch's DataLoader calls. Packing comes last, so it goes around the report of skipped samples."""
     chosen = chosen_collate(given)
     is_packed = type(chosen) is PackedCollate
     collate_fn, pin = (chosen.collate_fn, chosen.pin) if is_packed else (chosen, False)
+    if is_default(given):
+        collate_fn = collate_samples  # torch's own would not take a table's whole batch
     if reports:
         collate_fn = functools.partial(collate_reported, collate_fn)
     if is_packed or (pack and has_workers):
@@ -35,6 +43,8 @@ def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: b
 
 @lasting("collate_samples")
 def collate_samples(samples: Any) -> Any:
+    if type(samples) is Collated:
+        return samples.batch
     if "torch_geometric" in sys.modules and isinstance(samples, list) and _holds_a_graph(samples[0]):
         return importlib.import_module("batchmove._loaders.dataset.graph_collate").GraphCollater(None)(samples)
     return default_collate(samples)

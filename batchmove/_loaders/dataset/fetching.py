@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import escape, type_name
 from batchmove._epochs.seeding import host_seeded, seed_host
+from batchmove._loaders.dataset import tables
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import show_as_workers_dataset
 
@@ -56,8 +57,9 @@ class Reported(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, *, collates_by_default: bool) -> None:
         self.dataset = dataset
+        self._takes_whole_batches = collates_by_default and tables.is_table(dataset)
         # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
         self._loads_together = callable(getattr(dataset, "__getitems__", None))
         self._epoch: NewEpoch | None = None
@@ -74,6 +76,8 @@ class Fetcher:
 
     def _load(self, rows: list[int]) -> Any:
         dataset = self.dataset
+        if self._takes_whole_batches and (batch := tables.whole_batch(dataset, rows)) is not None:
+            return batch
         rows_left = iter(rows)
         try:
             return dataset.__getitems__(rows) if self._loads_together else [dataset[each] for each in rows_left]
@@ -98,6 +102,8 @@ class Fetcher:
         return True
 
     def _load_the_good(self, rows: list[int], spares: list[int]) -> Reported:
+        if self._takes_whole_batches and (batch := tables.whole_batch(self.dataset, rows)) is not None:
+            return Reported(batch, None)
         if self._loads_together:
             try:
                 return Reported(self.dataset.__getitems__(rows), None)

@@ -1,25 +1,38 @@
-"""Turn the `lengths` argument into one checked integer for each row."""
+"""Check the `lengths` and `max_tokens` arguments, and turn them into whole numbers for planning.
 
+Integers count tokens, so they can be compared with the samples and the first batch, which catches `lengths=len` on
+dicts. Floats are durations, or of any other unit, and are taken as they are.
+"""
+
+import hashlib
+import math
+import numbers
 from collections.abc import Callable, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from batchmove._core.errors import UsageError, warn
+from batchmove._core.errors import UsageError, is_scalar_array, quoted, require_int, warn
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
 from batchmove._epochs.plan import Rows
 from batchmove._epochs.row_epochs import list_rows
+from batchmove._loaders.dataset.hf_tables import in_bulk
 from batchmove._loaders.sources import length_of
 from batchmove._mover import PLAIN, routes_of
 
+Lengths = NDArray[np.int64] | NDArray[np.float64]
+
+_DIGITS = 9
+"""Of the longest duration, so many are kept for planning. It decides orders, so it is part of the stored format."""
 _LONGEST = 2**40  # so that a batch's tokens fit in 64 bits
 _MOST_FIELDS, _FAR_OVER = 256, 4
 _NOT_LOADED = object()
 
 
-def measured(dataset: Any, length_of: Callable[[Any], Any], skips_bad_samples: bool) -> Rows:
+def measured(dataset: Any, length_of: Callable[[Any], Any], skips_bad_samples: bool) -> Lengths:
     values, bad_rows = [], []
     for row in range(len(dataset)):
         sample = _NOT_LOADED
@@ -37,19 +50,54 @@ def measured(dataset: Any, length_of: Callable[[Any], Any], skips_bad_samples: b
     return lengths
 
 
-def checked(values: Any, rows: int) -> Rows:
-    if not isinstance(values, Sized) or isinstance(values, str | bytes | Mapping | Set):
+def checked(values: Any, rows: int) -> Lengths:
+    if not isinstance(values, Sized) or isinstance(values, str | bytes | Mapping | Set) or is_scalar_array(values):
         raise UsageError(
             f"lengths must be a sequence with one length for each row, or a function of a sample, not a "
             f"{type_name(values)}. For a column, pass dataset[name] or lambda sample: len(sample[name])."
         )
     check_count(len(values), rows)
-    array = _as_numbers(values)
-    with np.errstate(invalid="ignore"):
-        is_bad = ~((array >= 0) & (array <= _LONGEST) & (array % 1 == 0))
+    array = _as_numbers(in_bulk(values))
+    is_bad = ~((array >= 0) & (array <= np.float64(_LONGEST)))
     if is_bad.any():
         raise _bad_row(row := int(is_bad.argmax()), array[row].item())
-    return np.array(array, np.int64)
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)  # type: ignore[no-any-return]
+
+
+def checked_budget(max_tokens: Any) -> float:
+    if isinstance(max_tokens, numbers.Integral) or not isinstance(max_tokens, numbers.Real):
+        return require_int("max_tokens", max_tokens, 1)
+    if not 0 < float(max_tokens) < 2**63:
+        raise UsageError(f"max_tokens must be a finite number above 0, not {quoted(max_tokens)}.")
+    return float(max_tokens)
+
+
+def in_whole_units(lengths: Lengths | None, budget: float | None) -> tuple[Rows | None, int | None]:
+    """Lengths are rounded up and the budget down, so that what fits in these units fits in the user's.
+
+    The unit is a power of ten, so that ten clips of 3.2 seconds fit into 32, although no float is exactly 3.2.
+    """
+    if lengths is None:
+        return None, None
+    if _are_whole(lengths):
+        return lengths.astype(np.int64, copy=False), None if budget is None else max(1, int(budget))
+    scale = 10.0 ** np.clip(_DIGITS - math.ceil(math.log10(lengths.max())), 0, 2 * _DIGITS)
+    whole = np.ceil(np.round(lengths * scale, 4)).astype(np.int64)
+    return whole, None if budget is None else max(1, math.floor(round(float(budget * scale), 4)))
+
+
+def lengths_digest(lengths: Lengths) -> str:
+    stored = lengths.astype("<i8" if _are_whole(lengths) else "<f8")
+    return hashlib.blake2b(stored.data, digest_size=8).hexdigest()
+
+
+def _are_whole(lengths: Lengths) -> bool:
+    return lengths.dtype.kind == "i" or not (lengths % 1).any()
+
+
+def budget_of_tokens(lengths: Lengths | None, budget: float | None) -> int | None:
+    """`None` for one of durations."""
+    return budget if isinstance(budget, int) and lengths is not None and lengths.dtype.kind == "i" else None
 
 
 def check_count(lengths: int, rows: int) -> None:
@@ -61,7 +109,7 @@ def check_count(lengths: int, rows: int) -> None:
         )
 
 
-def warn_of_long_rows(lengths: Rows, max_tokens: int | None) -> None:
+def warn_of_long_rows(lengths: Lengths, max_tokens: float | None) -> None:
     if max_tokens is not None and len(rows := np.flatnonzero(lengths > max_tokens)):
         warn(
             f"max_tokens is {max_tokens}, but the length is up to {lengths.max()} in the dataset's "
@@ -70,7 +118,7 @@ def warn_of_long_rows(lengths: Rows, max_tokens: int | None) -> None:
         )
 
 
-def check_they_measure(lengths: Rows, dataset: Any, max_tokens: int | None) -> None:
+def check_they_measure(lengths: Lengths, dataset: Any, max_tokens: int | None) -> None:
     """Refuse lengths that count each row's fields, as `lengths=len` does on dicts. The budget would mean nothing."""
     if max_tokens is None or len(lengths) < 2 or lengths.min() != lengths.max() or lengths[0] > _MOST_FIELDS:
         return
@@ -116,7 +164,7 @@ def check_budget(batch: Any, rows: int, max_tokens: int | None) -> None:
         raise UsageError(
             f"max_tokens is {max_tokens}, but a batch of {rows} rows has {tokens.numel():,} tokens in "
             f"{show(path)}, of shape {tuple(tokens.shape)}. Give as lengths the number of tokens in each row, "
-            "and pad only to the batch's longest."
+            "and pad only to the batch's longest. If the lengths are durations, give max_tokens as a float."
         )
 
 
@@ -127,16 +175,16 @@ def _is_far_over(tensor: torch.Tensor, rows: int, max_tokens: int) -> bool:
 
 def _as_numbers(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
+        values = values.detach().to("cpu", torch.float64 if values.is_floating_point() else None)
     elif not hasattr(values, "__array__"):
         values = list(values)
     try:
         array = np.asarray(values)
         if array.ndim == 1 and array.dtype.kind in "iuf":
-            return array.astype(np.int64 if array.dtype.kind == "i" else np.float64)
+            return array
     except (TypeError, ValueError):
         pass  # one entry is no number, and the loop finds it
-    return np.array([_number(row, value) for row, value in enumerate(values)], np.float64)
+    return np.array([_number(row, value) for row, value in enumerate(values)])
 
 
 def _number(row: int, value: Any) -> float:
@@ -144,13 +192,13 @@ def _number(row: int, value: Any) -> float:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LONGEST:
         raise _bad_row(row, value)
-    return float(value)
+    return value
 
 
 def _bad_row(row: int, value: Any) -> UsageError:
     is_no_sample = isinstance(value, int | float | None)
     shown = f"{value!r:.80}" if is_no_sample else f"a {type_name(value)}"
     return UsageError(
-        f"lengths gives {shown} for the dataset's row {row}, but a length is a whole number of at least 0. Correct "
-        "that entry, or remove the row."
+        f"lengths gives {shown} for the dataset's row {row}, but a length is a number from 0 to the limit of "
+        f"{_LONGEST:,}. Correct that entry, or remove the row."
     )

@@ -5,7 +5,6 @@ load them. This file holds the arguments, and what a state says about the data.
 """
 
 import functools
-import hashlib
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader
 from batchmove._core.errors import BatchMoveError, UsageError, require_choice, require_flag, require_int
 from batchmove._epochs import plan
 from batchmove._epochs.fingerprint import digest
-from batchmove._epochs.plan import Rows
 from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.seeding import LoaderSeed, host_seeded
@@ -71,6 +69,7 @@ class DatasetLoader(PlannedLoader):
         batch_sampler: The same for whole batches.
         max_tokens: The most that a batch's rows times its longest length may be. It needs `lengths`.
         lengths: One for each row, or a function of a sample. Rows of similar length are then batched together.
+            They and `max_tokens` may be floats, such as seconds.
         seed: With the epoch, it decides the order. `None` draws one from `generator`, or else from torch's.
         shard: `False` gives all the data to whichever rank iterates, for work on one rank.
         rank, world_size, process_group: By default, those of `torch.distributed` when iteration starts.
@@ -107,7 +106,7 @@ class DatasetLoader(PlannedLoader):
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
         *,
-        max_tokens: int | None = None,
+        max_tokens: float | None = None,
         lengths: Any = None,
         seed: int | None = None,
         shard: bool = True,
@@ -131,8 +130,8 @@ class DatasetLoader(PlannedLoader):
         self._seed_batches, self._skips = require_flag("seed_batches", seed_batches), on_error == "skip"
         has_batch_size = batch_size is not None and batch_sampler is None
         self._batch_size = require_int("batch_size", batch_size, 1) if has_batch_size else None
-        self._max_tokens = None if max_tokens is None else require_int("max_tokens", max_tokens, 1)
-        self._lengths: Rows | None = lengths_argument.checked(lengths, len(dataset)) if is_listed else None
+        self._max_tokens = None if max_tokens is None else lengths_argument.checked_budget(max_tokens)
+        self._lengths = lengths_argument.checked(lengths, len(dataset)) if is_listed else None
         self._measure: Callable[[Any], Any] | None = None if is_listed else lengths
         self._options = dataloader_options
         self._sampler, generator = arguments.users_sampler(shuffle, sampler, batch_sampler), self.generator
@@ -237,16 +236,20 @@ class DatasetLoader(PlannedLoader):
         self._digests |= {f"the samples in .{name}": digest([rows]) for name, rows in identity.tables_in(self.dataset)}
         if self._lengths is not None:
             lengths_argument.check_count(len(self._lengths), size)
-            lengths_argument.check_they_measure(self._lengths, self.dataset, self._max_tokens)
+            lengths_argument.check_they_measure(self._lengths, self.dataset, self._budget_of_tokens())
             lengths_argument.warn_of_long_rows(self._lengths, self._max_tokens)
-            self._digests["the lengths"] = hashlib.blake2b(self._lengths.astype("<i8").data, digest_size=8).hexdigest()
+            self._digests["the lengths"] = lengths_argument.lengths_digest(self._lengths)
         self._stop_workers()  # they hold the dataset as it was
 
+    def _budget_of_tokens(self) -> int | None:
+        return lengths_argument.budget_of_tokens(self._lengths, self._max_tokens)
+
     def _new_epochs(self, saved_draw: Mapping[str, Any] | None, cursor: Cursor) -> DatasetEpochs | SampledEpochs:
-        size, limits = len(self.dataset), {"batch_size": self._batch_size, "max_tokens": self._max_tokens}
+        lengths, budget = lengths_argument.in_whole_units(self._lengths, self._max_tokens)
+        size, limits = len(self.dataset), {"batch_size": self._batch_size, "max_tokens": budget}
         if self._sampler is None:
-            return DatasetEpochs(size, self._lengths, shuffle=self._shuffle, drop_last=self._drop_last, **limits)
-        epochs = SampledEpochs(self._sampler, size, self._lengths, drop_last=self._drop_last, **limits)
+            return DatasetEpochs(size, lengths, shuffle=self._shuffle, drop_last=self._drop_last, **limits)
+        epochs = SampledEpochs(self._sampler, size, lengths, drop_last=self._drop_last, **limits)
         if saved_draw is not None:
             epochs.load(saved_draw, cursor)
         return epochs
@@ -338,7 +341,7 @@ class DatasetLoader(PlannedLoader):
         self._is_late |= bool(cursor.step or cursor.earlier) or cursor.epoch > last.epoch + 1
         spares = choose_spares(epochs.rows_in(seed, cursor.epoch), seed, cursor.epoch) if self._skips else None
         work = Assignment(share, cursor, ranks, batch_seed, spares)
-        check = functools.partial(lengths_argument.check_budget, max_tokens=self._max_tokens)
+        check = functools.partial(lengths_argument.check_budget, max_tokens=self._budget_of_tokens())
         return Loading(self._row_loader(), work, self._skipped, self._is_late, check).batches()
 
     def _check_was_whole(self, last: Cursor) -> None:

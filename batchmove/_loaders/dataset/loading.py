@@ -22,7 +22,7 @@ from batchmove._epochs.positions import Cursor
 from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.seeding import OwnRandomness, draw_seed, host_generators_kept, seeded
 from batchmove._loaders.base import END
-from batchmove._loaders.dataset.default_collate import dataloaders_collate
+from batchmove._loaders.dataset.default_collate import dataloaders_collate, is_default
 from batchmove._loaders.dataset.fetching import Fetcher, NewEpoch, Skipping, Task, start_worker
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
@@ -94,7 +94,8 @@ class RowLoader:
             "worker_init_fn": functools.partial(start_worker, options.get("worker_init_fn")),
             "generator": self._seeds,
         }
-        self.dataloader: DataLoader[Any] = DataLoader(Fetcher(dataset), **options | ours)  # type: ignore[arg-type]
+        fetcher = Fetcher(dataset, collates_by_default=is_default(options.get("collate_fn")))
+        self.dataloader: DataLoader[Any] = DataLoader(fetcher, **options | ours)  # type: ignore[arg-type]
 
     def is_serving(self, work: Assignment) -> bool:
         """Persistent workers serve one pass at a time."""

@@ -255,7 +255,7 @@ def test_lengths_may_be_any_sequence_of_whole_numbers(kind):
     assert rows(bm.DatasetLoader(range(4), 2, lengths=kind([1, 5, 0, 7]))) == [[3, 1], [0, 2]]
 
 
-@pytest.mark.parametrize("bad", [-1, 2.5, math.nan, math.inf, None, "3", [3], 10**30, t(2)], ids=repr)
+@pytest.mark.parametrize("bad", [-1, -0.5, math.nan, math.inf, None, "3", [3], 10**30, t(2)], ids=repr)
 @pytest.mark.parametrize("as_function", [False, True])
 def test_a_bad_length_names_its_row(bad, as_function):
     lengths = [4, 2, bad, 1]
