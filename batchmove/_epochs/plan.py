@@ -1,4 +1,9 @@
-"""Plan an epoch. Pure functions of sizes, seed, epoch and world size; a batch is an array of row numbers."""
+"""The steps by which an epoch is cut into batches and dealt out, where a batch is an array of row numbers.
+
+Every rank must come to the same plan, and so must a resumed run. So these are pure functions of sizes, the seed, the
+epoch and the world size. A rank that took fewer steps than the others would hang them, so `deal` evens the steps out:
+five rows in batches of two are `[0, 1], [2, 3], [4]`, and for two ranks they become `[0], [1], [2, 3], [4]`.
+"""
 
 import heapq
 from collections.abc import Sequence

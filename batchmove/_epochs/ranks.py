@@ -1,4 +1,8 @@
-"""Find the rank when iteration starts, and let the ranks compare notes."""
+"""Find the rank when iteration starts, and let the ranks compare notes.
+
+A loader is often made before there is a process group, or is pickled into the processes. So it keeps only the arguments
+that it was given, as a `Placement`, and finds its `Ranks` anew for each pass.
+"""
 
 import contextlib
 import io

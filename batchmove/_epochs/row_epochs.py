@@ -1,4 +1,9 @@
-"""`RowEpochs`: deal each epoch's batches of dataset rows out to the ranks, also after the world size has changed."""
+"""`RowEpochs`: deal each epoch's batches of dataset rows out to the ranks, also after the world size has changed.
+
+A state does not list the rows that were used. It says only how many steps were taken at each world size, and each such
+run of steps is a *stretch*. So the epoch is dealt again as it was for each stretch, and what is left goes to the
+present ranks. A subclass says which rows form the batches.
+"""
 
 import abc
 import math

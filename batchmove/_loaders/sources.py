@@ -1,4 +1,8 @@
-"""What can be asked of any source of batches: ours, torch's, torchtext's or the user's own."""
+"""What can be asked of any source of batches: ours, torch's, torchtext's or the user's own.
+
+Whether a source shards itself, counts its passes or wants to be told the epoch decides how it must be wrapped. There is
+no protocol for that, so each function here says what is known of the usual kinds, and takes the safe side otherwise.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
