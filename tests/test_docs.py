@@ -6,7 +6,7 @@ import pytest
 import batchmove as bm
 from tests.helpers import ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -25,12 +25,23 @@ def test_the_pycon_blocks_of_a_page_print_what_they_show(page):
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)$", target.read_text().lower(), re.MULTILINE)
+    return anchor in (re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings)
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
 def test_the_reference_and_the_readme_leave_nothing_out():
     assert [name for name in bm.__all__ if f"`{name}" not in (ROOT / "docs/api.md").read_text()] == []
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in PAGES[0].read_text()] == []
