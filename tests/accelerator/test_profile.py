@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import batchmove as bm
-from batchmove._diagnostics.profile.measure import Run
+from batchmove._diagnostics.profile.measure import Measurement
 from tests.accelerator.device import DEVICE
 from tests.clock import manual_clock  # noqa: F401 - a fixture
 from tests.helpers import Frozen, Plain, t
@@ -26,7 +26,7 @@ from tests.helpers import Frozen, Plain, t
 def test_the_cure_for_pageable_batches_is_one_that_works(
     holder, workers, cure, is_inside, registry, clock, monkeypatch
 ):
-    monkeypatch.setattr(Run, "saved_by", lambda *trial: 1.0)
+    monkeypatch.setattr(Measurement, "saved_by", lambda *trial: 1.0)
     registry.register(Plain, lambda obj, device: clock.work(0.02) or obj)
     batch = holder(x=[t(2), Plain()])
     loader = DataLoader([[batch] if is_inside else batch] * 4, None, num_workers=workers)
