@@ -24,6 +24,7 @@ from tests import drycuda
 
 DEVICE = torch.device("cuda", 0)
 NOMINAL = 3.1  # microseconds
+PRICE = 3  # microseconds for a copy or a launch, as with a fast driver. A slower one favours packing.
 Make = Callable[[], Any]
 rng = random.Random(0)
 
@@ -52,16 +53,16 @@ def ranks(count: int) -> dict[str, torch.Tensor]:
 
 
 STATIC = "64, through StaticBatch"
-CASES: dict[str, tuple[Make, float, float]] = {  # each with the price of a call, and its target against Lightning
-    "1 tensor": (lambda: small(1), 3, 0.9),
-    "Text, 4 tensors": (text, 3, 1),
-    "A graph, 5 tensors": (graph, 3, 1),
-    **{f"{n}, new shapes": (lambda n=n: small(n, True), 3, 1) for n in (8, 16, 32)},
-    "64 of mixed rank, new shapes": (lambda: ranks(64), 3, 1),
-    "64, new shapes": (lambda: small(64, True), 5, 1.8),
-    "64, same shapes": (lambda: small(64), 5, 3),
-    "512, same shapes": (lambda: small(512), 5, 3),
-    STATIC: (lambda: small(64), 5, 5),
+CASES: dict[str, Make] = {
+    "1 tensor": lambda: small(1),
+    "Text, 4 tensors": text,
+    "A graph, 5 tensors": graph,
+    **{f"{n}, new shapes": lambda n=n: small(n, True) for n in (8, 16, 32)},
+    "64 of mixed rank, new shapes": lambda: ranks(64),
+    "64, new shapes": lambda: small(64, True),
+    "64, same shapes": lambda: small(64),
+    "512, same shapes": lambda: small(512),
+    STATIC: lambda: small(64),
 }
 
 
@@ -80,7 +81,7 @@ def observe(move: peers.Move, batches: list[Any]) -> tuple[float, float]:
     return seconds * 1e6 / len(batches), (calls["h2d"] + calls["d2d"] + calls["kernels"]) / len(batches)
 
 
-def costs(movers: dict[str, peers.Move], make: Make, price: float, rounds: int) -> dict[str, float]:
+def costs(movers: dict[str, peers.Move], make: Make, rounds: int) -> dict[str, float]:
     """Each mover's cost in nominal microseconds: the best of the rounds, in which they take turns."""
     sample = make()
     right = {n: move for n, move in movers.items() if peers.is_right(lambda m=move: m(sample, DEVICE), sample, DEVICE)}
@@ -91,28 +92,29 @@ def costs(movers: dict[str, peers.Move], make: Make, price: float, rounds: int) 
         for name, move in right.items():
             seen[name].append(observe(move, batches))
         slowness = min(slowness, observe(movers["Lightning"], yardstick)[0] / 64 / NOMINAL)
-    return {name: min(host / slowness + price * calls for host, calls in found) for name, found in seen.items()}
+    return {name: min(host / slowness + PRICE * calls for host, calls in found) for name, found in seen.items()}
 
 
 def table(movers: dict[str, peers.Move], rounds: int) -> None:
-    rows = []
-    for case, (make, price, target) in CASES.items():
+    rows, compared = [], [name for name in ("Lightning", "accelerate") if name in movers]
+    for case, make in CASES.items():
         ours = {"batchmove": through_static(make())} if case == STATIC else {}
-        found = costs(movers | ours, make, price, rounds)
+        found = costs(movers | ours, make, rounds)
         cells = [f"{found[name]:,.0f}" if name in found else "wrong" for name in movers]
-        rows.append([case, price, *cells, common.verdict(found["Lightning"] / found["batchmove"], target)])
-    common.report("A model of the host's cost, µs", ["Batch", "Price of a call", *movers, "Against Lightning"], rows)
+        rows.append([case, *cells, *(f"{found[name] / found['batchmove']:.2f}x" for name in compared)])
+    header = ["Batch", *movers, *(f"Against {name}" for name in compared)]
+    common.report(f"A model of the host's cost, µs, at {PRICE} µs a call", header, rows)
 
 
-def sweep(movers: dict[str, peers.Move], rounds: int, counts: list[int], price: float = 5) -> dict[str, Any]:
+def sweep(movers: dict[str, peers.Move], rounds: int, counts: list[int]) -> dict[str, Any]:
     """Each mover's speed against Lightning at each number of tensors, for the plot."""
     ratios: dict[str, list[float]] = {}
     for count in counts:
         static = {"StaticBatch": through_static(small(count))}
-        found = costs(movers | static, lambda count=count: small(count), price, rounds)
+        found = costs(movers | static, lambda count=count: small(count), rounds)
         for name in movers | static:  # one that gave a wrong result leaves a gap in its line
             ratios.setdefault(name, []).append(found["Lightning"] / found.get(name, math.nan))
-    return {"price": price, "counts": counts, "against_lightning": ratios}
+    return {"price": PRICE, "counts": counts, "against_lightning": ratios}
 
 
 def main() -> None:
