@@ -1,13 +1,13 @@
-"""Run the accelerator tests, and time the copy path beside its peers. Needs no network and no install step.
+"""Time the copy path and the route from workers on a card, and then test them. Needs no network and no install step.
 
-Writes results.md, and results.json, which plot.py draws. Whatever is not installed is left out, by name.
+A card is often rented by the minute, so each result is written as it comes: to results.md, and to results.json, which
+plot.py draws. Whatever cannot run here is left out, by name.
 """
 
-import contextlib
+import dataclasses
 import functools
-import importlib.util
+import importlib
 import json
-import subprocess
 import sys
 import time
 import traceback
@@ -16,33 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import common
+import gpu_tests
 import peers
 import torch
 
 import batchmove as bm
-from batchmove._move import upload
+from batchmove._move import devices, upload
 from tests import drycuda
 
-TESTS = {  # each file of tests/accelerator, and what it needs besides pytest
-    "explain": [],
-    "misplaced": [],
-    "prefetch": [],
-    "repeated_shapes": [],
-    "tracing": [],
-    "static_batch": ["hypothesis"],
-    "simulator": [],
-    "upload": [],
-    "upload_laws": ["hypothesis"],
-    "prefetch_resume": ["torchtext"],
-    "data_parallel": [],
-    "profile": ["tqdm"],
-    "accelerate_loaders": ["accelerate", "torchdata"],
-    "prefetch_depth": ["pytorch_lightning", "torchtext"],
-    "evaluation": ["pytorch_lightning", "torchdata", "torchtext"],
-    "lightning": ["pytorch_lightning", "torchtext", "torch_geometric"],
-    "parallel": ["lightning", "pytorch_lightning", "torchtext", "torch_geometric"],
-    "zoo": ["attrs", "msgspec", "pydantic", "tensordict", "torchtext", "torch_geometric", "transformers"],
-}
 RAW = "raw pinned copy"
 
 
@@ -76,7 +57,17 @@ def workloads(images: int) -> dict[str, tuple[Any, float]]:
 class Bench:
     def __init__(self, device: torch.device, quick: bool, is_card: bool) -> None:
         self.device, self.quick, self.is_card = device, quick, is_card
+        self.has_streams = devices.target(device).streams
         self.left_out: list[str] = []
+
+    def parts(self) -> dict[str, Callable[[], Any]]:
+        """In order. A capture that fails can spoil this process, so only the tests follow it, in one of their own."""
+        names = ["price", "batches", "static", "bandwidth", "overlap", "sweep", "route", "capture", "tests"]
+        if not self.has_streams:
+            reason = f"batchmove uses no streams or pinned memory on {self.device.type}"
+            self.left_out += [f"{name}: {reason}" for name in names if name not in ("batches", "static")]
+            names = ["batches", "static"]
+        return {name: getattr(self, name) for name in names}
 
     def race(self, runners: dict[str, Callable[[], object]], seconds: float = 0.4) -> dict[str, float]:
         sync = functools.partial(torch.accelerator.synchronize, self.device)
@@ -91,10 +82,9 @@ class Bench:
     def raw(self, nbytes: int) -> Callable[[], object]:
         return functools.partial(torch.empty(nbytes, dtype=torch.uint8, pin_memory=True).to, self.device, None, True)
 
-    def batches(self) -> list[dict[str, Any]]:
+    def batches(self) -> Iterator[dict[str, Any]]:
         others = peers.copiers()
         self.left_out += [f"{name}: not installed" for name, move in others.items() if not move]
-        results = []
         for name, (batch, target) in workloads(2 if self.quick else 64).items():
             runners = {"batchmove": self.checked(batch)}
             for peer, move in others.items():
@@ -102,11 +92,25 @@ class Bench:
                     runners[peer] = run
                 elif move:
                     self.left_out.append(f"{peer} on {name}: wrong result, or an error")
-            runners[RAW] = self.raw(sum(tensor.nbytes for tensor in peers.tensors(batch)))
+            if self.has_streams:
+                runners[RAW] = self.raw(sum(tensor.nbytes for tensor in peers.tensors(batch)))
             times = {peer: seconds * 1e6 for peer, seconds in self.race(runners).items()}
             ratio = times["Lightning"] / times["batchmove"] if "Lightning" in times else None
-            results.append({"batch": name, "microseconds": times, "against_lightning": ratio, "target": target})
-        return results
+            yield {"batch": name, "microseconds": times, "against_lightning": ratio, "target": target}
+
+    def route(self) -> Iterator[dict[str, Any]]:
+        """From a sample in a worker to a batch on the card, against a DataLoader that pins."""
+        if sys.platform != "linux" or self.device.type != "cuda":
+            self.left_out.append("the route from workers: its benchmark needs Linux and CUDA")
+            return
+        route = importlib.import_module("route")
+        route.prepare()
+        for name, work in route.WORKLOADS.items():
+            if name.startswith("jpeg") and peers.installed("PIL") is None:
+                self.left_out.append(f"the route for {work.title}: Pillow is not installed")
+            elif not self.quick or name == "detection":
+                work = dataclasses.replace(work, batch_size=2, batches=2) if self.quick else work
+                yield {"workload": work.title, "loaders": route.measure(route.PINNED, work, 2, 1 if self.quick else 3)}
 
     def bandwidth(self) -> dict[str, float]:
         batch = bm.pin(small(4, 1 << (20 if self.quick else 26)))
@@ -139,9 +143,8 @@ class Bench:
         hidden = (times["serial"] - times["prefetched"]) / (times["serial"] - times["compute"])
         return {f"{name}_ms": value for name, value in times.items()} | {"hidden": hidden}
 
-    def sweep(self) -> list[dict[str, Any]]:
+    def sweep(self) -> Iterator[dict[str, Any]]:
         """Packed against direct, by the count and size of the tensors: where the thresholds should lie."""
-        results = []
         for pinned in (False, True):
             for nbytes in (1 << 10, 1 << 18) if self.quick else (1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18, 1 << 20):
                 row = {}
@@ -149,8 +152,7 @@ class Bench:
                     batch = bm.pin(small(count, nbytes)) if pinned else small(count, nbytes)
                     times = self.race({str(pack): self.checked(batch, pack=pack) for pack in (True, False)}, 0.15)
                     row[str(count)] = times["False"] / times["True"]
-                results.append({"pinned": pinned, "bytes": nbytes, "speedup_by_count": row})
-        return results
+                yield {"pinned": pinned, "bytes": nbytes, "speedup_by_count": row}
 
     def price(self) -> dict[str, float]:
         """The host's microseconds to queue one copy or launch, beyond those of the same operator with no work."""
@@ -189,7 +191,7 @@ class Bench:
 
         static, batch, graph = bm.StaticBatch(small(64), self.device), small(64), torch.cuda.CUDAGraph()
         step(fixed := static.load(small(64)))
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             output = step(fixed)
         runners = {"graph": lambda: (static.load(batch), graph.replay())}
         runners["eager"] = lambda: step(bm.move(batch, self.device))
@@ -198,19 +200,8 @@ class Bench:
         return {name: seconds * 1e6 for name, seconds in self.race(runners).items()}
 
     def tests(self) -> str:
-        if importlib.util.find_spec("pytest") is None:
-            self.left_out.append("the tests: pytest is not installed")
-            return "not run"
-        files = []
-        for name, needs in TESTS.items():
-            if missing := [module for module in needs if importlib.util.find_spec(module) is None]:
-                self.left_out.append(f"test_{name}.py: {', '.join(missing)} not installed")
-            elif not self.quick or name == "explain":
-                files.append(f"tests/accelerator/test_{name}.py")
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return "failed" if subprocess.run(command, cwd=common.ROOT, timeout=600).returncode else "passed"
-        return "timed out"
+        files = ["test_explain.py", "test_profile.py"] if self.quick else [""]
+        return gpu_tests.run([f"tests/accelerator/{file}" for file in files], self.left_out)
 
 
 Verdict = Callable[[float, float], str]
@@ -244,6 +235,16 @@ def measures_table(results: dict[str, Any], verdict: Verdict) -> str:
     return common.table("Calls, graphs, bandwidth and overlap", ["Measure", "Result"], rows)
 
 
+def route_table(found: list[dict[str, Any]]) -> str:
+    def cells(stock: dict[str, float], ours: dict[str, float]) -> list[str]:
+        pairs = [f"{stock[key]:,.0f} and {ours[key]:,.0f}" for key in ("batches_a_second", "peak_mib")]
+        return [f"{ours['cpu_gain']:.1f}x", *pairs]
+
+    rows = [[row["workload"], *cells(*row["loaders"].values())] for row in found]
+    header = ["Batch", "Gain in CPU time", "Batches a second", "Peak MiB"]
+    return common.table("From two workers to the card: a DataLoader, and a prefetched DatasetLoader", header, rows)
+
+
 def sweep_table(found: list[dict[str, Any]]) -> str:
     rows = [
         [
@@ -265,6 +266,8 @@ def tables(results: dict[str, Any]) -> Iterator[str]:
     if results.get("batches"):
         yield batches_table(results["batches"], verdict)
     yield measures_table(results, verdict)
+    if results.get("route"):
+        yield route_table(results["route"])
     if results.get("sweep"):
         yield sweep_table(results["sweep"])
     yield f"The thresholds in batchmove/_move/upload.py: {results['thresholds']}.\n"
@@ -280,12 +283,17 @@ def save(results: dict[str, Any], folder: Path) -> str:
 
 
 def run_parts(parts: dict[str, Callable[[], Any]], results: dict[str, Any], folder: Path) -> None:
-    """The results are saved after each part, so that one which fails or ends the process loses no other."""
+    """The results are saved after each part, and each row of one, so that a failure or a crash loses no other."""
     for name, part in parts.items():
         print(f"{name}...", file=sys.stderr, flush=True)
         try:
-            results[name] = part()
-        except Exception as error:
+            if isinstance(found := part(), Iterator):
+                for row in found:
+                    results.setdefault(name, []).append(row)
+                    save(results, folder)
+            else:
+                results[name] = found
+        except (Exception, SystemExit) as error:
             traceback.print_exc()
             results["failed"][name] = f"{error!r:.200}"
         save(results, folder)
@@ -306,7 +314,8 @@ def main() -> int:
         importlib.import_module("tests.drycuda.compute")
     hardware = "Simulated device: these times mean nothing"
     if is_card:
-        hardware = f"{torch.get_device_module(device).get_device_name(0)} with {common.processor()}"
+        name_of = getattr(torch.get_device_module(device), "get_device_name", None)  # MPS has none
+        hardware = f"{name_of(0) if name_of else device.type} with {common.processor()}"
 
     bench = Bench(device, args.quick, is_card)
     results = {
@@ -317,12 +326,10 @@ def main() -> int:
         "left_out": bench.left_out,
         "failed": {},
     }
-    # A capture that fails can leave the device unusable, so it comes last.
-    parts = ["tests", "price", "batches", "static", "bandwidth", "overlap", "sweep", "capture"]
-    run_parts({name: getattr(bench, name) for name in parts}, results, args.out)
+    run_parts(bench.parts(), results, args.out)
     print(save(results, args.out))
     print(f"To draw it, on any machine with matplotlib: python benchmarks/plot.py {args.out / 'results.json'}")
-    return int(bool(results["failed"]) or results["tests"] in ("failed", "timed out"))
+    return int(bool(results["failed"]) or results.get("tests", "").startswith("failed"))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,6 @@ import common
 import torch
 from route_workloads import WORKLOADS, Workload, noise
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 import batchmove as bm
 
@@ -230,7 +229,15 @@ TABLES = {
 }
 
 
+def prepare() -> None:
+    torch.set_num_threads(1)  # as torchrun does. Threads that spin would count as CPU time.
+    for dtype in ("float32", "uint8", "int64"):
+        noise(dtype)  # before the workers are forked
+
+
 def main() -> None:
+    from tqdm import tqdm  # gpu.py imports this file on machines that have only torch
+
     parser = common.parser(__doc__)
     parser.add_argument("--pinned", action="store_true", help="pin each batch and move it to CUDA")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -238,9 +245,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--out", type=Path, help="a folder for route.json, which plot.py draws")
     args = parser.parse_args()
-    torch.set_num_threads(1)  # as torchrun does. Threads that spin would count as CPU time.
-    for dtype in ("float32", "uint8", "int64"):
-        noise(dtype)  # before the workers are forked
+    prepare()
     makers, rows = PINNED if args.pinned else ON_HOST, []
     for name in tqdm(args.only, "route", disable=None):
         work = dataclasses.replace(WORKLOADS[name], batch_size=4, batches=2) if args.quick else WORKLOADS[name]

@@ -17,10 +17,18 @@ import torch
 
 from tests import deprecations
 
+
+class _NoTorchtext:
+    """benchmarks/gpu.py runs the tests on machines that lack it. Only those that use it are then left out."""
+
+    def __getattr__(self, name):
+        raise AttributeError(name) if name.startswith("_") else ModuleNotFoundError("No module named 'torchtext'")
+
+
 try:
     from torchtext import data
-except (ImportError, OSError):  # benchmarks/gpu.py runs some tests on machines that have only torch and pytest
-    data = None
+except (ImportError, OSError):
+    data = _NoTorchtext()
 
 ROOT = Path(__file__).parent.parent
 QUIET = {

@@ -16,3 +16,4 @@ def test_the_gpu_benchmark_does_all_but_the_capture(tmp_path):
     run("benchmarks/gpu.py", "--quick", "--out", tmp_path, **drycuda.environment())
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["failed"] == {} and results["static"] and results["price"] and results["capture"] is None
+    assert set(results["route"][0]["loaders"]) == {"DataLoader", "DatasetLoader"}

@@ -11,11 +11,10 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchtext import data
 
 import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
-from tests.helpers import t, text_dataset
+from tests.helpers import data, t, text_dataset
 from tests.lightning.recorder import trainer
 
 ROWS = range(11)

@@ -4,10 +4,9 @@ import functools
 
 import torch
 from torch.utils.data import DataLoader
-from torchtext import data
 
 import batchmove as bm
-from tests.helpers import bucket, stream_dataset, text_dataset
+from tests.helpers import bucket, data, stream_dataset, text_dataset
 
 
 class Counting:
