@@ -5,6 +5,9 @@ of the first steps all over again. With a seed for each step, it does not matter
 
 The seed is set once the batch is drawn, since a loader takes more random numbers in the step in which it resumes. The
 program's own generators on the host are put back after the step: they may split data alike on every rank.
+
+A batch that the optimizer has not stepped on is taken again after a resume, and must not count twice in BatchNorm's
+statistics. So a checkpoint gets the buffers as they were before that batch.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from batchmove._epochs import plan
 from batchmove._epochs.seeding import host_generators_kept, seed_host
@@ -42,6 +46,10 @@ class _SeededSteps:
         self._step_draws = run.hands_over_iterator("train")
         self._awaiting_seed: contextlib.ExitStack | None = None
         """The scope of the running step, until it is seeded."""
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._buffers_from = -1
+        """The count of optimizer steps when they were copied."""
+        run.add_callback({"on_save_checkpoint": self._save_earlier_buffers})
         run.wrap(run.trainer.fit_loop.epoch_loop, "advance", self._draw_and_train)
         run.wrap(run.trainer.precision_plugin, "convert_input", self._begin_transfer)
 
@@ -62,14 +70,29 @@ class _SeededSteps:
         if scope is None:
             return
         loop = self._trainer.fit_loop
-        place = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.ready, self._rank
-        seed = plan.derived_seed(self._seed(), _STEPS, *place, _STEPS)
+        epoch, step = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.ready
+        ours = self._our_loader()
+        fits_seed = self._programs_seed if ours is None else tracker_of(ours).chosen_seed
+        seed = plan.derived_seed(fits_seed, epoch, _STEPS, self._rank, step)
         scope.enter_context(host_generators_kept())
         seed_host(seed)
         torch.manual_seed(seed)  # for the devices
+        if ours is not None:
+            self._copy_buffers()
 
-    def _seed(self) -> int:
-        """That of our first training loader, which a checkpoint holds. With none, the one that torch was given."""
+    def _our_loader(self) -> Loader | None:
+        """The first of them. A checkpoint holds its seed."""
         loaders = map(innermost, _compat.loaders_of(self._trainer, "train").flattened)
-        ours = next((loader for loader in loaders if isinstance(loader, Loader)), None)
-        return self._programs_seed if ours is None else tracker_of(ours).chosen_seed
+        return next((loader for loader in loaders if isinstance(loader, Loader)), None)
+
+    def _copy_buffers(self) -> None:
+        module, optimizer_steps = self._trainer.lightning_module, self._trainer.global_step
+        if module.automatic_optimization and optimizer_steps != self._buffers_from:
+            buffers = module.named_buffers(remove_duplicate=False)
+            self._buffers = {name: buffer.detach().clone() for name, buffer in buffers if not is_lazy(buffer)}
+            self._buffers_from = optimizer_steps
+
+    def _save_earlier_buffers(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.global_step == self._buffers_from:
+            state = checkpoint["state_dict"]
+            state.update({name: buffer for name, buffer in self._buffers.items() if name in state})

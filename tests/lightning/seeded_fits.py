@@ -28,10 +28,10 @@ def noise():
 
 class Augmented:
     def __len__(self):
-        return 27
+        return 24
 
     def __getitem__(self, row):
-        return noise() + row / 27
+        return noise() + row / 24
 
 
 class Killed(Exception):
@@ -43,7 +43,7 @@ class Model(BatchMoveMixin, pl.LightningModule):
 
     def __init__(self, path, stop_in=None, after=0):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
         self.path, self.stop_in, self.steps_left = path, stop_in, after
 
     def at(self, hook):
@@ -59,9 +59,10 @@ class Model(BatchMoveMixin, pl.LightningModule):
         return batch + noise()
 
     def training_step(self, batch):
+        loss = (self.layers(batch) - noise().mean()).square().mean()
         self.at("training_step")
         self.steps_left -= 1
-        return (self.layers(batch) - noise().mean()).square().mean()
+        return loss
 
     def validation_step(self, batch):
         noise()
@@ -88,9 +89,10 @@ def check_chain(seed, path, most_workers=0, **settings):
         limits = {"max_steps": after + 1} if stop_in == "max_steps" else {}
         trainer = pl.Trainer(**QUIET | settings | limits)
         with contextlib.suppress(Killed):
-            trainer.fit(model, loader, bm.DatasetLoader(Augmented(), 27), ckpt_path=resume)
+            trainer.fit(model, loader, bm.DatasetLoader(Augmented(), 24), ckpt_path=resume)
             trainer.save_checkpoint(path)
-        return model.state_dict()
+        # Under DDP, only the first rank's buffers count.
+        return model.state_dict() if trainer.is_global_zero else dict(model.named_parameters())
 
     unbroken = fit()
     stops = [(rng.choice([*HOOKS, "max_steps"]), rng.randint(1, 14)) for _ in range(3)]
@@ -100,8 +102,10 @@ def check_chain(seed, path, most_workers=0, **settings):
 
 
 if __name__ == "__main__":
-    for seed in range(2):
-        options = {"strategy": "ddp", "devices": int(os.environ["WORLD_SIZE"])}
-        check_chain(seed, Path(sys.argv[1], "last.ckpt"), most_workers=int(seed == 0), **options)
+    ranks = int(os.environ["WORLD_SIZE"])
+    strategy = "ddp" if ranks == 2 else "ddp_find_unused_parameters_true"
+    check_chain(
+        ranks - 2, Path(sys.argv[1], "last.ckpt"), most_workers=int(ranks == 2), strategy=strategy, devices=ranks
+    )
     torch.distributed.destroy_process_group()
     print("is done")

@@ -15,8 +15,9 @@ def test_a_fit_ends_on_the_same_bits_whatever_the_stops_and_the_workers(seed, tm
     seeded_fits.check_chain(seed, tmp_path / "last.ckpt", most_workers=2 * (seed < 2))
 
 
-def test_two_ranks_end_on_the_same_bits_too(tmp_path):
-    assert on_ranks(2, seeded_fits.__file__, tmp_path).count("is done") == 2
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_several_ranks_end_on_the_same_bits_too(ranks, tmp_path):
+    assert on_ranks(ranks, seeded_fits.__file__, tmp_path).count("is done") == ranks
 
 
 def draw(*arguments):
