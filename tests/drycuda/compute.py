@@ -1,5 +1,6 @@
 """Import this under drycuda to get right values from every operator: its CPU kernel runs on the same memory."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -128,7 +129,13 @@ def _repair_copies() -> None:
             _repair_after(op, torch.library.get_kernel(op, "CUDA").call_boxed, repair)
 
 
+def _gloo_for_nccl(start: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    """That backend refuses host tensors, as NCCL does."""
+    start({"nccl": "cuda:gloo", None: "gloo"}.get(backend, backend), *args, **kwargs)
+
+
 def _avoid_nvidia_libraries() -> None:
+    torch.distributed.init_process_group = functools.partial(_gloo_for_nccl, torch.distributed.init_process_group)
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.nn.parallel.comm.broadcast_coalesced = _broadcast_without_nccl
     torch.backends.cudnn.enabled = False
