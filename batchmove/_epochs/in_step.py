@@ -57,7 +57,8 @@ class InStep:
         if their_contents != contents:
             raise BatchMoveError(
                 f"in {place}, ranks {self._ranks.rank} and {rank} have different data or seeds, so they would repeat "
-                "and lose samples. Change the dataset in the same way on every rank, and load a state on all or none."
+                "and lose samples. Change the dataset in the same way on every rank, and load a state on all or none. "
+                "A sampler must be the same on every rank, and be for the whole dataset."
             )
 
 

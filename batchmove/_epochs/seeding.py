@@ -169,8 +169,13 @@ def host_seeded(seed: int | None) -> Iterator[None]:
 def generators_in(owners: Iterable[Any]) -> list[Any]:
     owners = [owner for owner in owners if object_state.has_attributes(type(owner))]
     values = (value for owner in owners for value in object_state.attributes(owner).values())
-    found = {id(value): value for value in values if isinstance(value, _GENERATORS)}
-    return [g for g in found.values() if g is not torch.default_generator and not isinstance(g, random.SystemRandom)]
+    return list({id(value): value for value in values if is_own_generator(value)}.values())
+
+
+def is_own_generator(value: object) -> bool:
+    """Whether it is a generator that can be seeded, and not torch's global one."""
+    is_excepted = value is torch.default_generator or isinstance(value, random.SystemRandom)
+    return isinstance(value, _GENERATORS) and not is_excepted
 
 
 def seed_of(generator: Any) -> int:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
+from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import is_iterable
 from batchmove._loaders.stream.loader import IterableLoader
@@ -82,7 +83,23 @@ def _from_loader(given: Any) -> tuple[Callable[[Any], Any], list[list[Any]]]:
     if max(map(len, batches), default=0) < 2:
         batches = _spread([row for rows in batches for row in rows])
     chosen = (batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
-    return loader.collate_fn, [fetch(loader.dataset, rows) for rows in chosen]
+    if not skips_bad_samples(loader):
+        return loader.collate_fn, [fetch(loader.dataset, rows) for rows in chosen]
+    groups = [_good_samples(loader.dataset, rows) for rows in chosen]
+    can_be_probed = [samples for samples in groups if len(samples) > 1]
+    return loader.collate_fn, can_be_probed or _spread([sample for samples in groups for sample in samples])
+
+
+def _good_samples(dataset: Any, rows: list[int]) -> list[Any]:
+    samples = []
+    for row in rows:
+        try:
+            samples += fetch(dataset, [row])
+        except UsageError:  # from `fetch`, about the whole dataset
+            raise
+        except Exception:
+            continue
+    return samples
 
 
 def _copy_to_draw_from(source: Any, dataset: Any = None) -> Any:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.paths import escape, type_name
@@ -60,8 +60,7 @@ class Fetcher:
     def __init__(self, dataset: Any, *, collates_by_default: bool) -> None:
         self.dataset = dataset
         self._takes_whole_batches = collates_by_default and tables.is_table(dataset)
-        # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
-        self._loads_together = callable(getattr(dataset, "__getitems__", None))
+        self._loads_together = _loads_together(dataset)
         self._epoch: NewEpoch | None = None
 
     def __getitems__(self, task: Task | list[int]) -> Any:
@@ -149,6 +148,14 @@ class Fetcher:
             ) from error
         errors.clear()
         return good, parts
+
+
+def _loads_together(dataset: Any) -> bool:
+    """A `Subset` always has `__getitems__`. If that only loops, we loop ourselves, and so see which row raises."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
+    return callable(getattr(dataset, "__getitems__", None))
 
 
 def _in_words(error: Exception) -> str:

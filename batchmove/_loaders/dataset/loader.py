@@ -8,7 +8,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch.utils.data import DataLoader
 
@@ -125,6 +125,8 @@ class DatasetLoader(PlannedLoader):
         require_choice("on_error", on_error, ("raise", "skip"))
         is_listed = lengths is not None and not callable(lengths)
         self.dataset = dataset
+        for name in (*_READ_ONLY, *OPTIONS):
+            vars(self).pop(name, None)  # a subclass may have kept them here before it passed them on
         self._shard, self._shuffle = require_flag("shard", shard), require_flag("shuffle", shuffle)
         self._drop_last, self._pack = require_flag("drop_last", drop_last), require_flag("pack", pack)
         self._seed_batches, self._skips = require_flag("seed_batches", seed_batches), on_error == "skip"
@@ -138,7 +140,8 @@ class DatasetLoader(PlannedLoader):
         if self._sampler is not None:
             self._shard = shard or self._sampler.own_ranks() is not None
             self._drop_last |= self._sampler.drops_last()
-            generator = generator or self._sampler.own_generator()
+            if seed is None and generator is None:
+                generator = self._sampler.own_generator()
         placement = arguments.placement(rank, world_size, process_group, self._sampler)
         self._set_up(Tracker(placement, LoaderSeed.from_argument(seed, generator)))
         try:
@@ -161,6 +164,8 @@ class DatasetLoader(PlannedLoader):
     @property
     def sampler(self) -> SamplerView:
         """This rank's rows in the current epoch. Its other attributes are those of the sampler that was given."""
+        if "_tracker" not in vars(self):
+            return cast(SamplerView, vars(self).get("sampler"))
         view = self._view()  # Lightning tells the epoch to each different sampler that it finds
         if view is None:
             given = None if self._sampler is None else self._sampler.of_rows()
@@ -170,6 +175,8 @@ class DatasetLoader(PlannedLoader):
     @property
     def batch_sampler(self) -> BatchSamplerView:
         """As `sampler`, for this rank's batches."""
+        if "_tracker" not in vars(self):
+            return cast(BatchSamplerView, vars(self).get("batch_sampler"))
         return BatchSamplerView(self, None if self._sampler is None else self._sampler.of_batches())
 
     def __getattr__(self, name: str) -> Any:
@@ -186,8 +193,11 @@ class DatasetLoader(PlannedLoader):
         raise AttributeError(f"a DatasetLoader has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_tracker" not in vars(self) or not (name in _READ_ONLY or name in OPTIONS or name == WORKERS):
+        if not (name in _READ_ONLY or name in OPTIONS or name == WORKERS):
             super().__setattr__(name, value)
+            return
+        if "_tracker" not in vars(self):  # in a subclass's `__init__`, before ours
+            vars(self)[name] = value
             return
         if name in _READ_ONLY and value is not getattr(self, name) and value != getattr(self, name):
             raise UsageError(f"the {name} of a DatasetLoader cannot be changed. Make a new one.")
@@ -351,8 +361,8 @@ class DatasetLoader(PlannedLoader):
         if self._sampler is not None and has_a_trainer and was_cut_short:
             raise BatchMoveError(
                 f"epoch {last.epoch} was ended after the {last.step} steps that len(loader) first gave, but the "
-                f"{self._sampler.argument} made {last.steps}, so samples were lost. Ask for the length in each epoch. "
-                "Under Lightning, batchmove.lightning.BatchMoveMixin does that."
+                f"{self._sampler.argument} made {last.steps}, so samples were lost. Correct its __len__. If its "
+                "epochs differ, ask for the length in each, as batchmove.lightning.BatchMoveMixin has Lightning do."
             )
 
     def _go_on(self, batches: Iterator[Any], cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
@@ -368,4 +378,8 @@ def has_sampler(loader: object) -> bool:
 
 
 def skips_samples(loader: object) -> bool:
+    return isinstance(loader, DatasetLoader) and loader._skips
+
+
+def skips_bad_samples(loader: object) -> bool:
     return isinstance(loader, DatasetLoader) and loader._skips

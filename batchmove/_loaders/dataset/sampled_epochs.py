@@ -7,7 +7,6 @@ Each draw is cut into batches as a dataset of its rows would be. But draws diffe
 - A resume in mid-epoch must get the same draw again. A state holds its digest, and another is refused.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -97,7 +96,9 @@ class SampledEpochs(RowEpochs):
         return DatasetEpochs(size, lengths, shuffle=lengths is not None, drop_last=self._drop_last, **limits)
 
     def rows_in(self, seed: int, epoch: int) -> Rows:
-        return np.flatnonzero(np.bincount(self._get(seed, epoch).draw.rows))
+        """Of a long draw, rows from all over it."""
+        rows = self._get(seed, epoch).draw.rows
+        return np.unique(rows[:: len(rows) // 2**16 + 1])
 
     def _epoch(self, seed: int, epoch: int, world_size: int) -> list[Rows]:
         drawn = self._get(seed, epoch)
@@ -119,7 +120,12 @@ class SampledEpochs(RowEpochs):
     def steps(self, world_size: int) -> int:
         """The sampler is drawn as late as can be, since hooks may change it until the epoch begins."""
         seed, epoch = self._present
-        seed = TRIAL_SEED if seed is None else seed
+        if seed is not None:
+            return self._stated_steps(seed, epoch, world_size)
+        with self._sampler.on_trial():
+            return self._stated_steps(TRIAL_SEED, epoch, world_size)
+
+    def _stated_steps(self, seed: int, epoch: int, world_size: int) -> int:
         stated = None if (seed, epoch) in self._drawn else self._sampler.length(seed, epoch)
         if stated is None:
             return self._steps_in(seed, epoch, world_size)
@@ -148,9 +154,9 @@ class SampledEpochs(RowEpochs):
         assert self._row_lengths is not None and self._max_tokens is not None
         trials: list[DatasetEpochs] = []
         lengths: list[Rows] = []
-        with contextlib.closing(self._sampler.trials(self.size)) as draws:
+        with self._sampler.on_trial():
             while len(trials) < 2 or (len(trials) < _MOST_TRIALS and sum(map(len, lengths)) < _ROWS_FOR_TRIALS):
-                draw = next(draws)
+                draw = self._sampler.draw(TRIAL_SEED, len(trials), self.size)  # alike on every rank
                 trials.append(self._with_cutter(draw).cutter)
                 lengths.append(np.sort(self._row_lengths[draw.rows]))
         rows, usual = len(lengths[0]), trials[0].steps(1)
@@ -191,5 +197,6 @@ class SampledEpochs(RowEpochs):
             raise BatchMoveError(
                 f"cannot resume epoch {epoch}: the {self._sampler.argument} gives another draw than when the state was "
                 "saved, so samples would be lost and repeated. Restore what it depends on, such as its weights, before "
-                "the state is loaded. If it counts its own passes, give it a set_epoch. Or resume from an epoch's end."
+                "the state is loaded. If it shuffles a list in place, have it shuffle a copy. If it counts its own "
+                "passes, give it a set_epoch. Or resume from an epoch's end."
             )

@@ -11,19 +11,20 @@ import functools
 import hashlib
 import itertools
 import struct
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, WeightedRandomSampler
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError
-from batchmove._core.integration import library_of
 from batchmove._core.paths import type_name
 from batchmove._epochs import plan, seeding
 from batchmove._epochs.plan import Rows
+from batchmove._loaders.dataset import sampler_parts
+from batchmove._loaders.dataset.sampler_parts import is_torchs_distributed, parts_of
 from batchmove._loaders.sources import has_set_epoch, is_iterable, length_of
 from batchmove._pickles import lasting
 
@@ -32,9 +33,6 @@ _DRAWING = 18
 TRIAL_SEED = 0
 _MOST_ROWS = 2**31
 _CHUNK = 1024
-_DEPTH = 3
-"""How many samplers deep one may wrap another."""
-_RANK_COUNTS = ("num_replicas", "world_size", "num_processes")
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,7 +60,8 @@ class UsersSampler:
         self._check()
         self._epoch = 0
         """The last one that it was told."""
-        self._epochs_seen = self._epochs()
+        self._epochs_seen: list[int | None] = [0] * len(parts_of(sampler))
+        """So that an epoch that was set before the loader was made is the user's choice too."""
 
     def _check(self) -> None:
         if isinstance(self.given, Iterator) and not object_state.has_attributes(type(self.given)):
@@ -72,24 +71,13 @@ class UsersSampler:
             )
         if not is_iterable(self.given) or isinstance(self.given, str):
             raise UsageError(f"the {self.argument} must be an iterable of rows, not a {type_name(self.given)}.")
-        for part in self._parts():
-            ranks = max((count for name in _RANK_COUNTS if type(count := vars(part).get(name)) is int), default=1)
-            if ranks > 1 and not _is_torchs_distributed(part):
+        for part in parts_of(self.given):
+            if (ranks := sampler_parts.ranks_that_share(part)) > 1 and not is_torchs_distributed(part):
                 raise UsageError(
                     f"this {type_name(part)} gives the share of one of {ranks} ranks, and DatasetLoader would shard "
                     "that again. Make it for the whole dataset, as with num_replicas=1 and rank=0. Or keep your "
                     "DataLoader, and wrap it in IterableLoader."
                 )
-
-    def _parts(self) -> list[Any]:
-        """The sampler, and those that it wraps."""
-        found = level = [self.given] if hasattr(self.given, "__dict__") else []
-        for _ in range(_DEPTH):
-            level = [
-                part for owner in level for name, value in vars(owner).items() for part in _samplers_in(name, value)
-            ]
-            found = [*found, *level]
-        return list({id(part): part for part in found}.values())
 
     def of_rows(self) -> Any:
         return getattr(self.given, "sampler", None) if self.gives_batches else self.given
@@ -99,7 +87,7 @@ class UsersSampler:
 
     def own_ranks(self) -> tuple[int, int] | None:
         """The rank and the world size of a `DistributedSampler`. The loader shards in its place."""
-        shares = ((part.rank, part.num_replicas) for part in self._parts() if _is_torchs_distributed(part))
+        shares = ((part.rank, part.num_replicas) for part in parts_of(self.given) if is_torchs_distributed(part))
         return next((share for share in shares if share[1] > 1), None)
 
     def drops_last(self) -> bool:
@@ -107,33 +95,33 @@ class UsersSampler:
         return self.own_ranks() is not None and type(self.given) is BatchSampler and self.given.drop_last
 
     def own_generator(self) -> torch.Generator | None:
-        """One that follows from the generator with which the user has made it repeatable."""
-        seeds = map(seeding.seed_of, seeding.generators_in(self._parts()))
-        return next((torch.Generator().manual_seed(seed) for seed in seeds), None)
+        """For the loader's seed. Drawing that moves the sampler's on, so the next loader has another order."""
+        first = next(iter(sampler_parts.generators_of(parts_of(self.given))), None)
+        if first is None or isinstance(first, torch.Generator):
+            return first
+        return torch.Generator().manual_seed(int(first.random() * 2**53))
 
     def epoch_set_by_user(self) -> int | None:
-        """Scripts call `sampler.set_epoch(n)` on their own reference to it. Nearly all keep that in `epoch`."""
-        before, self._epochs_seen = self._epochs_seen, self._epochs()
+        """Scripts call `sampler.set_epoch(n)` on their own reference to it."""
+        before, self._epochs_seen = self._epochs_seen, list(map(sampler_parts.epoch_of, parts_of(self.given)))
         changes = (now for then, now in zip(before, self._epochs_seen, strict=False) if now != then)
         return next((epoch for epoch in changes if epoch is not None and epoch >= 0), None)
-
-    def _epochs(self) -> list[Any]:
-        epochs = (vars(part).get("epoch") for part in self._parts() if has_set_epoch(part))
-        return [epoch if type(epoch) is int else None for epoch in epochs]
 
     def length(self, seed: int, epoch: int) -> int | None:
         """The rows or the batches that it says this epoch has."""
         with self._prepared(seed, epoch, tell_again=False):
             return _stated_length(self.given)
 
-    def trials(self, dataset_size: int) -> Generator[Draw, None, None]:
-        """Draws of the first epochs. They are the same on every rank, whatever seed the ranks will agree on."""
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """For draws that no epoch will load. A sampler that goes on from pass to pass would lose their rows."""
         present = self._epoch
-        try:
-            for epoch in itertools.count():
-                yield self.draw(TRIAL_SEED, epoch, dataset_size)
-        finally:
-            self.length(TRIAL_SEED, present)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.epoch_set_by_user)
+            for part in parts_of(self.given):
+                undo.enter_context(sampler_parts.put_back(part))
+            undo.callback(self.length, TRIAL_SEED, present)  # it may pass the epoch on, as to the dataset
+            yield
 
     def draw(self, seed: int, epoch: int, dataset_size: int) -> Draw:
         with self._prepared(seed, epoch):
@@ -155,7 +143,8 @@ class UsersSampler:
         if type(sampler) is WeightedRandomSampler:  # its own way takes every row through Python
             arguments = sampler.weights, sampler.num_samples, sampler.replacement
             return Draw(torch.multinomial(*arguments, generator=sampler.generator).cpu().numpy(), None)
-        packed, rows = bytearray(), iter(_listed(sampler))
+        # `islice` calls `iter` for each chunk, which would rewind a sampler that is its own iterator.
+        packed, rows = bytearray(), itertools.chain(_listed(sampler))
         while chunk := tuple(itertools.islice(rows, _CHUNK)):
             packed += self._packed(chunk)
             if len(packed) > 8 * most:
@@ -202,13 +191,13 @@ class UsersSampler:
     @contextlib.contextmanager
     def _prepared(self, seed: int, epoch: int, tell_again: bool = True) -> Iterator[None]:
         """Inside, the sampler is that of the whole dataset in this epoch. Its generators are put back afterwards."""
-        parts = self._parts()
+        parts = parts_of(self.given)
         with contextlib.ExitStack() as scope:
             scope.enter_context(seeding.host_seeded(plan.derived_seed(seed, epoch, _DRAWING)))
-            for number, generator in enumerate(seeding.generators_in(parts)):
+            for number, generator in enumerate(sampler_parts.generators_of(parts)):
                 scope.enter_context(seeding.reseeded(generator, plan.derived_seed(seed, epoch, _DRAWING, 1 + number)))
-            for part in filter(_is_torchs_distributed, parts):
-                scope.enter_context(_unsharded(part))
+            for part in filter(is_torchs_distributed, parts):
+                scope.enter_context(sampler_parts.unsharded(part))
             scope.callback(self.epoch_set_by_user)  # what we set is not the user's choice
             if tell_again or epoch != self._epoch:
                 self._epoch = epoch
@@ -227,32 +216,3 @@ def _stated_length(sampler: Any) -> int | None:
         return length_of(sampler)
     except ValueError:  # as PyG's DynamicBatchSampler says that it has none
         return None
-
-
-def _samplers_in(name: str, value: Any) -> list[Any]:
-    """Those that a sampler holds in this attribute. Many are of no class of torch's, so the name counts too."""
-    if name.endswith("samplers") and isinstance(value, list | tuple | dict):
-        found = list(value.values() if isinstance(value, dict) else value)
-    else:
-        found = [value] if isinstance(value, Sampler) or name.endswith("sampler") else []
-    return [part for part in found if isinstance(part, Iterable) and hasattr(part, "__dict__")]
-
-
-def _is_torchs_distributed(sampler: Any) -> bool:
-    """torchdata's subclass only adds a state. Any other `__iter__` may make the share in a way of its own."""
-    if not isinstance(sampler, DistributedSampler):
-        return False
-    return library_of(object_state.definer(type(sampler), "__iter__") or object) in ("torch", "torchdata")
-
-
-@contextlib.contextmanager
-def _unsharded(sampler: DistributedSampler[Any]) -> Iterator[None]:
-    """It then gives the same order, with every row once."""
-    size = length_of(sampler.dataset)
-    whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
-    before = {name: vars(sampler)[name] for name in whole}
-    vars(sampler).update(whole)
-    try:
-        yield
-    finally:
-        vars(sampler).update(before)

@@ -66,3 +66,7 @@ class BatchSamplerView(_View):
 
     def __len__(self) -> int:
         return len(self._loader)
+
+
+def loader_behind(sampler: object) -> PlannedLoader | None:
+    return sampler._loader if isinstance(sampler, _View) else None

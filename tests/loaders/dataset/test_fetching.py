@@ -57,6 +57,20 @@ def test_an_error_names_the_row_that_raised(kind, options):
     assert "raised by the dataset's row 37." in str(error.value) + notes(error.value)
 
 
+class FailsOnce(Files):
+    def __getitem__(self, row):
+        try:
+            return super().__getitem__(row)
+        finally:
+            self.bad.discard(row)
+
+
+def test_a_passing_error_inside_a_subset_names_its_row():
+    with pytest.raises(OSError, match="truncated") as error:
+        rows(bm.DatasetLoader(Subset(FailsOnce(16, [5]), range(2, 10)), 8))
+    assert "raised by the dataset's row 3." in notes(error.value)
+
+
 @pytest.mark.parametrize("options", [*WORKERS, {"num_workers": 1, "collate_fn": bm.PackedCollate(torch.as_tensor)}])
 @pytest.mark.parametrize("kind", [Files, Together, WholeBatches])
 def test_bad_samples_are_left_out_and_a_batch_of_them_takes_a_filler(kind, options):
@@ -76,6 +90,31 @@ def test_ranks_stay_in_step_and_fillers_come_from_the_samplers_rows():
     options = {"sampler": range(0, 40, 2), "world_size": 4}
     shares = [rows(skipping(Files(40, range(16)), 1, rank=rank, **options)) for rank in range(4)]
     assert set(map(len, shares)) == {5} and set(flat(flat(shares))) == set(range(16, 40, 2))
+
+
+def test_a_few_rows_of_a_vast_dataset_take_little_memory():
+    assert rows(skipping(range(10**13), 2, sampler=[10**12, 7])) == [[10**12, 7]]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+@pytest.mark.parametrize("kind", [Files, Together])
+def test_infer_dims_passes_over_bad_samples(kind, batch_size):
+    def time_major(samples):
+        return {"steps": torch.tensor(samples).repeat(5, 1)}
+
+    assert bm.infer_dims(skipping(kind(24, [0, 4, 5, 6, 7]), batch_size, collate_fn=time_major)) == {"steps": 1}
+
+
+@pytest.mark.filterwarnings("ignore::batchmove.BatchMoveWarning")
+def test_a_filler_from_before_a_resume_is_not_collected_as_the_bad_row():
+    loader, resumed = (skipping(Files(5, [1]), 1) for _ in range(2))
+    before = list(itertools.islice(loader, 3))
+    resumed.load_state_dict(loader.state_dict())
+    after = list(resumed)
+    with pytest.raises(bm.BatchMoveError, match="pass only the new outputs"):
+        bm.collect(before + after, resumed)
+    assert bm.collect(before, loader, return_rows=True)[1] == [0, 2]
+    assert bm.collect(after, resumed, return_rows=True)[1] == [3, 4]
 
 
 def test_a_damaged_stretch_is_skipped_with_a_few_warnings():

@@ -169,16 +169,6 @@ def test_the_draw_follows_the_seed_and_the_epoch_and_no_generator_is_used_up(kin
     assert (first != epochs(2)) == (kind not in ("list", "by epoch"))
 
 
-def test_a_samplers_own_generator_makes_the_order_repeatable_and_stays_as_it_was():
-    def order(seed):
-        generator = torch.Generator().manual_seed(seed)
-        drawn = rows(bm.DatasetLoader(DATA, 8, sampler=RandomSampler(DATA, generator=generator)))
-        assert torch.equal(generator.get_state(), torch.Generator().manual_seed(seed).get_state())
-        return drawn
-
-    assert order(1) == order(1) != order(2)
-
-
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("sampler", [SequentialSampler(DATA), [3, 3, 9] * 7, np.arange(20)[::-1], torch.arange(20), []])
 def test_on_one_rank_a_fixed_order_gives_a_dataloaders_batches(sampler, drop_last):
