@@ -234,7 +234,8 @@ class DatasetLoader(PlannedLoader):
         self._digests = self._digests | {_ROWS: digest([identity.selection(self.dataset)])}
         if isinstance(self._epochs, SampledEpochs):
             cursor, ranks = self._current()
-            must_agree = ranks.connected and ranks != self._compared_with and not self._tracker.seed.is_given
+            is_common = self._tracker.seed.is_given or cursor.is_in_mid_epoch  # a state holds the seed of all ranks
+            must_agree = ranks.connected and ranks != self._compared_with and not is_common
             self._epochs.turn_to(None if must_agree else self._tracker.chosen_seed, cursor)
         return self._epochs
 
