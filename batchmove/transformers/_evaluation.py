@@ -229,11 +229,10 @@ class _Evaluation:
             total += result.samples
         if not (isinstance(self._loader, PlannedLoader) and has_rows(self._loader)):
             return list(range(total))
-        # `collect` knows the rows, so it is given the places as if they were the outputs. It leaves out a filler's.
-        mine = [places.get((number, self._ranks.rank)) for number in range(self._steps)]
-        for number in (number for number, step in enumerate(mine) if step is None):
-            mine[number] = torch.full([samples_in_step(self._loader, number) or 0], -1)
-        return collect(mine, self._loader).tolist()  # type: ignore[no-any-return]
+        # `collect` knows the rows, so it is given the places as if they were the outputs.
+        mine = [step for (_, rank), step in places.items() if rank == self._ranks.rank]
+        order, self._trainer.evaluated_rows = collect(mine, self._loader, return_rows=True)
+        return order.tolist()  # type: ignore[no-any-return]
 
 
 def _loaders_count(loader: Loader, step: int) -> int | None:

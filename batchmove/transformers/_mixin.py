@@ -23,8 +23,8 @@ from batchmove.transformers import _moving
 from batchmove.transformers._evaluation import evaluate, with_own_dataloader_wrapped
 from batchmove.transformers._training import Training, TrainingValues
 
-_PRIVATE_HOOKS = ("_init_training_state", "_prepare_input")
-"""No public method says in which epoch a resume begins, or keeps the Trainer from moving a tensor."""
+_PRIVATE_HOOKS = ("_init_training_state", "_run_epoch", "_prepare_input")
+"""No public method sets where a resume begins or how long an epoch is, or keeps the Trainer from moving a tensor."""
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -42,9 +42,12 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
 
     Attributes:
         batch_mover: The rules: a `Mover`, or a dict of its options. Patterns start at the batch.
+        evaluated_rows: The dataset row of each entry that the last `evaluate` or `predict` had outputs for. They are
+            not 0, 1, 2 and so on if rows were skipped or not drawn. `None` if the loader does not know its rows.
     """
 
     batch_mover: Mover | Mapping[str, Any] | None = None
+    evaluated_rows: list[int] | None = None
 
     __checkpoint: str | None = None
     __training: Training | None = None
@@ -98,7 +101,15 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         by_arithmetic = super()._init_training_state(*args, **kwargs)
-        return by_arithmetic if self.__training is None else self.__training.start(*by_arithmetic)
+        if self.__training is None:
+            return by_arithmetic
+        self.state.num_train_epochs = self.__training.reckoned_epochs
+        return self.__training.start(*by_arithmetic)
+
+    def _run_epoch(self, **arguments: Any) -> Any:
+        if self.__training is not None:
+            arguments |= self.__training.begin_epoch(arguments["epoch"], self.state)
+        return super()._run_epoch(**arguments)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self.__training is not None:
@@ -123,6 +134,7 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """As the Trainer's. With one of our loaders, each sample counts once, and outputs are in dataset order."""
         self.__prepare(dataloader)
+        self.evaluated_rows = None
         if not self.__ranks_share_batches():
             dataloader = with_own_dataloader_wrapped(dataloader)
         if not isinstance(innermost(dataloader), Loader):

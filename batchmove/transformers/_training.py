@@ -2,13 +2,15 @@
 
 The Trainer finds its place by arithmetic: at `global_step` 25, with 10 updates in an epoch, it is halfway through epoch
 2. That is wrong for a stream of unknown length, after a callback has ended an epoch early, and whenever the number of
-ranks or of accumulated batches has changed. The loader knows its place, so here the Trainer's counts follow from that.
+ranks, of accumulated batches or of a sampler's batches has changed. The loader knows its place, so here the Trainer's
+counts follow from that.
 
 The Trainer counts *batches*, which the loader calls steps, and *updates* of the optimizer.
 """
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +18,9 @@ from typing import Any, NamedTuple
 import torch
 
 from batchmove._core.errors import BatchMoveError, UsageError
+from batchmove._epochs.fingerprint import digest
 from batchmove._loaders.base import steps_left, tracker_of
-from batchmove._loaders.planned import PlannedLoader, has_rows
+from batchmove._loaders.planned import PlannedLoader, has_rows, settled_length
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import length_of
 from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
@@ -44,10 +47,10 @@ class _Saved(NamedTuple):
     loader: dict[str, Any]
     updates: int
     is_epoch_cut_short: bool
-    pace: list[int | None]
-    """The batches in an epoch, those in an update, and the number of ranks."""
-    extra_updates: int
-    """How many more the whole run takes than the Trainer would reckon, since its earlier part had another pace."""
+    pace: str
+    """A digest of all that `max_updates` depends on."""
+    max_updates: int
+    """The learning rate's schedule was made for so many. At the same pace, a resumed run must get the same."""
 
 
 class Training:
@@ -65,7 +68,7 @@ class Training:
         self._accumulated: int = args.gradient_accumulation_steps
         self._saved: _Saved | None = None
         self._start: tuple[int, int] | None = None
-        self._extra_updates = 0
+        self._max_updates = self.reckoned_epochs = 0
         self._states: dict[int, dict[str, Any]] = {}
         """The loader's state for a checkpoint at this many updates."""
         self._ended: Iterator[Any] | None = None
@@ -74,8 +77,11 @@ class Training:
         self._between_draws.close()
         self._scope.close()
 
-    def _pace(self) -> list[int | None]:
-        return [length_of(self.loader), self._accumulated, self._tracker.find_ranks().world_size]
+    def _pace(self) -> str:
+        state, args = self.loader.state_dict(), self._args
+        size = length_of(self.loader) if isinstance(innermost(self.loader), IterableLoader) else state["data"]
+        ranks = self._tracker.find_ranks().world_size
+        return digest([size, state.get("settings"), ranks, self._accumulated, args.max_steps, args.num_train_epochs])
 
     # Saving.
 
@@ -97,7 +103,7 @@ class Training:
 
     def save(self, folder: str, updates: int, is_epoch_cut_short: bool) -> None:
         state = self._states.get(updates) or self.loader.state_dict()
-        saved = _Saved(state, updates, is_epoch_cut_short, self._pace(), self._extra_updates)
+        saved = _Saved(state, updates, is_epoch_cut_short, self._pace(), self._max_updates)
         torch.save({"version": _VERSION, **saved._asdict()}, Path(folder, _FILE))
 
     # Resuming.
@@ -118,37 +124,57 @@ class Training:
         self._between_draws.enter_context(self._tracker.aside())
         if self._saved is not None:
             reckoned = self._resumed(reckoned, self._saved)
+        self._max_updates, self.reckoned_epochs = reckoned.max_updates, reckoned.epochs
         inner = innermost(self.loader)
         if isinstance(inner, PlannedLoader) and has_rows(inner):  # the Trainer would count by its own batch size
             epochs = reckoned.max_updates / reckoned.updates_in_epoch
-            return reckoned._replace(samples_in_all=reckoned.examples * epochs)
-        return reckoned
+            reckoned = reckoned._replace(samples_in_all=reckoned.examples * epochs)
+        # As the Trainer does for a stream: `max_steps` ends the run, however many epochs that takes.
+        return reckoned._replace(epochs=sys.maxsize) if self._args.max_steps > 0 else reckoned
 
     def _resumed(self, reckoned: TrainingValues, saved: _Saved) -> TrainingValues:
-        cursor, accumulated = self._tracker.cursor, self._accumulated
+        cursor, batches = self._tracker.cursor, reckoned.batches_in_epoch
         is_epoch_over = cursor.finished or saved.is_epoch_cut_short
         epoch = cursor.epoch + is_epoch_over
-        if length_of(self.loader) is None:
+        left = batches if is_epoch_over else steps_left(innermost(self.loader), cursor)
+        if length_of(self.loader) is None or left is None:
             # The state may be from after the stream's last batch, and the Trainer stops if an epoch has had none.
-            done = 0 if is_epoch_over or not cursor.is_in_mid_epoch else max(1, cursor.step // accumulated)
-            done = min(done, saved.updates)
+            done = 0 if is_epoch_over or not cursor.is_in_mid_epoch else max(1, cursor.step // self._accumulated)
+            done, last_update = min(done, saved.updates), reckoned.max_updates
         else:
-            left = reckoned.batches_in_epoch if is_epoch_over else steps_left(innermost(self.loader), cursor)
-            assert left is not None
-            done = (reckoned.batches_in_epoch - left) // accumulated
-            by_epochs_end = saved.updates + math.ceil(left / accumulated)
-            extra = by_epochs_end - (epoch + 1) * reckoned.updates_in_epoch
-            self._extra_updates = saved.extra_updates if saved.pace == self._pace() else extra
-            reckoned = self._with_extra_updates(reckoned)
-        is_done = saved.updates >= reckoned.max_updates
-        self._start = (reckoned.epochs, 0) if is_done else (epoch, done * accumulated)
-        return reckoned
+            done = 0  # `begin_epoch` counts them
+            last_update = self._last_update(saved.updates, epoch, batches, left)
+        self._start = (sys.maxsize, 0) if saved.updates >= last_update else (epoch, done * self._accumulated)
+        return reckoned._replace(max_updates=saved.max_updates if saved.pace == self._pace() else last_update)
 
-    def _with_extra_updates(self, reckoned: TrainingValues) -> TrainingValues:
-        if self._args.max_steps <= 0:
-            return reckoned._replace(max_updates=reckoned.max_updates + self._extra_updates)
-        epochs = math.ceil((reckoned.max_updates - self._extra_updates) / reckoned.updates_in_epoch)
-        return reckoned._replace(epochs=epochs)
+    def _last_update(self, updates: int, epoch: int, batches: int, left: int) -> int:
+        """Where the run ends, if `left` of this epoch's `batches` are still to come, and later epochs are as long."""
+        if self._args.max_steps > 0:
+            return int(self._args.max_steps)
+        in_epoch = max(1, math.ceil(batches / self._accumulated))
+        in_later_epochs: int = math.ceil(self._args.num_train_epochs * in_epoch) - (epoch + 1) * in_epoch
+        return updates + math.ceil(left / self._accumulated) + in_later_epochs
+
+    def begin_epoch(self, epoch: int, state: Any) -> dict[str, int]:
+        """Count this epoch's batches, since a sampler may give more or fewer than the last time.
+
+        Returns:
+            The arguments of `Trainer._run_epoch` to replace. The end of the run is moved in the Trainer's `state`.
+        """
+        inner = innermost(self.loader)
+        if length_of(self.loader) is None:
+            return {}
+        self.loader.set_epoch(epoch)
+        batches = settled_length(inner) if isinstance(inner, PlannedLoader) else len(self.loader)
+        cursor = self._tracker.cursor
+        left = steps_left(inner, cursor) if cursor.epoch == epoch and cursor.is_in_mid_epoch else batches
+        assert left is not None
+        state.max_steps = self._last_update(state.global_step, epoch, batches, left)
+        return {
+            "steps_in_epoch": batches,
+            "num_update_steps_per_epoch": math.ceil(batches / self._accumulated),
+            "steps_trained_in_current_epoch": max(0, batches - left) // self._accumulated * self._accumulated,
+        }
 
     def start(self, epoch: int, batches: int) -> tuple[int, int]:
         """The epoch to begin with, and how many of its batches count as trained. It is given the Trainer's guess."""

@@ -98,6 +98,16 @@ def goes_on_from_one_rank(folder, _):
     assert [log["eval_loss"] for log in rest.state.log_history if "eval_loss" in log] == pytest.approx([11, 11])
 
 
+def leaves_out_skipped_rows(folder, _):
+    kit.assert_leaves_out_the_bad_rows(folder, kit.skipping_loader)
+
+
+def trains_epochs_of_varying_length(folder, _):
+    whole = kit.assert_resumes_exactly(folder, lambda: kit.rows_loader(batch_sampler=kit.Varying()), [1, 2, 4])
+    batches = [batch for seen in of_all_ranks(whole.model.seen) for batch in seen]
+    assert sorted(row for batch in batches for row in batch) == sorted([*range(SIZE)] * 2)
+
+
 def refuses_ranks_that_finish_alone(folder, _):
     with pytest.raises(bm.BatchMoveError, match="would hang"):
         kit.fit(folder, lambda: uneven_stream(5, uneven="allow"), max_steps=4)
@@ -109,6 +119,7 @@ def runs_the_accelerate_recipe(folder, _):
 
 FOR_EACH_KIND = {resumes: LOADERS, predicts: LOADERS, counts_once: WITH_FILLERS}
 ONCE = [weighs_by_tokens, steps_as_on_one_large_batch, goes_on_from_one_rank, refuses_ranks_that_finish_alone]
+ONCE += [leaves_out_skipped_rows, trains_epochs_of_varying_length]
 SCENARIOS = {f"{run.__name__}: {kind}": (run, kind) for run, kinds in FOR_EACH_KIND.items() for kind in kinds}
 SCENARIOS |= {run.__name__: (run, None) for run in [*ONCE, runs_the_accelerate_recipe]}
 

@@ -1,5 +1,6 @@
 """Models, loaders and Trainers for the tests of the mixin, on one rank and on several."""
 
+import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -52,6 +53,53 @@ def rows_loader(*arguments, size=SIZE, **options):
 
 def budget_loader(**options):
     return rows_loader(max_tokens=24, lengths=LENGTHS, **options)
+
+
+class Varying:
+    """A batch sampler whose epochs have 3, 8 and 2 batches."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.randperm(SIZE).chunk([3, 8, 2][self.epoch % 3]))
+
+
+class Damaged:
+    def __init__(self, bad):
+        self.bad = bad
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, row):
+        if row in self.bad:
+            raise OSError("damaged")
+        return row
+
+
+BAD_ROWS = {0, 1, 2, 3, 9, 12, 13, 14}
+
+
+def skipping_loader(**options):
+    """In order, some of its batches have no good sample."""
+    return bm.DatasetLoader(Damaged(BAD_ROWS), 3, on_error="skip", collate_fn=collate, **options)
+
+
+def assert_leaves_out_the_bad_rows(folder, make_loader):
+    good, made = sorted(set(range(SIZE)) - BAD_ROWS), trainer(folder, make_loader)
+    with pytest.warns(bm.BatchMoveWarning, match="skipped"):
+        output = made.predict(TEXTS)
+    assert output.label_ids.tolist() == made.evaluated_rows == good
+    assert [[token for token in row if token > 0] for row in output.predictions.tolist()] == [
+        TEXTS[row] for row in good
+    ]
+    assert output.metrics["test_loss"] == pytest.approx(sum(good) / len(good))
+    made = trainer(folder, make_loader, given={"compute_metrics": RunningMetric()}, batch_eval_metrics=True)
+    with pytest.warns(bm.BatchMoveWarning, match="skipped"):
+        assert made.evaluate()["eval_rows"] == good
 
 
 def torchs_loader(**options):

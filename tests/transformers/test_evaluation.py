@@ -31,6 +31,26 @@ def test_a_dataloader_of_the_users_is_exact_too_and_says_how_many_samples_a_batc
     assert_predicts_each_row_once(trainer(tmp_path, lambda: loader, Patches()).predict(TEXTS))
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda loader: loader, lambda loader: bm.Prefetcher(loader, "cpu"), bm.IterableLoader]
+)
+def test_skipped_rows_and_their_fillers_are_in_no_result(wrap, tmp_path):
+    kit.assert_leaves_out_the_bad_rows(tmp_path, lambda: wrap(kit.skipping_loader()))
+
+
+def test_a_sampler_chooses_the_rows(tmp_path):
+    assert_predicts_each_row_once(
+        trainer(tmp_path, lambda: kit.rows_loader(batch_sampler=kit.Varying())).predict(TEXTS)
+    )
+    made = trainer(tmp_path, lambda: kit.rows_loader(2, sampler=[7, 2, 9]))
+    assert made.predict(TEXTS).label_ids.tolist() == made.evaluated_rows == [2, 7, 9]
+
+
+def test_a_collate_function_may_sort(tmp_path):
+    loader = kit.rows_loader(5, collate_fn=lambda rows: kit.collate(sorted(rows, key=kit.LENGTHS.__getitem__)))
+    assert_predicts_each_row_once(trainer(tmp_path, lambda: loader).predict(TEXTS))
+
+
 def test_a_shuffled_loader_may_be_used_again_and_again(tmp_path):
     loader = budget_loader(shuffle=True)
     made = trainer(tmp_path, lambda: loader, eval_accumulation_steps=2)

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.data import WeightedRandomSampler
 from transformers import Trainer, TrainerCallback
 
 import batchmove as bm
@@ -33,6 +34,45 @@ def test_every_checkpoint_resumes_on_the_same_batches_and_ends_on_the_same_bits(
 @pytest.mark.parametrize("kind", ["token budget", "stream"])
 def test_checkpoints_at_the_ends_of_epochs_resume(kind, tmp_path):
     assert_resumes_exactly(tmp_path, lambda: LOADERS[kind](True), save_strategy="epoch", max_steps=20)
+
+
+def varying():
+    return kit.rows_loader(batch_sampler=kit.Varying())
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_epochs_of_varying_length_are_trained_whole_and_resume(epochs, tmp_path):
+    whole = assert_resumes_exactly(tmp_path, varying, num_train_epochs=epochs, gradient_accumulation_steps=2)
+    assert rows_in(whole.model.seen) == sorted([*range(SIZE)] * epochs) and whole.state.epoch == epochs
+
+
+def test_max_steps_is_reached_although_the_epochs_get_shorter(tmp_path):
+    class Shrinking(kit.Varying):
+        def set_epoch(self, epoch):
+            self.epoch = 2 if epoch else 0
+
+    state = fit(tmp_path, lambda: kit.rows_loader(batch_sampler=Shrinking()), max_steps=9, save_strategy="no").state
+    assert state.global_step == 9 and state.num_train_epochs < 9
+
+
+def test_a_part_of_an_epoch_may_be_asked_for(tmp_path):
+    assert len(assert_resumes_exactly(tmp_path, lambda: kit.rows_loader(6), num_train_epochs=1.5).model.seen) == 6
+
+
+@pytest.mark.filterwarnings("ignore:skipped the dataset's row")
+@pytest.mark.parametrize(
+    "make_loader", [kit.skipping_loader, lambda: kit.budget_loader(sampler=WeightedRandomSampler(kit.LENGTHS, SIZE))]
+)
+def test_skipping_and_weighted_draws_resume(make_loader, tmp_path):
+    assert_resumes_exactly(tmp_path, make_loader, [1, 4, 9])
+
+
+def test_random_loading_resumes_with_seeded_batches(tmp_path):
+    def collate(rows):
+        batch = kit.collate(rows)
+        return batch | {"input_ids": torch.randint_like(batch["input_ids"], 12)}
+
+    assert_resumes_exactly(tmp_path, lambda: kit.budget_loader(collate_fn=collate, seed_batches=True), [2, 9])
 
 
 def test_evaluating_between_the_updates_changes_no_resume(tmp_path):
