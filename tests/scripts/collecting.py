@@ -30,5 +30,19 @@ for dst in (None, 1):  # these go in several pieces, and one rank has more of th
     result = bm.collect([batch[:, None] + torch.arange(400_000) for batch in loader], loader, dst=dst)
     assert (dst, rank) == (1, 0) or torch.equal(result, torch.arange(3)[:, None] + torch.arange(400_000))
 
+
+class GoesOn:
+    start = 0
+
+    def __iter__(self):
+        self.start += 4
+        return iter(range(self.start - 4, self.start))
+
+
+torch.manual_seed(rank)  # so a look before the first pass draws under a seed that only rank 0 keeps
+for look in (len, bm.DatasetLoader.rows):
+    look(loader := bm.DatasetLoader(range(12), 1, sampler=GoesOn()))
+    assert [bm.collect(list(loader), loader, return_rows=True)[1] for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
 dist.destroy_process_group()
 print(f"rank {rank} is done")

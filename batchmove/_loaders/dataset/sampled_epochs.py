@@ -7,6 +7,7 @@ Each draw is cut into batches as a dataset of its rows would be. But draws diffe
 - A resume in mid-epoch must get the same draw again. A state holds its digest, and another is refused.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -40,6 +41,7 @@ class _DrawnEpoch:
     draw: Draw
     cutter: DatasetEpochs
     """It cuts the places in the draw into batches."""
+    is_trial: bool = False
     reader: Cursor | None = None
     """The first pass that read it."""
 
@@ -59,7 +61,9 @@ class SampledEpochs(RowEpochs):
         self.size, self._sampler, self._row_lengths = size, sampler, lengths
         self._batch_size, self._max_tokens = batch_size, max_tokens
         self._drawn: dict[tuple[int, int], _DrawnEpoch] = {}  # by seed and epoch
-        self._present: tuple[int | None, int] = None, 0
+        self._present: tuple[int, int] = TRIAL_SEED, 0
+        self._awaits_ranks = False
+        """Whether the ranks have yet to agree on a seed. Draws until then are trials, which some ranks may not make."""
         self._promise: _Promise | None = None
         self._resumed: tuple[int, str] | None = None
         """The epoch and the digest of a draw that a state was saved in."""
@@ -70,7 +74,10 @@ class SampledEpochs(RowEpochs):
 
     def turn_to(self, seed: int | None, cursor: Cursor) -> None:
         """Have `steps` be about this pass. The seed is `None` if the ranks have yet to agree on one."""
-        self._present = seed, cursor.epoch
+        if self._awaits_ranks and seed is not None:
+            self._drawn = {key: drawn for key, drawn in self._drawn.items() if not drawn.is_trial}
+            self._last_share = None, [], 0
+        self._present, self._awaits_ranks = (TRIAL_SEED if seed is None else seed, cursor.epoch), seed is None
         if cursor.step or cursor.earlier or cursor.finished or seed is None:
             return
         self._resumed, drawn = None, self._drawn.get((seed, cursor.epoch))
@@ -81,7 +88,9 @@ class SampledEpochs(RowEpochs):
 
     def _get(self, seed: int, epoch: int) -> _DrawnEpoch:
         if (seed, epoch) not in self._drawn:
-            drawn = self._with_cutter(self._sampler.draw(seed, epoch, self.size))
+            with self._sampler.on_trial() if self._awaits_ranks else contextlib.nullcontext():
+                drawn = self._with_cutter(self._sampler.draw(seed, epoch, self.size))
+            drawn.is_trial = self._awaits_ranks
             self._check_is_the_saved_one(drawn.draw, epoch)
             # The one before is kept too, since whoever reads ahead may begin an epoch while the last is still in use.
             self._drawn = dict([*self._drawn.items()][-1:]) | {(seed, epoch): drawn}
@@ -120,12 +129,6 @@ class SampledEpochs(RowEpochs):
     def steps(self, world_size: int) -> int:
         """The sampler is drawn as late as can be, since hooks may change it until the epoch begins."""
         seed, epoch = self._present
-        if seed is not None:
-            return self._stated_steps(seed, epoch, world_size)
-        with self._sampler.on_trial():
-            return self._stated_steps(TRIAL_SEED, epoch, world_size)
-
-    def _stated_steps(self, seed: int, epoch: int, world_size: int) -> int:
         stated = None if (seed, epoch) in self._drawn else self._sampler.length(seed, epoch)
         if stated is None:
             return self._steps_in(seed, epoch, world_size)
