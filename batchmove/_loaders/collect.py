@@ -138,11 +138,11 @@ def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _Rank
     handed_over = tracker.epochs.in_hand(None, batches_ahead(loader))
     taken = range(handed_over.first_step, handed_over.step)
     by_step = _by_step(outputs, taken, len(steps), set(filter(cursor.is_filler, range(len(steps)))))
-    if skips_bad_samples(planned) and any(step not in taken and len(steps[step]) == 1 for step in by_step):
-        raise BatchMoveError(  # with more rows, the size of the output shows a skip
-            "collect cannot tell which of these outputs are those of fillers, since the loader skips bad samples and "
-            "has not loaded all their steps in this pass. Collect with return_rows=True before a stop or a set_epoch, "
-            "and after a resume pass only the new outputs."
+    if skips_bad_samples(planned) and any(step not in taken for step in by_step):
+        raise BatchMoveError(
+            "collect cannot tell which rows these outputs are for, since the loader skips bad samples and has not "
+            "loaded all their steps in this pass. Collect with return_rows=True before a stop or a set_epoch, and "
+            "after a resume pass only the new outputs."
         )
     rows = [steps[step] for step in by_step]
     joined = _joined(mover, list(by_step.values()), rows) if rows else None

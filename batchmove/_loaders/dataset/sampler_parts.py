@@ -9,6 +9,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -68,22 +69,23 @@ def _each_once(objects: Iterable[Any]) -> list[Any]:
 
 def _numbers_in(part: Any) -> dict[str, int]:
     """Its attributes that are integers, by their names without a leading underscore."""
-    return {name.lstrip("_"): value for name, value in object_state.attributes(part).items() if type(value) is int}
+    attributes = object_state.attributes(part).items()
+    return {name.lstrip("_"): int(value) for name, value in attributes if isinstance(value, numbers.Integral)}
 
 
 def epoch_of(part: Any) -> int | None:
     """What its `set_epoch` was last given, if it keeps that under a usual name."""
-    numbers = _numbers_in(part) if has_set_epoch(part) else {}
-    return next((numbers[name] for name in _EPOCHS if name in numbers), None)
+    found = _numbers_in(part) if has_set_epoch(part) else {}
+    return next((found[name] for name in _EPOCHS if name in found), None)
 
 
 def ranks_that_share(part: Any) -> int:
     """Among how many ranks it divides the rows. One that knows their number, but no rank, only sizes groups by it."""
     if (loader := loader_behind(part)) is not None:
         return (own_share(loader) or (0, 1))[1]
-    numbers = _numbers_in(part)
-    has_rank = any("rank" in name or name == "process_index" for name in numbers)
-    return max(numbers.get(name, 1) for name in _RANK_COUNTS) if has_rank else 1
+    found = _numbers_in(part)
+    has_rank = any("rank" in name or name == "process_index" for name in found)
+    return max(found.get(name, 1) for name in _RANK_COUNTS) if has_rank else 1
 
 
 def is_torchs_distributed(part: Any) -> bool:
@@ -94,16 +96,15 @@ def is_torchs_distributed(part: Any) -> bool:
 
 
 @contextlib.contextmanager
-def unsharded(sampler: DistributedSampler[Any]) -> Iterator[None]:
-    """It then gives the same order, with every row once."""
-    size = length_of(sampler.dataset)
-    whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
-    before = {name: vars(sampler)[name] for name in whole}
-    vars(sampler).update(whole)
-    try:
+def unsharded(parts: list[Any]) -> Iterator[None]:
+    """Each `DistributedSampler` then gives the same order, with every row once."""
+    with contextlib.ExitStack() as undo:
+        for sampler in filter(is_torchs_distributed, parts):
+            size = length_of(sampler.dataset)
+            whole = {"num_replicas": 1, "rank": 0, "num_samples": size, "total_size": size}
+            undo.callback(vars(sampler).update, {name: vars(sampler)[name] for name in whole})
+            vars(sampler).update(whole)
         yield
-    finally:
-        vars(sampler).update(before)
 
 
 @contextlib.contextmanager

@@ -78,6 +78,16 @@ class UsersSampler:
                     "that again. Make it for the whole dataset, as with num_replicas=1 and rank=0. Or keep your "
                     "DataLoader, and wrap it in IterableLoader."
                 )
+        if self.own_ranks() is not None and self._keeps_a_shares_length():
+            raise UsageError(
+                f"this {type_name(self.given)} keeps the length of one rank's share of its DistributedSampler, and "
+                "DatasetLoader would shard that again. Make the DistributedSampler with num_replicas=1 and rank=0."
+            )
+
+    def _keeps_a_shares_length(self) -> bool:
+        of_a_share = _stated_length(self.given) or 0
+        with sampler_parts.unsharded(parts_of(self.given)):
+            return of_a_share > 1 and _stated_length(self.given) == of_a_share  # one batch may hold all the rows
 
     def of_rows(self) -> Any:
         return getattr(self.given, "sampler", None) if self.gives_batches else self.given
@@ -196,8 +206,7 @@ class UsersSampler:
             scope.enter_context(seeding.host_seeded(plan.derived_seed(seed, epoch, _DRAWING)))
             for number, generator in enumerate(sampler_parts.generators_of(parts)):
                 scope.enter_context(seeding.reseeded(generator, plan.derived_seed(seed, epoch, _DRAWING, 1 + number)))
-            for part in filter(is_torchs_distributed, parts):
-                scope.enter_context(sampler_parts.unsharded(part))
+            scope.enter_context(sampler_parts.unsharded(parts))
             scope.callback(self.epoch_set_by_user)  # what we set is not the user's choice
             if tell_again or epoch != self._epoch:
                 self._epoch = epoch

@@ -74,6 +74,21 @@ def test_a_distributed_sampler_is_found_in_a_list():
     assert sorted(share(0) + share(1)) == list(DATA)
 
 
+class KeepsItsLength(Wrapper):
+    def __init__(self, inner):
+        self.inner, self.length = inner, len(inner)
+
+    def __len__(self):
+        return self.length
+
+
+def test_a_wrapper_that_has_kept_the_length_of_a_share_is_refused():
+    with pytest.raises(bm.BatchMoveError, match="num_replicas=1"):
+        bm.DatasetLoader(DATA, 4, sampler=KeepsItsLength(DistributedSampler(DATA, 2, 0)))
+    in_one_batch = BatchSampler(DistributedSampler(DATA, 2, 0), 64, False)
+    assert len(flat(rows(bm.DatasetLoader(DATA, batch_sampler=in_one_batch)))) == 12
+
+
 class OwnIterator:
     def __init__(self, size):
         self.size = size
@@ -132,7 +147,7 @@ class PrivateEpoch:
 @pytest.mark.parametrize("is_made_anew", [False, True])
 def test_the_epoch_that_a_script_gives_its_sampler_is_kept(is_made_anew):
     loader = bm.DatasetLoader(DATA, 1, sampler=(sampler := PrivateEpoch()))
-    for epoch in (5, 6, 9):
+    for epoch in (5, 6, np.int64(9)):
         sampler.set_epoch(epoch)
         assert rows(bm.DatasetLoader(DATA, 1, sampler=sampler) if is_made_anew else loader) == [[epoch]]
 
