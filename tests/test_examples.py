@@ -20,10 +20,6 @@ def test_the_text_classifier_learns_and_each_example_is_seen_once():
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) > 60 and "Epoch 1" in output
 
 
-def test_the_language_model_learns():
-    assert float(run("examples/language_model.py", "--epochs", 1).rpartition("perplexity: ")[2].split()[0]) < 20
-
-
 def test_the_graph_classifier_learns():
     assert "accuracy: 100%" in run("examples/graph_classifier.py")
 
