@@ -21,7 +21,7 @@ from batchmove._core.paths import Path, as_pattern, reraise, show, type_name
 from batchmove._core.patterns import Rule
 from batchmove._core.routes import Kind, Route, Routes
 from batchmove._core.walk import Walk
-from batchmove._move import packing, upload
+from batchmove._move import packing, pinned, upload
 from batchmove._move.devices import Target
 from batchmove._move.own_to import call_shielded, run_within_reach
 from batchmove._torch_compat import is_wrapper
@@ -237,13 +237,14 @@ def _pin(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
         tensor = cast_tensor(tensor.contiguous() if is_expanded else tensor, dtype)
         try:
             return tensor.pin_memory()
-        except Exception:
-            if is_wrapper(tensor):  # it lacks the operator, as DTensor does, and each says so in its own way
+        except Exception as error:
+            # A wrapper may lack the operator, as DTensor does, and each says so in its own way.
+            if is_wrapper(tensor) or pinned.is_exhausted(error):
                 return tensor
             raise
     if dtype is None and (not tensor.numel() or tensor.is_pinned()):
         return tensor
-    return torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)  # pin_memory() fails if expanded
+    return pinned.if_possible(torch.empty_like, tensor, dtype=dtype).copy_(tensor)  # pin_memory() fails if expanded
 
 
 class Pin(Walk):

@@ -41,6 +41,7 @@ with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     results = [bm.move(batch, "cuda") for _ in range(4)]
     results += [bm.StaticBatch(batch, "cuda").load(batch)]
+    results += [bm.move(bm.pin(batch), "cuda")]
     for pack in (None, False):
         results += bm.Prefetcher([batch] * 4, "cuda", mover=bm.Mover(pack=pack))
 for result in results:
