@@ -29,9 +29,10 @@ def only_simulated(test):
 def _drycuda_stats():
     """Under the simulator's names. Memory is read from torch's allocators, whose caches hide it from the runtime."""
     torch.cuda.init()  # before that, the allocators report nothing
+    pinned = torch.cuda.host_memory_stats()
     return drycuda.stats() | {
         "live_bytes": sum(map(torch.cuda.memory_allocated, DEVICES)),
-        "pinned_blocks": torch.cuda.host_memory_stats()["active_requests.allocated"],
+        "pinned_blocks": pinned.get("active_requests.allocated", pinned.get("allocation.allocated")),  # torch 2.8's
     }
 
 

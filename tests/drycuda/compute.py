@@ -119,19 +119,32 @@ def _repair_copies() -> None:
         return copy.redispatch(cpu, *args, **kwargs)  # all backends share one kernel, which looks at the devices
 
     _repair_after(copy, real_copy, lambda _, target, source: target.copy_(source))
+    if not hasattr(torch.library, "get_kernel"):
+        torch._foreach_copy_ = functools.partial(_copy_each_alone_if_skipped, torch._foreach_copy_)
+        return
     repairs = {
         "_foreach_copy_": lambda _, targets, sources: torch._foreach_copy_(targets, sources),
         "_foreach_clone": lambda results, sources: torch._foreach_copy_(results, sources),
     }
     for name, repair in repairs.items():
-        if hasattr(torch.ops.aten, name) and hasattr(torch.library, "get_kernel"):  # torch 2.8 has neither
+        if hasattr(torch.ops.aten, name):
             op = getattr(torch.ops.aten, name).default
             _repair_after(op, torch.library.get_kernel(op, "CUDA").call_boxed, repair)
 
 
+def _copy_each_alone_if_skipped(real: Callable[..., Any], targets: Any, sources: Any, *args: Any) -> Any:
+    """For torch 2.8, which cannot give back a kernel that we replace."""
+    before = drycuda.stats()["kernels_skipped"]
+    result = real(targets, sources, *args)
+    if drycuda.stats()["kernels_skipped"] != before:
+        real(*tree_map(_on_host, (targets, sources)))
+    return result
+
+
 def _gloo_for_nccl(start: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
-    """That backend refuses host tensors, as NCCL does."""
-    start({"nccl": "cuda:gloo", None: "gloo"}.get(backend, backend), *args, **kwargs)
+    """In place of NCCL, a backend that refuses host tensors as NCCL does."""
+    both = "cpu:gloo,cuda:gloo"  # beside plain "gloo", torch 2.8's DeviceMesh would start NCCL
+    start({"nccl": "cuda:gloo", "gloo": both, None: both}.get(backend, backend), *args, **kwargs)
 
 
 def _avoid_nvidia_libraries() -> None:

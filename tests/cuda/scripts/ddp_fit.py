@@ -35,7 +35,7 @@ class Regression(BatchMoveMixin, pl.LightningModule):
 
     def training_step(self, batch):
         devices = [str(tensor.device) for tensor in (batch["pair"].x, batch["pair"].y, batch["rows"])]
-        prefetched = isinstance(self.trainer.train_dataloader, bm.Prefetcher)
+        prefetched = isinstance(self.trainer.fit_loop._combined_loader.flattened[0], bm.Prefetcher)
         self.steps.append({"rows": batch["rows"].tolist(), "devices": devices, "prefetched": prefetched})
         return self.loss(batch)
 
