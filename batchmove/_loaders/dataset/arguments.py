@@ -18,6 +18,7 @@ from batchmove._loaders.sources import length_of
 _OURS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 OPTIONS = inspect.signature(DataLoader).parameters.keys() - _OURS
 """Those that torch's DataLoader gets."""
+_FOR_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
 def check_dataset(dataset: Any) -> None:
@@ -47,6 +48,11 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise UsageError(f"{name} must be a function, not a {type_name(options[name])}.")
     if not options.get("in_order", True):
         raise UsageError("with in_order=False, a loader cannot tell which samples have been used. Leave it out.")
+
+
+def in_effect(options: dict[str, Any]) -> dict[str, Any]:
+    """Scripts set `num_workers = 0` to debug. torch would refuse the workers' other options beside that."""
+    return {name: value for name, value in options.items() if options.get("num_workers") or name not in _FOR_WORKERS}
 
 
 def check_batching(batch_size: Any, max_tokens: Any, lengths: Any, batch_sampler: Any) -> None:

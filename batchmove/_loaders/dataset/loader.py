@@ -93,6 +93,8 @@ class DatasetLoader(PlannedLoader):
         *("_epochs", "_digests", "_made_loader", "_latest_pass", "_is_late", "_skipped", "_view", "_first_length"),
     )
 
+    _made_loader: RowLoader | None
+
     # Older pickles lack these.
     _sampler: UsersSampler | None = None
     _seed_batches, _skips, _pack = False, False, True
@@ -145,7 +147,7 @@ class DatasetLoader(PlannedLoader):
         placement = arguments.placement(rank, world_size, process_group, self._sampler)
         self._set_up(Tracker(placement, LoaderSeed.from_argument(seed, generator)))
         try:
-            self._dataloader()
+            self._made_loader = self._new_row_loader(self._options)
         except (TypeError, ValueError) as error:
             raise UsageError(f"torch's DataLoader refuses these options: {error}") from error
 
@@ -153,7 +155,7 @@ class DatasetLoader(PlannedLoader):
         super()._set_up(tracker)
         self._epochs: DatasetEpochs | SampledEpochs | None = None
         self._digests: dict[str, Any] = {}
-        self._made_loader: RowLoader | None = None
+        self._stop_workers()
         self._latest_pass, self._is_late = Cursor(-1), False
         self._skipped = SkippedRows()
         self._view: Callable[[], SamplerView | None] = lambda: None
@@ -332,8 +334,11 @@ class DatasetLoader(PlannedLoader):
 
     def _row_loader(self) -> RowLoader:
         if self._made_loader is None:
-            self._made_loader = RowLoader(self.dataset, self._options, pack=self._pack, skips=self._skips)
+            self._made_loader = self._new_row_loader(arguments.in_effect(self._options))
         return self._made_loader
+
+    def _new_row_loader(self, options: dict[str, Any]) -> RowLoader:
+        return RowLoader(self.dataset, options, pack=self._pack, skips=self._skips)
 
     def _dataloader(self) -> DataLoader[Any]:
         return self._row_loader().dataloader

@@ -27,7 +27,7 @@ class _View:
         if "_given" not in vars(self):
             super().__setattr__(name, value)
         elif self._given is None:
-            raise AttributeError(f"cannot set {name!r}: the DatasetLoader was given no such sampler.")
+            raise AttributeError(f"cannot set {name!r}: the DatasetLoader was given no such sampler. Make a new one.")
         else:
             setattr(self._given, name, value)
 

@@ -347,3 +347,12 @@ def test_it_reads_as_a_dataloader_and_the_manual_has_each_argument():
     assert len(iter(ours)) == 2 and list(ours) == [[4, 2], [1]]
     table = (ROOT / "docs/loaders.md").read_text().partition("### From a DataLoader")[2].partition("###")[0]
     assert [name for name in arguments if f"`{name}`" not in table] == []
+
+
+def test_workers_can_be_turned_off_and_on_again_whatever_their_options():
+    options = {"persistent_workers": True, "prefetch_factor": 3, "timeout": 60, "multiprocessing_context": "fork"}
+    loader = bm.DatasetLoader(range(4), 2, num_workers=1, **options)
+    loader.num_workers = 0
+    assert rows(loader) == [[0, 1], [2, 3]]
+    loader.num_workers = 1
+    assert (loader.persistent_workers, loader.prefetch_factor) == (True, 3)
