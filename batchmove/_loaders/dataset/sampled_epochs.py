@@ -129,7 +129,7 @@ class SampledEpochs(RowEpochs):
     def steps(self, world_size: int) -> int:
         """The sampler is drawn as late as can be, since hooks may change it until the epoch begins."""
         seed, epoch = self._present
-        stated = None if (seed, epoch) in self._drawn else self._sampler.length(seed, epoch)
+        stated = self._stated_length(seed, epoch)
         if stated is None:
             return self._steps_in(seed, epoch, world_size)
         if self._sampler.gives_batches:
@@ -138,6 +138,17 @@ class SampledEpochs(RowEpochs):
             return self._cutter(stated, None).steps(world_size)
         promised = self._promised(stated)
         return self._steps_in(seed, epoch, world_size) if promised is None else self._steps(promised, world_size)
+
+    def _stated_length(self, seed: int, epoch: int) -> int | None:
+        """`None` where the draw is to be counted. After a pass, a script may change the sampler for the next."""
+        drawn = self._drawn.get((seed, epoch))
+        if drawn is None:
+            return self._sampler.length(seed, epoch)
+        if drawn.reader is None or drawn.reader.running:
+            return None
+        with self._sampler.on_trial():
+            stated = self._sampler.length(seed, epoch)
+        return None if stated == drawn.draw.stated_length else stated
 
     def _steps_in(self, seed: int, epoch: int, world_size: int) -> int:
         drawn = self._get(seed, epoch)

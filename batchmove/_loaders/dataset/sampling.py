@@ -40,6 +40,7 @@ class Draw:
     rows: Rows
     sizes: list[int] | None
     """Those of a batch sampler's batches."""
+    stated_length: int | None = None
 
     def batches(self) -> list[Rows]:
         assert self.sizes is not None
@@ -85,8 +86,9 @@ class UsersSampler:
             )
 
     def _keeps_a_shares_length(self) -> bool:
-        of_a_share = _stated_length(self.given) or 0
-        with sampler_parts.unsharded(parts_of(self.given)):
+        with sampler_parts.put_back(self.given):  # its `__len__` may keep the batches that it has counted
+            of_a_share = _stated_length(self.given) or 0
+        with sampler_parts.put_back(self.given), sampler_parts.unsharded(parts_of(self.given)):
             return of_a_share > 1 and _stated_length(self.given) == of_a_share  # one batch may hold all the rows
 
     def of_rows(self) -> Any:
@@ -135,7 +137,8 @@ class UsersSampler:
 
     def draw(self, seed: int, epoch: int, dataset_size: int) -> Draw:
         with self._prepared(seed, epoch):
-            length = _stated_length(self.given) or 0
+            stated_length = _stated_length(self.given)
+            length = stated_length or 0
             most = max(2**20, 16 * dataset_size)  # a sampler may understate its length, or have none
             if length > _MOST_ROWS:
                 raise self._endless(_MOST_ROWS)
@@ -146,7 +149,7 @@ class UsersSampler:
                 f"the {self.argument} gave row {row}, but the dataset has {dataset_size:,} rows. Make the sampler for "
                 "this dataset, after any split or filter."
             )
-        return draw
+        return dataclasses.replace(draw, stated_length=stated_length)
 
     def _rows(self, most: int) -> Draw:
         sampler = self.given

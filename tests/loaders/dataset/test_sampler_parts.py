@@ -89,6 +89,19 @@ def test_a_wrapper_that_has_kept_the_length_of_a_share_is_refused():
     assert len(flat(rows(bm.DatasetLoader(DATA, batch_sampler=in_one_batch)))) == 12
 
 
+class CountsWhenAsked(Wrapper):
+    length = None
+
+    def __len__(self):
+        self.length = self.length or len(self.inner)
+        return self.length
+
+
+def test_a_wrapper_that_keeps_its_length_once_asked_is_for_the_whole_dataset():
+    loader = bm.DatasetLoader(DATA, 4, sampler=CountsWhenAsked(DistributedSampler(DATA, 2, 0)))
+    assert len(loader) == len(rows(loader)) == 3
+
+
 class OwnIterator:
     def __init__(self, size):
         self.size = size

@@ -203,6 +203,14 @@ def test_a_changed_sampler_shows_in_the_next_pass_even_of_the_same_epoch():
     assert set(flat(rows(loader))) == {4}
 
 
+def test_the_length_follows_a_sampler_that_is_changed_between_epochs():
+    loader = bm.DatasetLoader(DATA, batch_sampler=(batches := BatchSampler(range(8), 4, False)))
+    for _ in loader:
+        batches.batch_size = 2
+        assert len(loader) == 2
+    assert len(loader) == 4 and len(loader.rows()) == 2 and len(rows(loader)) == 4
+
+
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("kind", ["weighted", "by epoch"])
 def test_under_a_budget_every_draw_takes_the_steps_that_were_promised(kind, world_size):
