@@ -22,13 +22,18 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, eos_token=END)
 
 
-def test_two_ranks_learn_a_file_and_a_stopped_run_ends_on_the_same_bits(tokenizer, tmp_path):
+def save_tiny_model_and_text(tokenizer, tmp_path):
+    """It returns the arguments that name them."""
     torch.manual_seed(0)
     sizes = {"vocab_size": len(tokenizer), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 1}
     GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "text.txt").write_text("\n".join(TEXTS), "utf-8")
-    command = ["examples/language.py", "--text", tmp_path / "text.txt", "--model", tmp_path / "model"]
+    return ["--text", tmp_path / "text.txt", "--model", tmp_path / "model"]
+
+
+def test_two_ranks_learn_a_file_and_a_stopped_run_ends_on_the_same_bits(tokenizer, tmp_path):
+    command = ["examples/language.py", *save_tiny_model_and_text(tokenizer, tmp_path)]
     command += ["--max-tokens=64", "--longest=64", "--learning_rate=0.02", "--save_steps=3", "--save_total_limit=9"]
 
     whole = torchrun(2, *command, "--output_dir", tmp_path / "whole")

@@ -3,7 +3,9 @@
 import re
 
 from tests.drycuda import processes
+from tests.test_language_recipe import save_tiny_model_and_text, tokenizer  # noqa: F401 - a fixture
 
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}  # on CUDA, transformers would download kernels
 SCRIPT = """
 import tests.drycuda.compute  # also in each spawned process
 import torch.distributed as dist
@@ -20,8 +22,9 @@ if __name__ == "__main__":
 
 
 def run(name, folder, *arguments, ranks=1):
+    """With one rank, the example spawns two itself."""
     (script := folder / "script.py").write_text(SCRIPT.format(name=name))
-    output = "".join(processes.run(script, *arguments, processes=ranks, compute=False))
+    output = "".join(processes.run(script, *arguments, processes=ranks, compute=False, **OFFLINE))
     assert output.count("backend cuda:gloo") == 2
     return output
 
@@ -35,3 +38,16 @@ def test_the_demo_reaches_its_summary(tmp_path):
 def test_the_plain_loop(tmp_path):
     output = run("plain_loop", tmp_path, ranks=2)
     assert sum(map(int, re.findall(r"saw (\d+) examples in epoch 1", output))) == 1001
+
+
+def test_the_translation_recipe(tmp_path):
+    (path := tmp_path / "text.txt").write_text("".join(f"{'so ' * (n % 3)}word {n}\n" for n in range(21)))
+    trained = run("translation", tmp_path, "--pairs", path, path, "--folder", tmp_path, "--epochs=1", "--max-tokens=30")
+    run("translation", tmp_path, "--translate", path, "--folder", tmp_path)
+    assert "BLEU" in trained and (tmp_path / "translations.txt").read_text().count("\n") == 21
+
+
+def test_the_language_recipe(tmp_path, tokenizer):  # noqa: F811
+    files = save_tiny_model_and_text(tokenizer, tmp_path)
+    output = run("language", tmp_path, *files, "--max_steps=3", "--output_dir", tmp_path / "out", ranks=2)
+    assert "held-out perplexity" in output

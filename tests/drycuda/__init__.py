@@ -14,7 +14,7 @@ It has these rules of the real runtime, which are written from documents and rep
 It cannot show:
 - any time that a driver or a card takes;
 - early reuse of a small host buffer, since that copy is done when it is queued (tests/simdev shows that);
-- NCCL, cuBLAS, cuDNN, fused GRU and LSTM cells, and the replay of a graph. A capture runs its work at once.
+- NCCL, cuBLAS, cuDNN, the fused LSTM cell, and the replay of a graph. A capture runs its work at once.
 """
 
 import contextlib

@@ -141,6 +141,15 @@ def _copy_each_alone_if_skipped(real: Callable[..., Any], targets: Any, sources:
     return result
 
 
+def _gru_cell(from_input: Any, from_state: Any, state: Any, input_bias: Any = None, state_bias: Any = None) -> Any:
+    """CUDA's fused cell has no CPU kernel to borrow. Its second result is only for its own backward."""
+    if input_bias is not None:
+        from_input, from_state = from_input + input_bias, from_state + state_bias
+    inputs, states = from_input.chunk(3, 1), from_state.chunk(3, 1)
+    reset, update = (inputs[0] + states[0]).sigmoid(), (inputs[1] + states[1]).sigmoid()
+    return torch.lerp((inputs[2] + reset * states[2]).tanh(), state, update), state.new_empty(0)
+
+
 def _gloo_for_nccl(start: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
     """In place of NCCL, a backend that refuses host tensors as NCCL does."""
     both = "cpu:gloo,cuda:gloo"  # beside plain "gloo", torch 2.8's DeviceMesh would start NCCL
@@ -152,6 +161,8 @@ def _avoid_nvidia_libraries() -> None:
     torch.cuda.nccl.is_available = lambda tensors: False
     torch.nn.parallel.comm.broadcast_coalesced = _broadcast_without_nccl
     torch.backends.cudnn.enabled = False
+    for key in ("CUDA", "AutogradCUDA"):
+        _library.impl("_thnn_fused_gru_cell", _gru_cell, key, allow_override=True)
     for backend in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
 
