@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
 from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError, UsageError
@@ -153,7 +153,14 @@ class UsersSampler:
 
     def _rows(self, most: int) -> Draw:
         sampler = self.given
-        if type(sampler) is WeightedRandomSampler:  # its own way takes every row through Python
+        # These two make a tensor, and would then take every row through Python.
+        if (
+            type(sampler) is RandomSampler
+            and not sampler.replacement
+            and len(sampler) == length_of(sampler.data_source)
+        ):
+            return Draw(torch.randperm(len(sampler), generator=sampler.generator, device="cpu").numpy(), None)
+        if type(sampler) is WeightedRandomSampler:
             arguments = sampler.weights, sampler.num_samples, sampler.replacement
             return Draw(torch.multinomial(*arguments, generator=sampler.generator).cpu().numpy(), None)
         # `islice` calls `iter` for each chunk, which would rewind a sampler that is its own iterator.
