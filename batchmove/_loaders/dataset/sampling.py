@@ -154,11 +154,7 @@ class UsersSampler:
     def _rows(self, most: int) -> Draw:
         sampler = self.given
         # These two make a tensor, and would then take every row through Python.
-        if (
-            type(sampler) is RandomSampler
-            and not sampler.replacement
-            and len(sampler) == length_of(sampler.data_source)
-        ):
+        if _is_one_permutation(sampler):
             return Draw(torch.randperm(len(sampler), generator=sampler.generator, device="cpu").numpy(), None)
         if type(sampler) is WeightedRandomSampler:
             arguments = sampler.weights, sampler.num_samples, sampler.replacement
@@ -223,6 +219,10 @@ class UsersSampler:
                 for part in filter(has_set_epoch, reversed(parts)):
                     part.set_epoch(epoch)
             yield
+
+
+def _is_one_permutation(sampler: Any) -> bool:
+    return type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == length_of(sampler.data_source)
 
 
 def _listed(rows: Any) -> Any:
