@@ -29,6 +29,8 @@ Reducer = Callable[[Any], Any]
 HUGE = 16 << 20
 """Bytes in a tensor that is in every batch, such as a graph's features, from which it is shared and not copied."""
 
+_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
+
 _own_reduction: Reducer = operator.methodcaller("__reduce_ex__", pickle.DEFAULT_PROTOCOL)
 """What pickle does with an object that has no reducer."""
 
@@ -117,6 +119,8 @@ class _Reducers(dict[type, Reducer]):
     def __init__(self, tensors: TensorList) -> None:
         super().__init__(ForkingPickler(io.BytesIO()).dispatch_table)
         self._tensors = tensors
+        for cls in _DICT_VIEWS:  # once `multiprocessing.managers` is imported, they would arrive as lists
+            self.pop(cls, None)
         if self[torch.Tensor] is reduce_tensor:  # or else the user has registered their own
             self[torch.Tensor] = tensors.reduce_tensor
         self[torch.UntypedStorage] = tensors.reduce_storage

@@ -2,6 +2,7 @@
 
 import collections
 import io
+import multiprocessing.managers  # noqa: F401 - it registers reducers for the views of a dict
 import pickle
 import sys
 import threading
@@ -143,6 +144,10 @@ ForkingPickler.register(Handle, lambda handle: (Handle, (handle.number,)))
 @pytest.mark.parametrize("beside", [None, lambda: None], ids=["alone", "beside a lambda"])
 def test_a_type_that_is_registered_with_multiprocessing(beside):
     assert ours(lambda _: (Handle(3), beside))[0].number == 3
+
+
+def test_the_keys_of_a_dict_stay_keys():
+    assert ours(lambda _: {"text": 1}.keys()) & {"text", "label"} == {"text"}
 
 
 def test_no_python_code_runs_for_each_small_object():
