@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import batchmove as bm
 from tests.clock import manual_clock  # noqa: F401 - a fixture
@@ -101,12 +101,70 @@ def test_many_small_tensors_from_a_worker(deliver):
         return "PackedCollate" in str(bm.profile(DataLoader(samples, 2, num_workers=1, **options), "cpu"))
 
     deliver(0.01)
-    assert advises_packing(20) and not advises_packing(7)
+    assert advises_packing(20) and not advises_packing(3)
     assert not advises_packing(20, collate_fn=bm.PackedCollate())
     deliver(1)  # the worker's own work is what the loop waits for
     assert not advises_packing(20)
     deliver(1, receiving=0.2)
     assert advises_packing(20)
+
+
+def test_large_batches_are_sent_by_our_route(deliver):
+    images = [torch.zeros(3, 224, 224)] * 96
+
+    def advice(make, **options):
+        return str(bm.profile(make(images, 8, num_workers=1, **options), "cpu"))
+
+    deliver(0.01)
+    assert "PackedCollate" in advice(DataLoader) and "Leave out pack=False" in advice(bm.DatasetLoader, pack=False)
+    assert "pack" not in advice(bm.DatasetLoader).lower()
+    deliver(0.2)  # as if they were decoded
+    assert "PackedCollate" not in advice(DataLoader)
+
+
+def test_workers_that_would_cost_more_than_they_save_are_advised_only_with_our_route(clock):
+    def collate(samples):
+        clock.work(0.003)
+        return torch.stack(samples)
+
+    report = str(bm.profile(DataLoader([torch.zeros(3, 224, 224)] * 32, 8, collate_fn=collate), "cpu"))
+    assert "num_workers=" in report and "PackedCollate" in report
+
+
+def test_a_table_is_taken_a_batch_at_a_time(clock):
+    table = TensorDataset(t(4096, 3), t(4096))
+    with clock.counting_calls():
+        stock = str(bm.profile(DataLoader(table, 512), "cpu", batches=3))
+        ours = str(bm.profile(bm.DatasetLoader(table, 512), "cpu", batches=3))
+        by_rows = str(bm.profile(DataLoader(table, 512, collate_fn=lambda rows: len(rows)), "cpu", batches=3))
+    assert "DatasetLoader, with no workers" in stock and "num_workers" not in stock
+    assert "No setting" in ours and "DatasetLoader" not in by_rows
+
+
+def test_a_table_needs_no_workers(deliver):
+    deliver(0.01)
+    assert "num_workers=0" in str(bm.profile(bm.DatasetLoader(t(400, 3), 16, num_workers=1), "cpu"))
+
+
+@pytest.mark.parametrize("make", [DataLoader, bm.DatasetLoader])
+@pytest.mark.parametrize(
+    ("starts", "batches", "is_persistent", "is_advised"),
+    [([1, 1], 20, False, True), ([1, 1], 2000, False, False), ([1, 0], 20, False, False), ([1], 20, True, False)],
+    ids=["each epoch", "a long epoch", "only once", "kept already"],
+)
+def test_persistent_workers_are_advised_if_starting_them_is_the_cost(
+    clock, monkeypatch, make, starts, batches, is_persistent, is_advised
+):
+    iterate, pauses = DataLoader.__iter__, iter(starts)
+    monkeypatch.setattr(DataLoader, "__iter__", lambda loader: clock.wait(next(pauses)) or iterate(loader))
+    loader = make(range(batches), 1, num_workers=1, persistent_workers=is_persistent)
+    report = bm.profile(loader, "cpu", step=lambda batch: clock.work(0.01), batches=8)
+    assert ("persistent_workers=True" in str(report)) == is_advised
+
+
+def test_a_first_batch_that_takes_as_long_as_any_is_no_reason_to_keep_the_workers(deliver):
+    deliver(1)
+    assert "persistent" not in str(bm.profile(DataLoader(range(6), num_workers=1), "cpu"))
 
 
 def test_pygs_loader_is_not_told_to_take_a_collate_fn(deliver):

@@ -12,8 +12,8 @@ import torch
 
 from batchmove._core.errors import UsageError, quoted, require_int
 from batchmove._core.paths import type_name
-from batchmove._diagnostics.profile.advice import advise, duration
-from batchmove._diagnostics.profile.measure import Clock, measure
+from batchmove._diagnostics.profile.advice import advise
+from batchmove._diagnostics.profile.measure import Clock, duration, measure
 from batchmove._loaders.prefetch import Prefetcher, innermost, settings_of
 from batchmove._loaders.sources import is_iterable
 from batchmove._move import devices

@@ -8,25 +8,34 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from batchmove._core.errors import BatchMoveError
+from batchmove._core.inspect import Place, places_in
 from batchmove._diagnostics import with_progress
 from batchmove._loaders.base import END, Loader, tracker_of
 from batchmove._loaders.prefetch import innermost
-from batchmove._loaders.sources import on_host
+from batchmove._loaders.sources import length_of, on_host
 from batchmove._loaders.stream.loader import IterableLoader
 from batchmove._move.devices import Target
 from batchmove._move.warnings import without_waste_warnings
-from batchmove._mover import Mover
+from batchmove._mover import Mover, move_rules
 
 _TRIALS = 3
 _PREFETCH_FACTOR = 2
 """DataLoader's default."""
+_LEAST_SHARE = 0.1
+"""The share of the whole that a change must stand to save."""
+_LEAST_GAIN = 2e-4
+"""Seconds a batch, below which no change is worth making."""
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
 
 
 class Clock:
@@ -68,6 +77,9 @@ class Measurement:
     timings: list[_Timing]
     last_two: list[Any]
     """The last batches as they were loaded, to try other settings on."""
+    epoch_length: int | None
+    second_wait: float | None = None
+    """The wait for the first batch of another pass. It is timed only if starting the workers seems to matter."""
 
     @property
     def workers(self) -> int:
@@ -113,6 +125,27 @@ class Measurement:
         """As a fraction of the whole time for one batch."""
         return seconds / (sum(self.seconds.values()) or 1.0)
 
+    def is_worth(self, seconds: float) -> bool:
+        """Whether saving so much on each batch is worth a change."""
+        return seconds >= _LEAST_GAIN and self.share(seconds) >= _LEAST_SHARE
+
+    def saved_by_persistent_workers(self, first_wait: float) -> float:
+        """Seconds an epoch, of a wait for its first batch; or 0 if that is not worth a change.
+
+        Persistent workers too must make that batch. At the pace of the later ones, that takes at most one round.
+        """
+        can_persist = self.workers and getattr(self.loader, "persistent_workers", None) is False
+        if not (can_persist and self.steady and self.epoch_length):
+            return 0
+        saved = first_wait - self.workers * sum(self.seconds.values())
+        return saved if self.is_worth(saved / self.epoch_length) else 0
+
+    def moved_parts(self, batch: Any) -> list[Place]:
+        """The parts that no `keep` rule covers."""
+        rules = move_rules(self.mover)
+        places = places_in(batch, rules.routes, rules.rule, enter=lambda place: not place.kept)
+        return [place for place in places if not place.kept]
+
     def saved_by(self, mover: Mover, batch: Any) -> float:
         """The seconds that `mover` saves on `batch`, against our own on the last batch.
 
@@ -141,6 +174,21 @@ def measure(
     loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, count: int, clock: Clock
 ) -> Measurement:
     """Time up to `count` batches. A loader of ours is left at the position that it had."""
+    timings, last_two = _one_pass(loader, target, mover, step, with_progress(range(count), "profile", "batch"), clock)
+    if not timings:
+        raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
+    epoch_length = len(timings) if len(timings) < count else length_of(loader)
+    measured = Measurement(_unwrapped(loader), target, mover, clock, timings, last_two, epoch_length)
+    if not measured.saved_by_persistent_workers(timings[0].load):
+        return measured
+    # The first wait also held what is done only once, such as measuring lengths.
+    again, _ = _one_pass(loader, target, mover, None, range(1), clock)
+    return replace(measured, second_wait=again[0].load if again else None)
+
+
+def _one_pass(
+    loader: Any, target: Target, mover: Mover, step: Callable[[Any], object] | None, turns: Iterable[int], clock: Clock
+) -> tuple[list[_Timing], list[Any]]:
     timings: list[_Timing] = []
     last_two: list[Any] = []
     with contextlib.ExitStack() as stack:
@@ -149,7 +197,7 @@ def measure(
         stack.enter_context(on_host(loader))
         stack.enter_context(without_waste_warnings())
         source = None
-        for _ in with_progress(range(count), "profile", "batch"):
+        for _ in turns:
             start, busy_before = clock.when_idle(target.device), clock.busy()
             if source is None:  # starting the workers is part of the first batch's time
                 source = iter(loader)
@@ -166,6 +214,4 @@ def measure(
             timings.append(_Timing(loaded - start, arrived - loaded, done - arrived, receiving))
             last_two = [*last_two[-1:], batch]
             del moved  # so that the device never holds two batches
-    if not timings:
-        raise BatchMoveError("cannot profile this loader: it gave no batch. If it is an iterator, make a new one.")
-    return Measurement(_unwrapped(loader), target, mover, clock, timings, last_two)
+    return timings, last_two

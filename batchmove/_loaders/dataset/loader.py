@@ -389,3 +389,8 @@ def skips_samples(loader: object) -> bool:
 
 def skips_bad_samples(loader: object) -> bool:
     return isinstance(loader, DatasetLoader) and loader._skips
+
+
+def is_packing(loader: DatasetLoader) -> bool:
+    """What it was given as `pack`."""
+    return loader._pack
