@@ -29,7 +29,7 @@ Reducer = Callable[[Any], Any]
 HUGE = 16 << 20
 """Bytes in a tensor that is in every batch, such as a graph's features, from which it is shared and not copied."""
 
-_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
+_DICT_VIEWS: list[type] = [type({}.keys()), type({}.values()), type({}.items())]
 
 _own_reduction: Reducer = operator.methodcaller("__reduce_ex__", pickle.DEFAULT_PROTOCOL)
 """What pickle does with an object that has no reducer."""
