@@ -17,8 +17,9 @@ SAMPLES = [{"x": t(3) + i, "id": f"id{i}", "y": i, "large": t(40_000), "huge": t
 
 
 def loader(dataset, collate_fn, batch_size=2, **options):
-    options = {"num_workers": 1} | options
-    return DataLoader(dataset, batch_size, collate_fn=collate_fn, timeout=60 * bool(options["num_workers"]), **options)
+    if options.get("num_workers") != 0:
+        options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": "fork"} | options
+    return DataLoader(dataset, batch_size, collate_fn=collate_fn, **options)
 
 
 @given(batches)
@@ -113,7 +114,8 @@ def test_a_loader_inside_a_dataset_loaders_worker_gets_ordinary_batches():
         def __getitem__(self, row):
             return next(iter(DataLoader(range(2), 2, collate_fn=bm.PackedCollate()))) + 1
 
-    assert [batch.tolist() for batch in bm.DatasetLoader(Outer(), 1, num_workers=1, timeout=60)] == [[[1, 2]]]
+    forked = {"num_workers": 1, "timeout": 60, "multiprocessing_context": "fork"}
+    assert [batch.tolist() for batch in bm.DatasetLoader(Outer(), 1, **forked)] == [[[1, 2]]]
 
 
 def test_one_inside_another_gives_its_caller_the_batch():

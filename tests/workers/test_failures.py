@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import batchmove as bm
 from tests.workers.support import copied, number_in, stacked
 
+FORKED = {"num_workers": 1, "timeout": 20, "multiprocessing_context": "fork"}
 ROUTES = {
     "PackedCollate": lambda dataset, collate_fn, **options: DataLoader(
         dataset, collate_fn=bm.PackedCollate(collate_fn), **options
@@ -26,7 +27,7 @@ def batches(request):
     started = []
 
     def make(dataset, collate_fn=list, **options):
-        loader = ROUTES[request.param](dataset, collate_fn=collate_fn, num_workers=1, timeout=20, **options)
+        loader = ROUTES[request.param](dataset, collate_fn=collate_fn, **FORKED, **options)
         started.append(iter(loader))
         return started[-1]
 
@@ -110,5 +111,5 @@ def test_a_batch_arrives_when_the_worker_can_make_no_more_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
 
     collate = bm.PackedCollate(stacked)
-    loader = DataLoader(range(3), collate_fn=collate, num_workers=1, timeout=20, worker_init_fn=use_them_up)
+    loader = DataLoader(range(3), collate_fn=collate, **FORKED, worker_init_fn=use_them_up)
     assert [number_in(batch) for batch in loader] == [0, 1, 2]

@@ -23,7 +23,8 @@ SIZES = pytest.mark.parametrize("size", [4, LARGE], ids=["small", "large"])
 
 def both_ways(collate):
     """The first batch by torch's route, and by ours."""
-    return next(iter(DataLoader([0], collate_fn=collate, num_workers=1, timeout=60))), ours(collate)
+    stock = DataLoader([0], collate_fn=collate, num_workers=1, timeout=60, multiprocessing_context="fork")
+    return next(iter(stock)), ours(collate)
 
 
 def ours(collate):
