@@ -154,13 +154,18 @@ class _Evaluation:
         on_host = recursively_apply(lambda tensor: tensor.detach().to("cpu", copy=True), outputs)
         if loss is None:
             return _StepResult(number, self._ranks.rank, samples, None, 0, on_host)
-        return _StepResult(number, self._ranks.rank, samples, float(loss), self._weight(inputs, samples), on_host)
+        mean, weight = self._mean_and_weight(float(loss), inputs, samples)
+        return _StepResult(number, self._ranks.rank, samples, mean, weight, on_host)
 
-    def _weight(self, inputs: Any, samples: int) -> float:
-        """The Trainer counts the labels that a loss is the mean of, for the models that take such a count."""
-        is_mean_of_samples = getattr(self._trainer.model, "loss_type", None) == "ForCTC"  # they take it and ignore it
-        labels = self._stock.get_batch_samples(iter([inputs]), 1, self._trainer.args.device)[1]
-        return samples if labels is None or is_mean_of_samples else float(torch.as_tensor(labels).sum())
+    def _mean_and_weight(self, loss: float, inputs: Any, samples: int) -> tuple[float, float]:
+        """A loss is the mean over the labels that are not -100, or over the samples if it has none or is CTC's."""
+        trainer = self._trainer
+        if getattr(trainer.model, "loss_type", None) == "ForCTC":
+            is_sum = getattr(trainer.model.config, "ctc_loss_reduction", None) == "sum"
+            return loss / samples if is_sum else loss, samples
+        with _replaced(trainer, "model_accepts_loss_kwargs", True):  # or the Trainer would not count the labels
+            labels = self._stock.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
+        return loss, samples if labels is None else float(torch.as_tensor(labels).sum())
 
     # With `batch_eval_metrics`.
 

@@ -38,7 +38,12 @@ def concatenated(name: str, steps: list[Any], sizes: list[int], order: list[int]
         fields = enumerate(zip(*steps, strict=True))
         joined = [concatenated(f"{name}[{index}]", list(field), sizes, order) for index, field in fields]
         return tuple(joined) if isinstance(first, tuple) else joined
-    arrays = [_rows_of(name, step, size) for step, size in zip(steps, sizes, strict=True)]
+    arrays = [_rows_of(name, step, size) for step, size in zip(_unsqueezed(steps, sizes), sizes, strict=True)]
+    if len(axes := {array.ndim for array in arrays}) > 1:
+        raise BatchMoveError(
+            f"cannot join the steps' {name}: some have {min(axes)} axes and some {max(axes)}. If the model calls "
+            "squeeze(), name the axis."
+        )
     return _padded_together(arrays)[order]
 
 
@@ -46,9 +51,20 @@ def one_by_one(name: str, steps: list[Any], sizes: list[int], order: list[int]) 
     """For `eval_do_concat_batches=False`: a list of batches, each of one sample, since a step's may lie far apart."""
     if steps[0] is None:
         return None
-    samples = [_samples_of(name, step, size) for step, size in zip(steps, sizes, strict=True)]
+    samples = [_samples_of(name, step, size) for step, size in zip(_unsqueezed(steps, sizes), sizes, strict=True)]
     flat = list(itertools.chain.from_iterable(samples))
     return [flat[place] for place in order]
+
+
+def _unsqueezed(steps: list[Any], sizes: list[int]) -> list[Any]:
+    """A batch of one sample loses its first axis to a model's `squeeze()`, and to the Trainer if it is a bare tensor.
+
+    Under a token budget such batches are common. The other steps show how many axes there should be.
+    """
+    if not all(isinstance(step, torch.Tensor) for step in steps):
+        return steps
+    axes = max(step.ndim for step in steps)
+    return [step[None] if size == 1 and step.ndim < axes else step for step, size in zip(steps, sizes, strict=True)]
 
 
 def _samples_of(name: str, output: Any, size: int) -> list[Any]:

@@ -3,7 +3,14 @@ import pytest
 import torch
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, DistributedSampler
-from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration
+from transformers import (
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    T5Config,
+    T5ForConditionalGeneration,
+    Wav2Vec2Config,
+    Wav2Vec2ForCTC,
+)
 
 import batchmove as bm
 from batchmove.transformers import BatchMoveTrainerMixin
@@ -65,6 +72,50 @@ def test_a_language_models_loss_is_that_of_one_large_batch(max_tokens, tmp_path)
     assert trainer(tmp_path, lambda: loader, model).evaluate()["eval_loss"] == pytest.approx(
         kit.loss_of_one_batch(model), rel=1e-5
     )
+
+
+def test_a_loss_over_tokens_is_exact_although_the_model_takes_no_count_of_them(tmp_path):
+    class Tagger(torch.nn.Embedding):
+        def forward(self, input_ids, attention_mask, labels):
+            return {"loss": torch.nn.functional.cross_entropy(super().forward(input_ids).mT, labels)}
+
+    model, loader = Tagger(12, 12), budget_loader(collate_fn=kit.collate_for_language)
+    whole = model(**kit.collate_for_language(range(SIZE)))["loss"].item()
+    assert trainer(tmp_path, lambda: loader, model).evaluate()["eval_loss"] == pytest.approx(whole, rel=1e-5)
+
+
+@pytest.mark.parametrize(("reduction", "divisor"), [("mean", 1), ("sum", SIZE)])
+def test_a_ctc_loss_is_the_mean_over_the_samples(reduction, divisor, tmp_path):
+    def collate(rows):
+        return {"input_values": audio[rows], "labels": kit.collate_for_language(rows)["labels"]}
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    convolution = {"conv_dim": [4], "conv_stride": [1], "conv_kernel": [1], "num_conv_pos_embedding_groups": 1}
+    model = Wav2Vec2ForCTC(Wav2Vec2Config(ctc_loss_reduction=reduction, **sizes, **convolution)).eval()
+    audio = torch.randn(SIZE, 24)
+    expected = model(**collate(list(range(SIZE)))).loss.item() / divisor
+    made = trainer(tmp_path, lambda: budget_loader(collate_fn=collate), model)
+    assert made.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("finish", [lambda logits: logits, lambda logits: {"logits": logits.squeeze(0)}])
+def test_a_batch_of_one_sample_may_lose_its_first_axis(finish, width, tmp_path):
+    class Unlabelled(torch.nn.Embedding):
+        def forward(self, input_ids, **_):
+            return finish(input_ids[:, :width])
+
+    made = trainer(tmp_path, lambda: kit.rows_loader(2), Unlabelled(1, 1))
+    assert made.predict(TEXTS).predictions.tolist() == [text[:width] for text in TEXTS]
+
+
+def test_outputs_that_differ_in_their_axes_are_refused(tmp_path):
+    class Squeezing(torch.nn.Embedding):
+        def forward(self, input_ids, **_):
+            return {"logits": input_ids[:, 1:].squeeze()}
+
+    with pytest.raises(bm.BatchMoveError, match=r"predictions: some have 1 axes and some 2.*squeeze"):
+        trainer(tmp_path, lambda: kit.rows_loader(batch_sampler=[[0, 9], [1, 2]]), Squeezing(1, 1)).predict(TEXTS)
 
 
 def test_compute_metrics_gets_what_it_gets_from_a_dataloader(tmp_path):
