@@ -69,10 +69,17 @@ def _reorders(collator: Collator, dataset: Any, rows: list[int]) -> bool:
 def _forgets_the_order(collator: Collator, samples: list[Any]) -> bool:
     """Whether two samples that differ give the same batch either way round. This holds for any layout."""
     first, *others = samples
-    twins = collator.collate([first, first], seed=0).batch
+
+    def collated(*pair: Any) -> Any:
+        return collator.collate(pair, seed=0).batch
+
+    firsts = collated(first, first)
     for other in others:
-        forwards, backwards = (collator.collate(pair, seed=0).batch for pair in ([first, other], [other, first]))
-        if collator.same(forwards, backwards) and not collator.same(forwards, twins):
+        both = collated(first, other)
+        if not collator.same(both, collated(other, first)):
+            continue
+        # If one sample is all padding, or is cropped to the other, the batch does not show that there are two.
+        if not collator.same(both, firsts) and not collator.same(both, collated(other, other)):
             return True
     return False
 

@@ -106,3 +106,9 @@ def test_an_order_that_cannot_be_followed_is_refused(collate_fn, dataset):
     loader = bm.DatasetLoader(dataset, 6, collate_fn=collate_fn)
     with pytest.raises(bm.BatchMoveError, match=r"changes the order.*enforce_sorted=False"):
         bm.collect([torch.tensor(rows) for rows in loader.rows()], loader)
+
+
+def test_samples_that_look_like_padding_are_not_taken_for_a_sort():
+    silence = [torch.zeros(2 + row % 7) for row in range(20)]
+    loader = bm.DatasetLoader(silence, 6, collate_fn=padded)
+    assert bm.collect(loader.rows(), loader) == list(range(20))
