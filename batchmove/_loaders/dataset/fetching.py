@@ -152,7 +152,7 @@ class Fetcher:
 
 def _loads_together(dataset: Any) -> bool:
     """A `Subset` always has `__getitems__`. If that only loops, we loop ourselves, and so see which row raises."""
-    while type(dataset) is Subset:
+    while type(dataset) is Subset and "__getitems__" not in vars(dataset):
         dataset = dataset.dataset
     # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
     return callable(getattr(dataset, "__getitems__", None))

@@ -88,7 +88,7 @@ def _is_plain(feature: Any) -> bool:
 def _collated(cells: Any, first: Any, null_is_nan: bool) -> Any:
     """One column of a batch, in the form of `first`, which is that column in the batch of the first row."""
     if isinstance(first, list) and isinstance(first[0], str) and not cells.null_count:
-        return cells.to_pylist()
+        return list(map(type(first[0]), cells.to_pylist()))  # NumPy's format has a `str` of its own
     if not isinstance(first, torch.Tensor):
         raise NeedsRows
     cells, shape = getattr(cells, "storage", cells), [len(cells)]

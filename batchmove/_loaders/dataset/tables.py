@@ -30,6 +30,8 @@ _LARGEST_ROW = 2**14
 """In bytes. With larger rows the time goes into copying, and a worker stacks those straight into shared memory."""
 _ONE_THREAD = 30_000
 """torch copies so many values on one thread. For more it wakes its others, which then spin far longer than the copy."""
+_OTHER_GETTERS = ("__getitems__", "_getitem")
+"""Besides `__getitem__`, these give samples. The second is Hugging Face's. Unlike it, they can be set on an instance."""
 
 
 class Collated(NamedTuple):
@@ -68,6 +70,8 @@ def refuse_frames(dataset: Any) -> None:
 
 
 def _take(dataset: Any, rows: Rows) -> Any:
+    if any(name in getattr(dataset, "__dict__", ()) for name in _OTHER_GETTERS):
+        raise NeedsRows
     return _taker(type(dataset))(dataset, rows)
 
 
@@ -75,7 +79,7 @@ def _take(dataset: Any, rows: Rows) -> Any:
 def _indexed_as(cls: type) -> type | None:
     """The one class whose code gives the samples. A subclass that overrides any of it stands for itself."""
     owner = object_state.definer(cls, "__getitem__")
-    overriders = (object_state.definer(cls, name) for name in ("__getitems__", "_getitem"))
+    overriders = (object_state.definer(cls, name) for name in _OTHER_GETTERS)
     return owner if all(other in (None, owner) for other in overriders) else cls
 
 

@@ -295,3 +295,17 @@ def test_lengths_may_be_a_field_of_a_column_or_come_from_a_transform():
     assert bm.DatasetLoader(NUMBERS, 1, lengths=hugging_face(None, "struct")["struct"]["a"]).rows()[0] == [1]
     reversed_ = hugging_face(None, "int8").with_transform(lambda batch: {"int8": [9 - n for n in batch["int8"]]})
     assert bm.DatasetLoader(NUMBERS, 1, lengths=reversed_["int8"]).rows()[0] == [0]
+
+
+@pytest.mark.parametrize("wrap", [lambda table: table, lambda table: Subset(table, range(4))])
+def test_a_method_that_is_set_on_an_instance_is_not_bypassed(wrap):
+    table = wrap(TensorDataset(torch.arange(4)))
+    table.__getitems__ = lambda rows: [-row for row in rows]
+    assert [batch.tolist() for batch in bm.DatasetLoader(table, 4)] == [[0, -1, -2, -3]]
+
+
+@pytest.mark.parametrize("form", [None, "numpy", "torch"])
+def test_text_has_the_type_that_the_format_gives_it(form):
+    table = datasets.Dataset.from_dict({"text": ["a", "b"]}).with_format(form)
+    assert tables.is_table(table)
+    assert type(next(iter(bm.DatasetLoader(table, 2)))["text"][1]) is type(table[1]["text"])
