@@ -8,13 +8,14 @@ import hashlib
 import math
 import numbers
 from collections.abc import Callable, Mapping, Set, Sized
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchmove._core.errors import UsageError, is_scalar_array, quoted, require_int, warn
+from batchmove._core.errors import UsageError, is_scalar_array, quoted, warn
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
 from batchmove._epochs.plan import Rows
@@ -65,11 +66,10 @@ def checked(values: Any, rows: int) -> Lengths:
 
 
 def checked_budget(max_tokens: Any) -> float:
-    if isinstance(max_tokens, numbers.Integral) or not isinstance(max_tokens, numbers.Real):
-        return require_int("max_tokens", max_tokens, 1)
-    if not 0 < float(max_tokens) < 2**63:
+    budget = _as_python_number(max_tokens)
+    if budget is None or not 0 < budget < math.inf:
         raise UsageError(f"max_tokens must be a finite number above 0, not {quoted(max_tokens)}.")
-    return float(max_tokens)
+    return budget
 
 
 def in_whole_units(lengths: Lengths | None, budget: float | None) -> tuple[Rows | None, int | None]:
@@ -83,7 +83,7 @@ def in_whole_units(lengths: Lengths | None, budget: float | None) -> tuple[Rows 
         return lengths.astype(np.int64, copy=False), None if budget is None else max(1, int(budget))
     scale = 10.0 ** np.clip(_DIGITS - math.ceil(math.log10(lengths.max())), 0, 2 * _DIGITS)
     whole = np.ceil(np.round(lengths * scale, 4)).astype(np.int64)
-    return whole, None if budget is None else max(1, math.floor(round(float(budget * scale), 4)))
+    return whole, None if budget is None else max(1, math.floor(round(float(min(budget, 2**63) * scale), 4)))
 
 
 def lengths_digest(lengths: Lengths) -> str:
@@ -188,17 +188,28 @@ def _as_numbers(values: Any) -> Any:
 
 
 def _number(row: int, value: Any) -> float:
+    number = _as_python_number(value)
+    if number is None and value is not None:
+        raise UsageError(
+            f"lengths gives a {type_name(value)} for the dataset's row {row}, but a length is one number. Convert "
+            "each, as with len(tokens), float(text) or duration.total_seconds()."
+        )
+    if number is None or not 0 <= number <= _LONGEST:
+        raise _bad_row(row, number)
+    return number
+
+
+def _as_python_number(value: Any) -> float | None:
+    """An `int` or a `float` for any kind of real number, such as a database's decimal or a tensor's maximum."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _LONGEST:
-        raise _bad_row(row, value)
-    return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | Decimal):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def _bad_row(row: int, value: Any) -> UsageError:
-    is_no_sample = isinstance(value, int | float | None)
-    shown = f"{value!r:.80}" if is_no_sample else f"a {type_name(value)}"
+def _bad_row(row: int, value: float | None) -> UsageError:
     return UsageError(
-        f"lengths gives {shown} for the dataset's row {row}, but a length is a number from 0 to the limit of "
+        f"lengths gives {value!r:.80} for the dataset's row {row}, but a length is a number from 0 to the limit of "
         f"{_LONGEST:,}. Correct that entry, or remove the row."
     )

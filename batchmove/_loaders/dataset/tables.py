@@ -31,7 +31,7 @@ _LARGEST_ROW = 2**14
 _ONE_THREAD = 30_000
 """torch copies so many values on one thread. For more it wakes its others, which then spin far longer than the copy."""
 _OTHER_GETTERS = ("__getitems__", "_getitem")
-"""Besides `__getitem__`, these give samples. The second is Hugging Face's. Unlike it, they can be set on an instance."""
+"""Besides `__getitem__`, these give samples. The second is Hugging Face's. Both can be set on an instance."""
 
 
 class Collated(NamedTuple):

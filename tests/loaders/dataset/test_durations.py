@@ -1,5 +1,8 @@
 import math
 import pickle
+from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -87,3 +90,20 @@ def test_a_bad_budget_is_refused(budget):
 def test_odd_lengths_are_refused(lengths, cause):
     with pytest.raises(bm.BatchMoveError, match=cause):
         bm.DatasetLoader([0], 1, lengths=lengths)
+
+
+@pytest.mark.parametrize("kind", [Decimal, Fraction, torch.tensor, np.array])
+def test_any_kind_of_real_number_is_a_duration_or_a_budget(kind):
+    assert batches_of([kind(1.5)] * 4, max_tokens=kind(3.5)) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(("length", "cure"), [("1.5", r"float\(text\)"), (timedelta(seconds=1.5), "total_seconds")])
+def test_durations_of_another_type_are_refused_with_the_conversion(length, cure):
+    with pytest.raises(bm.BatchMoveError, match=f"row 0.*{cure}"):
+        batches_of([length], max_tokens=3.0)
+
+
+@pytest.mark.parametrize("length", [2, 1.5e-9])
+@pytest.mark.parametrize("budget", [1e300, 10**30])
+def test_a_huge_budget_is_no_limit(length, budget):
+    assert list(map(len, batches_of([length] * 3, max_tokens=budget, shuffle=True))) == [3]
