@@ -87,9 +87,13 @@ class TensorList:
         return tensor_number, (view.number,)
 
     def _is_constant(self, tensor: torch.Tensor, view: Extent) -> bool:
-        """Whether the previous batch held these very bytes, and no tensor has written to them since."""
-        notes, number = vars(tensor.untyped_storage()), self._memory.batch_number
-        contents = view.start, view.end, writes_to(tensor)
+        """Whether the previous batch held these very bytes, and nothing has written to them since.
+
+        torch does not count what NumPy writes, so a sample of the bytes is compared too.
+        """
+        storage, number = tensor.untyped_storage(), self._memory.batch_number
+        sample = tensor_in(storage, torch.uint8, (view.end - view.start,), (1,), view.start)[::4099].numpy().tobytes()
+        notes, contents = vars(storage), (view.start, view.end, writes_to(tensor), sample)
         is_repeated = notes.get("batchmove_last_sent") == (number - 1, contents)
         notes["batchmove_last_sent"] = number, contents
         return bool(is_repeated)

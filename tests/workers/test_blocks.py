@@ -3,6 +3,7 @@
 import collections
 import multiprocessing
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -99,6 +100,12 @@ def test_a_collate_function_that_refills_its_result_does_not_change_earlier_batc
         return buffers[0].fill_(rows[0])
 
     assert [number_in(batch) for batch in list(numbered(10, collate))] == list(range(10))
+
+
+def test_a_huge_tensor_that_is_refilled_through_numpy_is_not_taken_for_a_constant():
+    tensor = torch.from_numpy(array := np.zeros(5_000_000, np.float32))
+    batches = list(numbered(4, lambda rows: array.fill(rows[0]) or tensor))
+    assert [number_in(batch) for batch in batches] == [0, 1, 2, 3]
 
 
 def child_that_expects(number, batch):
