@@ -170,5 +170,5 @@ def test_every_name_that_a_feature_uses_on_a_loop_or_its_counters_is_listed(pl):
         nodes = list(ast.walk(ast.parse(Path(_compat.__file__).with_stem(module).read_text())))
         used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
-        public = {"global_step", "automatic_optimization"}  # the Trainer and the module have these too
+        public = {"global_step", "automatic_optimization", "state_dict"}  # public objects have these too
         assert (used & lightnings) - listed - public - set(Step.__slots__) == set(), module
