@@ -64,6 +64,8 @@ def _unsqueezed(steps: list[Any], sizes: list[int]) -> list[Any]:
     if not all(isinstance(step, torch.Tensor) for step in steps):
         return steps
     axes = max(step.ndim for step in steps)
+    if set(sizes) == {1} and any(step.ndim and len(step) != 1 for step in steps):
+        axes += 1  # every step has lost it
     return [step[None] if size == 1 and step.ndim < axes else step for step, size in zip(steps, sizes, strict=True)]
 
 

@@ -98,14 +98,14 @@ def test_a_ctc_loss_is_the_mean_over_the_samples(reduction, divisor, tmp_path):
     assert made.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(("width", "batch_size"), [(1, 2), (2, 2), (2, 1)])
 @pytest.mark.parametrize("finish", [lambda logits: logits, lambda logits: {"logits": logits.squeeze(0)}])
-def test_a_batch_of_one_sample_may_lose_its_first_axis(finish, width, tmp_path):
+def test_a_batch_of_one_sample_may_lose_its_first_axis(finish, width, batch_size, tmp_path):
     class Unlabelled(torch.nn.Embedding):
         def forward(self, input_ids, **_):
             return finish(input_ids[:, :width])
 
-    made = trainer(tmp_path, lambda: kit.rows_loader(2), Unlabelled(1, 1))
+    made = trainer(tmp_path, lambda: kit.rows_loader(batch_size), Unlabelled(1, 1))
     assert made.predict(TEXTS).predictions.tolist() == [text[:width] for text in TEXTS]
 
 
