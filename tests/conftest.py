@@ -1,5 +1,7 @@
 import importlib.util
+import multiprocessing
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ from tests import deprecations
 
 # The tests' tensors are tiny. On a busy machine, waking torch's other threads takes far longer than an operator does.
 torch.set_num_threads(1)
+
+if sys.version_info >= (3, 14):  # it starts workers by forkserver, and each would take seconds to import these
+    multiprocessing.set_forkserver_preload(["__main__", "torch", "pytorch_lightning", "torchdata", "tests.helpers"])
 
 if importlib.util.find_spec("hypothesis"):  # benchmarks/gpu.py runs some tests without it
     importlib.import_module("tests.strategies")  # seeds every law

@@ -153,6 +153,8 @@ def _gru_cell(from_input: Any, from_state: Any, state: Any, input_bias: Any = No
 def _gloo_for_nccl(start: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
     """In place of NCCL, a backend that refuses host tensors as NCCL does."""
     both = "cpu:gloo,cuda:gloo"  # beside plain "gloo", torch 2.8's DeviceMesh would start NCCL
+    if backend == "gloo":
+        kwargs.pop("device_id", None)  # with one, it would try to split the group, which gloo cannot do
     start({"nccl": "cuda:gloo", "gloo": both, None: both}.get(backend, backend), *args, **kwargs)
 
 
