@@ -2,6 +2,9 @@
 
 import re
 
+import timm
+from PIL import Image
+
 from tests.drycuda import processes
 from tests.test_language_recipe import save_tiny_model_and_text, tokenizer  # noqa: F401 - a fixture
 
@@ -51,3 +54,14 @@ def test_the_language_recipe(tmp_path, tokenizer):  # noqa: F811
     files = save_tiny_model_and_text(tokenizer, tmp_path)
     output = run("language", tmp_path, *files, "--max_steps=3", "--output_dir", tmp_path / "out", ranks=2)
     assert "held-out perplexity" in output
+
+
+def test_the_images_recipe(tmp_path):
+    timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+    for number in range(14):
+        (folder := tmp_path / "pictures" / f"class {number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (64, 64), number).save(folder / f"{number}.jpg")
+    options = ["--size=64", "--epochs=1", "--batch-size=4", "--workers=1", "--devices=2", f"--folder={tmp_path}"]
+    assert "held-out" in run(
+        "images", tmp_path, tmp_path / "pictures", "--model", tmp_path / "model", *options, ranks=2
+    )
