@@ -329,6 +329,9 @@ class DatasetLoader(PlannedLoader):
         except BaseException:
             self._epochs = before
             raise
+        if self._sampler is not None and cursor.finished:
+            # Only a change of the sampler's epoch is noticed, so it must not show the one that a script may set again.
+            self._sampler.tell(self._tracker.chosen_seed, cursor.epoch + 1)
 
     # Loading.
 

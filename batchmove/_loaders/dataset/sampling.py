@@ -119,6 +119,10 @@ class UsersSampler:
         changes = (now for then, now in zip(before, self._epochs_seen, strict=False) if now != then)
         return next((epoch for epoch in changes if epoch is not None and epoch >= 0), None)
 
+    def tell(self, seed: int, epoch: int) -> None:
+        with self._prepared(seed, epoch):
+            pass
+
     def length(self, seed: int, epoch: int) -> int | None:
         """The rows or the batches that it says this epoch has."""
         with self._prepared(seed, epoch, tell_again=False):

@@ -277,6 +277,26 @@ def test_a_distributed_sampler_is_not_sharded_twice(kind, is_batched):
     assert counted(*map(share, range(4))) == collections.Counter(DATA)
 
 
+@pytest.mark.parametrize("asks_length", [False, True])
+@pytest.mark.parametrize("stop", range(1, 7))
+@pytest.mark.parametrize("options", [{"batch_size": 2}, {"max_tokens": 2.0, "lengths": [1.0] * 8}])
+def test_a_loop_that_sets_the_epoch_on_its_own_sampler_resumes_from_any_step(options, stop, asks_length):
+    def steps(first_epoch=0, state=None):
+        sampler = DistributedSampler(range(8), num_replicas=2, rank=0)
+        loader = bm.DatasetLoader(range(8), sampler=sampler, seed=0, **options)
+        if state is not None:
+            loader.load_state_dict(state)
+        assert not asks_length or len(loader) == 2
+        for epoch in range(first_epoch, 3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                yield (epoch, batch.tolist()), loader.state_dict()
+
+    whole, states = zip(*steps(), strict=True)
+    saved_epoch, _ = whole[stop - 1]
+    assert tuple(step for step, _ in steps(saved_epoch, states[stop - 1])) == whole[stop:]
+
+
 class ForOneRank(DistributedSampler):
     def __iter__(self):
         return iter(range(self.rank, SIZE, self.num_replicas))
