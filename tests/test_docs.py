@@ -4,9 +4,24 @@ import re
 import pytest
 
 import batchmove as bm
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, run, torchrun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+STOP_AND_RESUME = """
+import os
+os.chdir(Path(__file__).parent)
+dist.init_process_group("gloo")
+train("cpu", Path("whole.pt"))
+move, moves = bm.move, iter(range(3))
+bm.move = lambda *arguments, **options: (next(moves), move(*arguments, **options))[1]
+try:
+    train("cpu", Path("parts.pt"))
+except StopIteration:
+    bm.move = move
+dist.barrier()
+train("cpu", Path("parts.pt"))
+dist.destroy_process_group()
+"""
 
 
 def blocks(page, language):
@@ -23,6 +38,13 @@ def test_the_python_blocks_of_a_page_run_as_one_script(page, tmp_path):
 def test_the_pycon_blocks_of_a_page_print_what_they_show(page):
     examples = doctest.DocTestParser().get_doctest("\n".join(blocks(page, "pycon")), {}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
+
+
+def test_the_plain_loop_of_the_quick_start_ends_alike_after_a_stop(tmp_path):
+    (program,) = blocks(ROOT / "docs/quick-start.md", "py")
+    (tmp_path / "loop.py").write_text(program.replace('if __name__ == "__main__":', "if False:") + STOP_AND_RESUME)
+    means = re.findall(r"the mean of 37 scores is (-?\d+\.\d+)", torchrun(2, tmp_path / "loop.py"))
+    assert len(means) == 4 and len(set(means)) == 1
 
 
 def leads_somewhere(link, page):
