@@ -184,11 +184,13 @@ def peak_memory(make: Callable[[], Iterable[Any]], pause: float) -> float:
     """What a new loader adds, under a loop that is slow enough for its queues to fill."""
     gc.collect()
     before, peak = mebibytes(), 0.0
-    for number, batch in enumerate(make()):
+    loader = make()
+    for number, batch in enumerate(loader):
         read_pages(batch)
         if number < 12:
             time.sleep(pause)
             peak = max(peak, mebibytes() - before)
+    del batch  # before its loader
     return peak
 
 
