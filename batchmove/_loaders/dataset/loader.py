@@ -53,6 +53,15 @@ class _SizedIterator(LoaderIterator):
     def __len__(self) -> int:
         return len(self._loader)
 
+    def close(self) -> None:
+        cursor = self._cursor
+        was_a_look = cursor is not None and cursor.running and cursor.drawn == 1 and not cursor.exhausted
+        super().close()
+        if was_a_look:
+            self._loader._after_a_look(cursor)
+
+    __del__ = close
+
 
 @public
 class DatasetLoader(PlannedLoader):
@@ -270,10 +279,22 @@ class DatasetLoader(PlannedLoader):
     def _current(self) -> tuple[Cursor, Ranks]:
         """A script may choose the epoch on its own reference to the sampler. Under the mixin, the trainer does."""
         if self._sampler is not None and isinstance(self._tracker.epochs, AnnouncedEpochs):
-            epoch = self._sampler.epoch_set_by_user()
+            epoch, position = self._sampler.epoch_set_by_user(), self._tracker.epochs.position
+            if epoch is not None and position.is_waiting_to_resume and epoch < position.cursor.epoch:
+                # A pass before the script's first epoch has put the loader one ahead, and so also the saved state.
+                self._sampler.tell(self._tracker.chosen_seed, epoch := position.cursor.epoch)
             if epoch is not None:
                 self.set_epoch(epoch)
         return super()._current()
+
+    def _show_epoch_after(self, cursor: Cursor) -> None:
+        """Only a change of the sampler's epoch is noticed, so it must not show the one that a script may set again."""
+        if self._sampler is not None:
+            self._sampler.tell(self._tracker.chosen_seed, cursor.epoch + 1)
+
+    def _after_a_look(self, cursor: Cursor | None) -> None:
+        if self._sampler is not None and cursor is (current := self._current()[0]):
+            self._show_epoch_after(current)
 
     def _forget_source(self) -> None:
         self._epochs = None
@@ -329,9 +350,8 @@ class DatasetLoader(PlannedLoader):
         except BaseException:
             self._epochs = before
             raise
-        if self._sampler is not None and cursor.finished:
-            # Only a change of the sampler's epoch is noticed, so it must not show the one that a script may set again.
-            self._sampler.tell(self._tracker.chosen_seed, cursor.epoch + 1)
+        if cursor.finished:
+            self._show_epoch_after(cursor)
 
     # Loading.
 

@@ -297,6 +297,24 @@ def test_a_loop_that_sets_the_epoch_on_its_own_sampler_resumes_from_any_step(opt
     assert tuple(step for step, _ in steps(saved_epoch, states[stop - 1])) == whole[stop:]
 
 
+@pytest.mark.parametrize("look", [lambda loader: next(iter(loader)), list], ids=["one batch", "a whole pass"])
+@pytest.mark.parametrize("stop", [1, 3, 5])
+def test_such_a_loop_resumes_after_a_look_at_the_loader(look, stop):
+    def steps(first_epoch=0, state=None):
+        sampler = DistributedSampler(range(8), num_replicas=2, rank=0)
+        look(loader := bm.DatasetLoader(range(8), 2, sampler=sampler, seed=0))
+        if state is not None:
+            loader.load_state_dict(state)
+        for epoch in range(first_epoch, 3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                yield (epoch, batch.tolist()), loader.state_dict()
+
+    whole, states = zip(*steps(), strict=True)
+    assert look is list or [state["position"]["epoch"] for state in states] == [0, 0, 1, 1, 2, 2]
+    assert tuple(step for step, _ in steps(whole[stop - 1][0], states[stop - 1])) == whole[stop:]
+
+
 class ForOneRank(DistributedSampler):
     def __iter__(self):
         return iter(range(self.rank, SIZE, self.num_replicas))
