@@ -45,6 +45,8 @@ def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: b
 def collate_samples(samples: Any) -> Any:
     if type(samples) is Collated:
         return samples.batch
+    if type(samples) is not list and library_of(type(samples)) == "tensordict":
+        return samples  # its `__getitems__` gave the whole batch, which older releases do not tell torch
     if "torch_geometric" in sys.modules and isinstance(samples, list) and _holds_a_graph(samples[0]):
         return importlib.import_module("batchmove._loaders.dataset.graph_collate").GraphCollater(None)(samples)
     return default_collate(samples)
