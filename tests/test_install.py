@@ -1,5 +1,6 @@
 """The package as users get it: built, installed elsewhere, and imported from there."""
 
+import re
 import shutil
 import subprocess
 import zipfile
@@ -7,11 +8,20 @@ import zipfile
 import pytest
 
 from tests.helpers import ROOT, run
+from tests.test_language_recipe import save_tiny_model_and_text, tiny_tokenizer
 
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 OPTIONAL = ["lightning", "pytorch_lightning", "torchtext", "torch_geometric", "transformers", "tensordict"]
 OPTIONAL += ["attrs", "pydantic", "msgspec", "accelerate", "pandas", "matplotlib"]
+RUN_AND_LIST_MODULES = """
+import runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+for name, module in list(sys.modules.items()):
+    if name.partition(".")[0] == "batchmove" and hasattr(module, "__file__"):
+        print("\\nimported", module.__file__)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -25,17 +35,42 @@ def source(tmp_path_factory):
     return copy
 
 
-def test_a_wheel_runs_the_example(source, tmp_path):
-    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
-    (wheel,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def site(source, tmp_path_factory):
+    """A folder that the wheel is installed in."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, source)
+    (wheel,) = folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "batchmove/py.typed" in names and all(name.startswith("batchmove") for name in names)
-    run(*PIP, "install", *OFFLINE, "--target", site := tmp_path / "site", wheel)
+    run(*PIP, "install", *OFFLINE, "--target", folder / "site", wheel)
+    return folder / "site"
+
+
+def run_a_copy(example, *arguments, site, folder):
+    """An editable install would supply what the wheel lacks, so each module's origin is checked."""
+    shutil.copy(ROOT / "examples" / example, folder)
+    output = run("-c", RUN_AND_LIST_MODULES, example, *arguments, cwd=folder, PYTHONPATH=str(site))
+    files = re.findall(r"^imported (.+)$", output, re.MULTILINE)
+    assert files and [file for file in files if not file.startswith(str(site))] == []
+    return output
+
+
+def test_a_wheel_runs_the_example(site, tmp_path):
     (tmp_path / "data.csv").write_text("text;label\n" + "good;yes\nbad;no\n" * 100)
-    shutil.copy(ROOT / "examples/text_classifier.py", tmp_path)
-    elsewhere = {"cwd": tmp_path, "PYTHONPATH": str(site)}
-    assert str(site) in run("-c", "import batchmove; print(batchmove.__file__)", **elsewhere)
-    assert "accuracy: 100.0%" in run("text_classifier.py", "--csv", "data.csv", **elsewhere)
+    assert "accuracy: 100.0%" in run_a_copy("text_classifier.py", "--csv", "data.csv", site=site, folder=tmp_path)
+
+
+def test_a_wheel_runs_the_translation_recipe(site, tmp_path):
+    run_a_copy("translation.py", "--stop-at", 1, "--processes", 1, site=site, folder=tmp_path)
+    assert (tmp_path / "translator/last.ckpt").exists()
+
+
+def test_a_wheel_runs_the_language_recipe(site, tmp_path):
+    arguments = save_tiny_model_and_text(tiny_tokenizer(), tmp_path)
+    assert "2 steps took" in run_a_copy(
+        "language.py", *arguments, "--max_steps=2", "--longest=32", "--max-tokens=64", site=site, folder=tmp_path
+    )
 
 
 def test_from_a_git_url_with_no_optional_library(source, tmp_path):

@@ -16,10 +16,14 @@ END = "<|endoftext|>"
 TEXTS = ["NA", "007", '"quoted", café', f"{END} is only text", *(f"{'so ' * n}long" for n in range(40))]
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
+def tiny_tokenizer():
     (learnt := ByteLevelBPETokenizer()).train_from_iterator(TEXTS, special_tokens=[END], show_progress=False)
     return PreTrainedTokenizerFast(tokenizer_object=learnt._tokenizer, eos_token=END)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tiny_tokenizer()
 
 
 def save_tiny_model_and_text(tokenizer, tmp_path):
