@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from transformers import Trainer, TrainerCallback
 
 import batchmove as bm
 from batchmove.transformers import BatchMoveTrainerMixin
-from tests.helpers import notes
+from tests.helpers import ROOT, notes
 from tests.transformers import kit
 from tests.transformers.kit import LOADERS, SIZE, assert_resumes_exactly, fit
 
@@ -143,6 +144,14 @@ def test_a_state_from_other_data_is_refused_with_a_cure_that_works(tmp_path):
     assert "ignore_data_skip=True" in notes(caught.value)
     rest = fit(tmp_path, lambda: kit.rows_loader(4, size=20), True, ignore_data_skip=True)
     assert rows_in(rest.model.seen[:5]) == list(range(20))
+
+
+def test_a_stored_state_of_version_1_resumes(tmp_path):
+    """It was saved after two batches, under another seed than this run draws."""
+    fit(tmp_path, shuffled, max_steps=2, seed=1)
+    shutil.copy(ROOT / "tests/fixtures/trainer-loader-v1.pt", tmp_path / "checkpoint-2/batchmove_loader.pt")
+    rest = fit(tmp_path, shuffled, True, seed=1, num_train_epochs=1)
+    assert rows_in([[3, 21, 12, 8], [17, 13, 4, 22, 0, 9], *rest.model.seen]) == list(range(SIZE))
 
 
 def test_a_damaged_state_is_refused(tmp_path):
