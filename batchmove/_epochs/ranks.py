@@ -4,9 +4,12 @@ A loader is often made before there is a process group, or is pickled into the p
 that it was given, as a `Placement`, and finds its `Ranks` anew for each pass.
 """
 
+import atexit
 import contextlib
+import functools
 import io
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,6 +41,7 @@ class Ranks(NamedTuple):
         values = [value] * self.world_size
         if not self.connected:
             return values
+        _pause_at_exit()
         device = self._device_to_talk_on()
         # torch sends objects through the current device.
         with contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index):
@@ -91,6 +95,15 @@ class Ranks(NamedTuple):
             if known is not None and known.type == accelerator.type and known.index is not None:
                 return known
         return torch.device(accelerator.type, _own_device_index(accelerator))
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """A gloo thread takes the GIL to free its last collective, and aborts the process if Python is ending by then.
+
+    A script may well end with `collect`, so the thread is given its turn first.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 def _own_device_index(accelerator: torch.device) -> int:
