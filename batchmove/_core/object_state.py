@@ -5,11 +5,12 @@ instance, whose items, `__dict__` and slots are filled in directly. An object is
 the built-in container that it inherits from, if any; that container's `settings`; and its `attributes`.
 """
 
+import contextlib
 import copy
 import inspect
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -209,3 +210,14 @@ def _equal(a: Any, b: Any) -> bool:
 def _same_values(a: Any, b: Any) -> bool:
     """NaN equals NaN here."""
     return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+@contextlib.contextmanager
+def with_attribute(obj: Any, name: str, value: Any) -> Iterator[None]:
+    """The attribute has this value until the end of the `with`."""
+    before = getattr(obj, name)
+    setattr(obj, name, value)
+    try:
+        yield
+    finally:
+        setattr(obj, name, before)

@@ -184,3 +184,8 @@ def _from_members(members: Sequence[torch.Tensor], like: torch.Tensor) -> torch.
     return torch.sparse_compressed_tensor(
         pointers, indices, values, size, layout=like.layout, device=like.device, check_invariants=False
     )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in one storage by its strides, unlike those of a sparse, nested or quantized tensor."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import default_collate
 
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path
 from batchmove._loaders.dataset import DatasetLoader
-from batchmove._loaders.dataset.default_collate import collate_samples
+from batchmove._loaders.dataset.default_collate import is_default
 from batchmove._loaders.infer import evenly, fetch
 from batchmove._mover import PLAIN, routes_of
 from batchmove._split.probes import GROUP, Collator, Probe, seeded
@@ -38,7 +37,7 @@ def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]
     collate_fn: Any = loader.collate_fn
     if isinstance(collate_fn, PackedCollate):
         collate_fn = collate_fn.collate_fn
-    if collate_fn in (collate_samples, default_collate) or all(len(rows) < 2 for rows in steps):
+    if is_default(collate_fn) or all(len(rows) < 2 for rows in steps):
         return steps
     collator = Collator(collate_fn, routes_of(PLAIN))
     with seeded(0):  # the dataset may draw

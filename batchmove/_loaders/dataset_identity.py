@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
+from batchmove._handlers.tensors import is_dense
 from batchmove._loaders.sources import length_of
 
 _INDICES, _SAMPLES, _MEMBERS, _DEPTH = 4096, 32, 16, 3
@@ -42,7 +43,7 @@ def some_samples(dataset: Any) -> Any:
         return some_samples(dataset.dataset)
     if isinstance(dataset, ConcatDataset | TensorDataset):
         return list(map(some_samples, dataset.datasets if isinstance(dataset, ConcatDataset) else dataset.tensors))
-    if type(dataset) is torch.Tensor and _is_dense(dataset):
+    if type(dataset) is torch.Tensor and is_dense(dataset):
         return _labels_of_rows(dataset[:: 1 + len(dataset) // _SAMPLES])
     if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor):
         return [_labels(dataset[row]) for row in _spread(len(dataset), _SAMPLES)]
@@ -87,10 +88,6 @@ def _spread(size: int, most: int) -> list[int]:
     return list(range(0, size, 1 + size // most))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
 def _labels_of_rows(rows: torch.Tensor) -> list[Any]:
     if rows.is_floating_point() or rows.is_complex() or rows.is_meta:
         return [None] * len(rows)
@@ -103,7 +100,7 @@ def _labels(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, str | PurePath):
         return str(value).rpartition("/")[2][:256]  # the same files may lie in another folder
     if type(value) is torch.Tensor:
-        return _labels_of_rows(value[None])[0] if _is_dense(value) else None
+        return _labels_of_rows(value[None])[0] if is_dense(value) else None
     if type(value) is np.ndarray:
         return value.flat[:_MEMBERS].tolist() if value.dtype.kind in "biu" else None
     if depth and type(value) in (dict, list, tuple):

@@ -46,6 +46,10 @@ def samplers_of(source: Any) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
+def has_distributed_sampler(source: Any) -> bool:
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(source))
+
+
 def datasets_with_epochs(dataset: Any) -> list[Any]:
     """The dataset if it has a `set_epoch`, or else those of the datasets that torch's wrappers hold."""
     if has_set_epoch(dataset):
@@ -145,7 +149,7 @@ def exact_length(source: Any) -> int | None:
 
 def is_as_long_on_every_rank(source: Any) -> bool:
     if isinstance(source, DataLoader) and isinstance(source.batch_sampler, BatchSampler | None):
-        return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(source))
+        return has_distributed_sampler(source)
     return isinstance(source, PlannedLoader) and not tracker_of(source).works_alone
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from batchmove import _torch_compat
+from batchmove._handlers.tensors import is_dense
 from batchmove._workers.pool import Loan, Pool
 
 SMALL = 512 << 10
@@ -119,6 +120,6 @@ def _stack(stock: Callable[..., Any], samples: Any, **options: Any) -> Any:
 
 def is_dense_on_host(tensor: torch.Tensor) -> bool:
     """Whether its values are just the bytes of its own storage, in host memory."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not tensor.is_cpu or not is_dense(tensor):
         return False
     return type(tensor) is torch.Tensor or not _torch_compat.is_wrapper(tensor)

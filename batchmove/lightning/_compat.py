@@ -20,6 +20,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from batchmove._core.errors import BatchMoveError
+from batchmove._core.object_state import with_attribute
 from batchmove._core.paths import Path
 from batchmove._loaders.prefetch import innermost
 
@@ -307,13 +308,8 @@ STORE_LOADER_OUTPUTS = "_store_dataloader_outputs"
 """An evaluation loop's method that computes what was logged for the loader that has just ended."""
 
 
-@contextlib.contextmanager
-def not_returning_predictions(loop: Any) -> Iterator[None]:
-    before, loop._return_predictions = loop._return_predictions, False
-    try:
-        yield
-    finally:
-        loop._return_predictions = before
+def not_returning_predictions(loop: Any) -> contextlib.AbstractContextManager[None]:
+    return with_attribute(loop, "_return_predictions", False)
 
 
 def kept_predictions(loop: Any) -> list[list[Any]]:

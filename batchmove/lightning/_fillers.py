@@ -15,7 +15,7 @@ from typing import Any
 from batchmove._core.errors import BatchMoveError
 from batchmove._epochs import ranks
 from batchmove._loaders.base import Loader, source_of, tracker_of
-from batchmove._loaders.dataset.loader import skips_samples
+from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
 from batchmove._torch_compat import hidden_from_dynamo
@@ -41,7 +41,7 @@ def _may_give_fillers(loader: Any) -> bool:
     if not isinstance(loader, Loader):
         return False
     is_shared = tracker_of(loader).find_ranks().world_size > 1
-    return is_shared or skips_samples(loader) or _may_give_fillers(innermost(source_of(loader)))
+    return is_shared or skips_bad_samples(loader) or _may_give_fillers(innermost(source_of(loader)))
 
 
 def is_filler(run: Run) -> bool:

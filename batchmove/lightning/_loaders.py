@@ -5,15 +5,14 @@ ranks that hold parts of one model must get the same batches. A raw torchtext it
 the data, is wrapped in one of our loaders. Any other loader that would do that is refused.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchmove._core.errors import BatchMoveError, warn
+from batchmove._core.object_state import with_attribute
 from batchmove._core.paths import type_name
 from batchmove._epochs.ranks import Ranks
-from batchmove._epochs.tracker import Tracker
 from batchmove._loaders.base import Loader, saved_position, source_of, tracker_of
 from batchmove._loaders.prefetch import data_ranks_from, innermost, is_unsharded
 from batchmove._loaders.sources import length_of, on_host
@@ -34,7 +33,7 @@ def attach(run: Run) -> None:
             loader = _shared_out(run, loader, ranks.world_size)
         _give_ranks(run, loader, ranks)
         if isinstance(ours := innermost(loader), Loader) and not (run.trainer.training or run.trainer.predicting):
-            run.stay_in(_being_scored(tracker_of(ours)), ours)
+            run.stay_in(with_attribute(tracker_of(ours), "is_being_scored", True), ours)
         if ranks.world_size > 1:
             _check_sharing(run, loader, ranks.world_size)
         for watch in run.loader_watchers:
@@ -53,15 +52,6 @@ def _build_batches_on_host(run: Run, loader: Any) -> None:
         return
     if isinstance(loader, Loader) or (is_torchtext_iterator(loader) and loader.device is not None):
         run.stay_in(on_host(loader), loader)
-
-
-@contextlib.contextmanager
-def _being_scored(tracker: Tracker) -> Iterator[None]:
-    before, tracker.is_being_scored = tracker.is_being_scored, True
-    try:
-        yield
-    finally:
-        tracker.is_being_scored = before
 
 
 def _shared_out(run: Run, iterator: Any, ranks: int) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
@@ -25,7 +25,7 @@ from batchmove._loaders.base import Loader, is_filler, source_of, tracker_of
 from batchmove._loaders.collect import collect
 from batchmove._loaders.planned import PlannedLoader, has_rows, samples_in_step
 from batchmove._loaders.prefetch import innermost
-from batchmove._loaders.sources import samplers_of
+from batchmove._loaders.sources import has_distributed_sampler
 from batchmove._loaders.stream.loader import IterableLoader, sharing_of, with_agreed_length
 from batchmove._mover import PLAIN
 from batchmove.transformers import _outputs
@@ -91,12 +91,8 @@ def with_own_dataloader_wrapped(dataloader: Any) -> Any:
     """
     is_unprepared = isinstance(dataloader, DataLoader) and not isinstance(dataloader, DataLoaderStateMixin)
     return (
-        IterableLoader(dataloader, seed=0) if is_unprepared and not _has_distributed_sampler(dataloader) else dataloader
+        IterableLoader(dataloader, seed=0) if is_unprepared and not has_distributed_sampler(dataloader) else dataloader
     )
-
-
-def _has_distributed_sampler(source: Any) -> bool:
-    return any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(source))
 
 
 def _unwrapped(dataloader: Any) -> Any:
@@ -105,7 +101,7 @@ def _unwrapped(dataloader: Any) -> Any:
     source, ranks = source_of(loader), tracker_of(loader).find_ranks()
     if isinstance(innermost(source), PlannedLoader) and tracker_of(innermost(source)).find_ranks() == ranks:
         return source
-    if isinstance(loader, IterableLoader) and _has_distributed_sampler(source):
+    if isinstance(loader, IterableLoader) and has_distributed_sampler(source):
         raise BatchMoveError(
             "cannot evaluate exactly: a DistributedSampler interleaves the samples, and repeats some. Leave it out, "
             "since the IterableLoader deals the batches to the ranks; or use a DatasetLoader."

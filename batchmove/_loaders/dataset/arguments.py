@@ -1,6 +1,5 @@
 """Refuse the arguments of a `DatasetLoader` that cannot work, as it is made and not in the first epoch."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from batchmove._loaders.dataset.tables import refuse_frames
 from batchmove._loaders.sources import length_of
 
 _OURS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
-OPTIONS = inspect.signature(DataLoader).parameters.keys() - _OURS
+OPTIONS = object_state.parameters_of(DataLoader).keys() - _OURS
 """Those that torch's DataLoader gets."""
 _FOR_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 

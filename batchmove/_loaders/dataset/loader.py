@@ -406,10 +406,6 @@ def has_sampler(loader: object) -> bool:
     return isinstance(loader, DatasetLoader) and loader._sampler is not None
 
 
-def skips_samples(loader: object) -> bool:
-    return isinstance(loader, DatasetLoader) and loader._skips
-
-
 def skips_bad_samples(loader: object) -> bool:
     return isinstance(loader, DatasetLoader) and loader._skips
 

@@ -20,6 +20,7 @@ from batchmove._core.errors import UsageError
 from batchmove._core.integration import library_of
 from batchmove._core.paths import type_name
 from batchmove._epochs.plan import Rows
+from batchmove._handlers.tensors import is_dense
 from batchmove._loaders.dataset import hf_tables
 from batchmove._loaders.dataset.hf_tables import NeedsRows
 from batchmove._torch_compat import COLLATE_FUNCTIONS
@@ -96,8 +97,7 @@ def _taker(cls: type) -> Callable[[Any, Rows], Any]:
 
 
 def _from_tensor(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not is_dense or _may_be_channels_last(tensor.shape, tensor.is_contiguous()):
+    if not is_dense(tensor) or _may_be_channels_last(tensor.shape, tensor.is_contiguous()):
         raise NeedsRows
     _require_small_rows(tensor)
     index = torch.from_numpy(rows).to(tensor.device)
