@@ -66,6 +66,12 @@ def collectives_so_far() -> int:
         return 0
 
 
+def settle_buckets(ddp: Any) -> None:
+    """Have a DistributedDataParallel group its gradients for good now, and not after its first step. All ranks must."""
+    ddp.reducer._push_all_rebuilt_params()
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+
+
 def is_capturing(stream: torch.Stream) -> bool:
     """Whether a graph is being captured on `stream`, which is its device's current one."""
     if hasattr(stream, "is_capturing"):

@@ -8,6 +8,9 @@ program's own generators on the host are put back after the step: they may split
 
 A batch that the optimizer has not stepped on is taken again after a resume, and must not count twice in BatchNorm's
 statistics. So a checkpoint gets the buffers as they were before that batch.
+
+DDP regroups the gradients after the first step of each start. From three ranks on, the grouping decides the order in
+which the ranks' values are added, and so their rounding. So it is settled before any step.
 """
 
 import contextlib
@@ -15,12 +18,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from batchmove._epochs import plan
 from batchmove._epochs.seeding import host_generators_kept, seed_host
 from batchmove._loaders.base import Loader, tracker_of
 from batchmove._loaders.prefetch import innermost
+from batchmove._torch_compat import settle_buckets
 from batchmove.lightning import _compat
 from batchmove.lightning._loaders import data_ranks
 from batchmove.lightning._run import Run
@@ -34,6 +39,8 @@ def attach(run: Run) -> None:
         if run.setting("seed_steps"):
             run.require(_compat.STEP_SEEDS)
             _SeededSteps(run)
+            if isinstance(run.trainer.model, DistributedDataParallel) and run.trainer.world_size > 2:
+                settle_buckets(run.trainer.model)
 
     if run.trainer.state.fn == "fit":
         run.after_setup(begin)

@@ -103,9 +103,6 @@ def check_chain(seed, path, most_workers=0, **settings):
 
 if __name__ == "__main__":
     ranks = int(os.environ["WORLD_SIZE"])
-    strategy = "ddp" if ranks == 2 else "ddp_find_unused_parameters_true"
-    check_chain(
-        ranks - 2, Path(sys.argv[1], "last.ckpt"), most_workers=int(ranks == 2), strategy=strategy, devices=ranks
-    )
+    check_chain(ranks - 2, Path(sys.argv[1], "last.ckpt"), most_workers=int(ranks == 2), strategy="ddp", devices=ranks)
     torch.distributed.destroy_process_group()
     print("is done")
