@@ -4,10 +4,12 @@ The function is a black box, so we try it: on some samples together, and on each
 `[3]` for the samples alone and `[5, 3, 2]` for the batch, then the batch holds samples 1, 2 and 0.
 
 Most functions keep the order, which a few such trials show. For any other, each batch is loaded and looked at again.
+A dataset's `__getitems__` may sort too, as HDF5 wants its rows in order. It is tried as a collate function of rows.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,33 +19,53 @@ from numpy.typing import NDArray
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path
+from batchmove._core.routes import Kind
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.default_collate import is_default
+from batchmove._loaders.dataset.fetching import has_users_getitems
 from batchmove._loaders.infer import evenly, fetch
 from batchmove._mover import PLAIN, routes_of
+from batchmove._split.layout import array_shape
 from batchmove._split.probes import GROUP, Collator, Probe, seeded
 from batchmove._workers.collate import PackedCollate
 
 Fits = NDArray[np.bool_]
 """`fits[sample, place]` says whether that sample may be at that place in the batch."""
+Load = Callable[[list[int]], list[Any]]
+"""Gives what a `Collator` takes for these rows."""
 
 
 def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]]:
     """Each step's rows, in the order in which its batch held them.
 
     Raises:
-        BatchMoveError: If the collate function changes the order in a way that cannot be followed.
+        BatchMoveError: If their order is changed in a way that cannot be followed.
     """
-    collate_fn: Any = loader.collate_fn
+    dataset, collate_fn = loader.dataset, loader.collate_fn
     if isinstance(collate_fn, PackedCollate):
         collate_fn = collate_fn.collate_fn
-    if is_default(collate_fn) or all(len(rows) < 2 for rows in steps):
+    if all(len(rows) < 2 for rows in steps):
         return steps
-    collator = Collator(collate_fn, routes_of(PLAIN))
     with seeded(0):  # the dataset may draw
-        if not any(_reorders(collator, loader.dataset, rows) for rows in _rows_to_try(steps)):
+        if has_users_getitems(dataset):
+            of_rows = Collator(lambda rows: collate_fn(dataset.__getitems__(rows)), routes_of(PLAIN))
+            if any(_reorders(of_rows, rows) for rows in _rows_to_try(steps)):
+                return [_followed(of_rows, list, rows) for rows in steps]
+        if is_default(collate_fn):
             return steps
-        return [_followed(collator, loader.dataset, rows) for rows in steps]
+        return _through_collate_fn(Collator(collate_fn, routes_of(PLAIN)), functools.partial(fetch, dataset), steps)
+
+
+def _through_collate_fn(collator: Collator, load: Load, steps: list[list[int]]) -> list[list[int]]:
+    groups = []
+    for rows in _rows_to_try(steps):
+        with contextlib.suppress(Exception):  # a `__getitems__` that makes whole batches gives no samples
+            groups.append(load(rows))
+    if any(_reorders(collator, samples) for samples in groups):
+        return [_followed(collator, load, rows) for rows in steps]
+    if any(_would_sort_by_length(collator, samples) for samples in groups[:1]):
+        return [rows if _are_of_one_size(load(rows)) else _followed(collator, load, rows) for rows in steps]
+    return steps
 
 
 def _rows_to_try(steps: list[list[int]]) -> list[list[int]]:
@@ -54,9 +76,49 @@ def _rows_to_try(steps: list[list[int]]) -> list[list[int]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _reorders(collator: Collator, dataset: Any, rows: list[int]) -> bool:
+def _would_sort_by_length(collator: Collator, samples: list[Any]) -> bool:
+    """Where nearly all samples are cut to one length, the trials miss the few short ones. So we make some."""
+    first, other = samples[0], samples[-1]
+    if collator.same(first, other):
+        return False
+    in_all = set.intersection(*(set(_sizes_in(sample)) for sample in samples))
+    longest = sorted(in_all - {0, 1})[-3:]
+    with contextlib.suppress(Exception):  # a type may refuse to be made shorter
+        return any(_reorders(collator, [first, _halved(other, length)]) for length in longest)
+    return False
+
+
+def _sizes_in(sample: Any) -> list[int]:
+    parts = (place.obj for place in places_in(sample, routes_of(PLAIN)))
+    shapes = ((len(part),) if isinstance(part, list | tuple | str) else array_shape(part) for part in parts)
+    return [size for shape in shapes for size in shape or ()]
+
+
+def _are_of_one_size(samples: list[Any]) -> bool:
+    return len({tuple(_sizes_in(sample)) for sample in samples}) == 1
+
+
+def _halved(part: Any, length: int) -> Any:
+    """As it would be with half that length: in each axis, list or text that has it, and each number that states it."""
+
+    def halve(size: int) -> int:
+        return size // 2 if size == length else size
+
+    if type(part) is int:
+        return halve(part)
+    if shape := array_shape(part):
+        return part[tuple(slice(halve(size)) for size in shape)]
+    if isinstance(part, list | str) and len(part) == length:
+        return part[: halve(length)]
+    route = routes_of(PLAIN).opening[type(part)]
+    if route.kind is not Kind.OPEN:
+        return part
+    children = route.handler.flatten(part)
+    return route.handler.rebuild(part, {key: _halved(child, length) for key, child in children.items()})
+
+
+def _reorders(collator: Collator, samples: list[Any]) -> bool:
     with contextlib.suppress(Exception):  # samples that were never in one batch need not go together
-        samples = fetch(dataset, rows)
         alone = [collator.try_to_collate([sample], seed=0) for sample in samples]
         if _forgets_the_order(collator, samples):
             return True
@@ -89,22 +151,22 @@ def _moves_some(collator: Collator, samples: list[Any], alone: Sequence[Any]) ->
     return bool(telling) and not any(fits.diagonal().all() for fits in telling)
 
 
-def _followed(collator: Collator, dataset: Any, rows: list[int]) -> list[int]:
+def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int]:
     if len(rows) < 2:
         return rows
-    samples = fetch(dataset, rows)
+    samples = load(rows)
     whole, alone = collator.try_to_collate(samples), [collator.try_to_collate([sample]) for sample in samples]
     order = _order_in(collator, whole, alone) if whole and all(alone) else None
     if whole and order:
         # If the batch changes now, then it is random, or it tells the step how to undo the sorting.
         followed = [rows[sample] for sample in order]
-        again = collator.try_to_collate(fetch(dataset, followed))
+        again = collator.try_to_collate(load(followed))
         if again and collator.same(whole.batch, again.batch):
             return followed
     raise BatchMoveError(
-        "collect cannot tell which row each output is for: the collate_fn changes the order of a batch's samples, and "
-        "loading them again does not show how. Have it keep their order. To pack sequences that are not sorted, pass "
-        "enforce_sorted=False."
+        "collect cannot tell which row each output is for: the collate_fn or the dataset's __getitems__ changes the "
+        "order of a batch's samples, and loading them again does not show how. Have it keep their order. To pack "
+        "sequences that are not sorted, pass enforce_sorted=False."
     )
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
+from batchmove._loaders.dataset.fetching import loads_together
 from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import is_iterable
@@ -114,7 +115,7 @@ def _copy_to_draw_from(source: Any, dataset: Any = None) -> Any:
 
 
 def fetch(dataset: Any, rows: list[Any]) -> list[Any]:
-    samples = dataset.__getitems__(rows) if hasattr(type(dataset), "__getitems__") else [dataset[row] for row in rows]
+    samples = dataset.__getitems__(rows) if loads_together(dataset) else [dataset[row] for row in rows]
     if not isinstance(samples, list) or len(samples) != len(rows):
         raise UsageError(
             "this dataset's __getitems__ makes whole batches, so give infer_dims a function of the rows, as in "

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+from torch.utils.data import Subset
 
 import batchmove as bm
 
@@ -112,3 +113,69 @@ def test_samples_that_look_like_padding_are_not_taken_for_a_sort():
     silence = [torch.zeros(2 + row % 7) for row in range(20)]
     loader = bm.DatasetLoader(silence, 6, collate_fn=padded)
     assert bm.collect(loader.rows(), loader) == list(range(20))
+
+
+def tokens_of(row):
+    """Nearly all are cut to eight tokens, and none of the short ones is among those that are tried."""
+    return list(range(row + 1, row + 1 + (3 if row in (61, 200) else 8)))
+
+
+def by_field(name):
+    return lambda samples: padded([torch.tensor(one["ids"]) for one in sorted(samples, key=lambda one: -name(one))])
+
+
+@pytest.mark.parametrize(
+    ("sample_of", "collate_fn"),
+    [
+        (torch.tensor, lambda samples: padded(longest_first(samples))),
+        (lambda ids: np.array([ids]), lambda some: padded(longest_first([torch.tensor(one[0]) for one in some]))),
+        (lambda ids: {"ids": ids}, by_field(lambda sample: len(sample["ids"]))),
+        (lambda ids: {"ids": ids, "n": len(ids)}, by_field(lambda sample: sample["n"])),
+        (lambda ids: {"ids": ids, "text": "word " * len(ids)}, by_field(lambda sample: len(sample["text"].split()))),
+    ],
+    ids=["tensor", "last axis", "list", "stated length", "words"],
+)
+def test_a_sort_is_followed_although_few_samples_differ_in_length(sample_of, collate_fn):
+    dataset = [sample_of(tokens_of(row)) for row in range(300)]
+    assert sums(collate_fn, lambda batch: batch.sum(1), dataset) == [sum(tokens_of(row)) for row in range(300)]
+
+
+def test_a_sort_that_cannot_be_followed_matters_only_where_lengths_differ():
+    def collect(rows):
+        dataset = [torch.tensor(tokens_of(row)) for row in range(rows)]
+        return sums(
+            lambda some: pack_sequence(longest_first(some)), lambda x: pad_packed_sequence(x)[0].sum(0), dataset
+        )
+
+    assert collect(60) == [sum(tokens_of(row)) for row in range(60)]
+    with pytest.raises(bm.BatchMoveError, match="changes the order"):
+        collect(300)
+
+
+@pytest.mark.parametrize("value_of", [lambda row: row, lambda row: 1])
+def test_constant_samples_that_are_laid_end_to_end_are_not_taken_for_a_sort(value_of):
+    loader = bm.DatasetLoader([torch.full((4,), value_of(row)) for row in range(20)], 6, collate_fn=torch.cat)
+    assert bm.collect(loader.rows(), loader) == list(range(20))
+
+
+class ReadInOrder:
+    """As a dataset on HDF5 is."""
+
+    def __init__(self, join):
+        self.join = join
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, row):
+        return torch.tensor([10 * row])
+
+    def __getitems__(self, rows):
+        return self.join([self[row] for row in sorted(rows)])
+
+
+@pytest.mark.parametrize(("join", "collate_fn"), [(list, None), (list, padded), (torch.stack, lambda batch: batch)])
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Subset(dataset, range(23))])
+def test_rows_are_followed_through_a_getitems_that_sorts(join, collate_fn, wrap):
+    found = sums(collate_fn, lambda batch: batch.sum(1), wrap(ReadInOrder(join)), shuffle=True, seed=0)
+    assert found == list(range(0, 230, 10))

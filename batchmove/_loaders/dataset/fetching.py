@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset, get_worker_info
 
+from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
+from batchmove._core.integration import library_of
 from batchmove._core.paths import escape, type_name
 from batchmove._epochs.seeding import host_seeded, seed_host
 from batchmove._loaders.dataset import tables
@@ -60,7 +62,7 @@ class Fetcher:
     def __init__(self, dataset: Any, *, collates_by_default: bool) -> None:
         self.dataset = dataset
         self._takes_whole_batches = collates_by_default and tables.is_table(dataset)
-        self._loads_together = _loads_together(dataset)
+        self._loads_together = loads_together(dataset)
         self._epoch: NewEpoch | None = None
 
     def __getitems__(self, task: Task | list[int]) -> Any:
@@ -150,12 +152,22 @@ class Fetcher:
         return good, parts
 
 
-def _loads_together(dataset: Any) -> bool:
+def loads_together(dataset: Any) -> bool:
+    # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
+    return callable(getattr(_behind_subsets(dataset), "__getitems__", None))
+
+
+def has_users_getitems(dataset: Any) -> bool:
+    """Those of Hugging Face's datasets and of a TensorDict are known to keep the order of the rows."""
+    owner = object_state.definer(type(_behind_subsets(dataset)), "__getitems__") or object
+    return loads_together(dataset) and library_of(owner) not in ("datasets", "tensordict")
+
+
+def _behind_subsets(dataset: Any) -> Any:
     """A `Subset` always has `__getitems__`. If that only loops, we loop ourselves, and so see which row raises."""
     while type(dataset) is Subset and "__getitems__" not in vars(dataset):
         dataset = dataset.dataset
-    # The `__getattr__` of torchtext's Dataset answers to any name, with something that cannot be called.
-    return callable(getattr(dataset, "__getitems__", None))
+    return dataset
 
 
 def _in_words(error: Exception) -> str:
