@@ -17,6 +17,7 @@ from batchmove._epochs import ranks
 from batchmove._loaders.base import Loader, source_of, tracker_of
 from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
+from batchmove._loaders.sources import is_iterable
 from batchmove._loaders.stream.loader import IterableLoader, with_agreed_length
 from batchmove._torch_compat import hidden_from_dynamo
 from batchmove.lightning import _compat, _metrics, _steps
@@ -39,7 +40,7 @@ def attach(run: Run) -> None:
 
 def _may_give_fillers(loader: Any) -> bool:
     if not isinstance(loader, Loader):
-        return False
+        return not is_iterable(loader) and callable(loader)  # a function may return any loader
     is_shared = tracker_of(loader).find_ranks().world_size > 1
     return is_shared or skips_bad_samples(loader) or _may_give_fillers(innermost(source_of(loader)))
 

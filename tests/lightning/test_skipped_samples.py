@@ -17,8 +17,12 @@ def skipping(bad):
     return bm.DatasetLoader(Damaged(VALUES, bad), 2, on_error="skip", seed=0), good
 
 
+def from_a_function(loader):
+    return bm.IterableLoader(lambda: loader)
+
+
 @pytest.mark.parametrize(("bad", "sync_dist"), [*zip(BAD, [False, True, False, True], strict=True)])
-@pytest.mark.parametrize("wrap", [lambda loader: loader, bm.Prefetcher, bm.IterableLoader])
+@pytest.mark.parametrize("wrap", [lambda loader: loader, bm.Prefetcher, bm.IterableLoader, from_a_function])
 def test_logged_values_and_metrics_are_those_of_the_good_samples(pl, bad, sync_dist, wrap):
     def look(module, batch):
         if not module.training:
