@@ -22,7 +22,8 @@ from batchmove._core.paths import Path
 from batchmove._core.routes import Kind
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.default_collate import is_default
-from batchmove._loaders.dataset.fetching import has_users_getitems
+from batchmove._loaders.dataset.fetching import has_users_getitems, loads_together
+from batchmove._loaders.dataset.in_worker import in_a_worker
 from batchmove._loaders.infer import evenly, fetch
 from batchmove._mover import PLAIN, routes_of
 from batchmove._split.layout import array_shape
@@ -41,26 +42,34 @@ def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]
     Raises:
         BatchMoveError: If their order is changed in a way that cannot be followed.
     """
-    dataset, collate_fn = loader.dataset, loader.collate_fn
+    collate_fn = loader.collate_fn
     if isinstance(collate_fn, PackedCollate):
         collate_fn = collate_fn.collate_fn
-    if all(len(rows) < 2 for rows in steps):
+    is_known_to_keep_it = is_default(collate_fn) and not has_users_getitems(loader.dataset)
+    if is_known_to_keep_it or all(len(rows) < 2 for rows in steps):
         return steps
+    return in_a_worker(loader, functools.partial(_by_trials, collate_fn, steps))
+
+
+def _by_trials(collate_fn: Any, steps: list[list[int]], dataset: Any) -> list[list[int]]:
     with seeded(0):  # the dataset may draw
         if has_users_getitems(dataset):
             of_rows = Collator(lambda rows: collate_fn(dataset.__getitems__(rows)), routes_of(PLAIN))
             if any(_reorders(of_rows, rows) for rows in _rows_to_try(steps)):
                 return [_followed(of_rows, list, rows) for rows in steps]
-        if is_default(collate_fn):
-            return steps
-        return _through_collate_fn(Collator(collate_fn, routes_of(PLAIN)), functools.partial(fetch, dataset), steps)
+        return steps if is_default(collate_fn) else _through_collate_fn(collate_fn, dataset, steps)
 
 
-def _through_collate_fn(collator: Collator, load: Load, steps: list[list[int]]) -> list[list[int]]:
+def _through_collate_fn(collate_fn: Any, dataset: Any, steps: list[list[int]]) -> list[list[int]]:
+    collator, load = Collator(collate_fn, routes_of(PLAIN)), functools.partial(fetch, dataset)
     groups = []
     for rows in _rows_to_try(steps):
-        with contextlib.suppress(Exception):  # a `__getitems__` that makes whole batches gives no samples
+        try:
             groups.append(load(rows))
+        except Exception as error:
+            if not loads_together(dataset):  # which may make whole batches, or take only rows that belong together
+                error.add_note("batchmove: raised while collect loaded samples again, to see if the collate_fn sorts.")
+                raise
     if any(_reorders(collator, samples) for samples in groups):
         return [_followed(collator, load, rows) for rows in steps]
     if any(_would_sort_by_length(collator, samples) for samples in groups[:1]):

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.fetching import loads_together
+from batchmove._loaders.dataset.in_worker import in_a_forked_worker
 from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import is_iterable
@@ -24,6 +25,7 @@ from batchmove._mover import PLAIN, Mover, routes_of
 from batchmove._pickles import public
 from batchmove._split.infer import Dims, Inference
 from batchmove._split.probes import GROUP, Prober, seeded
+from batchmove._workers.collate import PackedCollate
 
 _MOST = 64
 """The most samples that are looked at."""
@@ -49,13 +51,19 @@ def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
     >>> infer_dims(lambda rows: {"steps": torch.stack(rows, 1), "twice": torch.stack(rows * 2)}, torch.rand(8, 5))
     {'steps': 1, 'twice': Ragged(blocks=2)}
     """
+    if samples is None:
+        loader = _with_collate_fn(collate_fn)
+        return in_a_forked_worker(loader, lambda dataset: _inferred(loader.collate_fn, lambda: _groups_in(loader)))
+    if not callable(collate_fn) or isinstance(samples, str):
+        raise UsageError("infer_dims takes a collate function and a list of samples, or a loader alone.")
+    return _inferred(collate_fn, lambda: _groups_of(samples))
+
+
+def _inferred(collate_fn: Any, choose_groups: Callable[[], list[list[Any]]]) -> Dims:
     with seeded(0):  # a dataset or a sampler may draw
-        if samples is None:
-            collate_fn, groups = _from_loader(collate_fn)
-        elif callable(collate_fn) and not isinstance(samples, str):
-            groups = _groups_of(samples)
-        else:
-            raise UsageError("infer_dims takes a collate function and a list of samples, or a loader alone.")
+        groups = choose_groups()
+    if isinstance(collate_fn, PackedCollate):  # in a worker it would pack each batch
+        collate_fn = collate_fn.collate_fn or default_collate
     prober = Prober(collate_fn, groups, routes_of(PLAIN))
     dims = Inference(prober).run()
     mover = Mover(dims=dims)
@@ -64,19 +72,23 @@ def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
     return dims
 
 
-def _from_loader(given: Any) -> tuple[Callable[[Any], Any], list[list[Any]]]:
+def _with_collate_fn(given: Any) -> DatasetLoader | DataLoader[Any]:
     loader = innermost(given)
     if isinstance(loader, IterableLoader):
-        return _from_loader(loader.source)
-    if isinstance(loader, DatasetLoader):
-        batches = loader.rows()
-    elif not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        return _with_collate_fn(loader.source)
+    if not isinstance(loader, DatasetLoader | DataLoader) or loader.batch_sampler is None:
         raise UsageError(
             f"infer_dims cannot find a collate function and samples in this {type_name(loader)}. Pass a DataLoader "
             "that has a batch size, a DatasetLoader, or both things, as in infer_dims(collate_fn, samples)."
         )
+    return loader
+
+
+def _groups_in(loader: DatasetLoader | DataLoader[Any]) -> list[list[Any]]:
+    if isinstance(loader, DatasetLoader):
+        batches = loader.rows()
     elif isinstance(loader.dataset, IterableDataset):
-        return loader.collate_fn, _groups_of(_copy_to_draw_from(loader.dataset))
+        return _groups_of(_copy_to_draw_from(loader.dataset))
     else:
         # The loader's own batches, since a sampler may bring together only samples that can be collated.
         sampler = _copy_to_draw_from(loader.batch_sampler, loader.dataset)
@@ -85,10 +97,10 @@ def _from_loader(given: Any) -> tuple[Callable[[Any], Any], list[list[Any]]]:
         batches = _spread([row for rows in batches for row in rows])
     chosen = (batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
     if not skips_bad_samples(loader):
-        return loader.collate_fn, [fetch(loader.dataset, rows) for rows in chosen]
+        return [fetch(loader.dataset, rows) for rows in chosen]
     groups = [_good_samples(loader.dataset, rows) for rows in chosen]
     can_be_probed = [samples for samples in groups if len(samples) > 1]
-    return loader.collate_fn, can_be_probed or _spread([sample for samples in groups for sample in samples])
+    return can_be_probed or _spread([sample for samples in groups for sample in samples])
 
 
 def _good_samples(dataset: Any, rows: list[int]) -> list[Any]:

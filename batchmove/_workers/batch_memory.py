@@ -85,7 +85,7 @@ def for_one_batch(pin: bool) -> Iterator[BatchMemory]:
     if _worker is None or _worker.pid != os.getpid():
         _worker = _Worker()
     _worker.batch_number += 1
-    _take_over_stacking()
+    take_over_stacking()
     memory = _this_thread.memory = BatchMemory(_worker, pin)
     try:
         yield memory
@@ -94,7 +94,7 @@ def for_one_batch(pin: bool) -> Iterator[BatchMemory]:
         _worker.pool.note_batch(memory.loan)
 
 
-def _take_over_stacking() -> None:
+def take_over_stacking() -> None:
     """For the rest of the worker's life, since a dataset may call `default_collate` too. A user's own entry stays."""
     stock = _torch_compat.COLLATE_FUNCTIONS[torch.Tensor]
     if get_worker_info() is not None and str(getattr(stock, "__module__", "")).startswith("torch."):

@@ -118,17 +118,21 @@ def warn_of_long_rows(lengths: Lengths, max_tokens: float | None) -> None:
         )
 
 
-def check_they_measure(lengths: Lengths, dataset: Any, max_tokens: int | None) -> None:
-    """Refuse lengths that count each row's fields, as `lengths=len` does on dicts. The budget would mean nothing."""
-    if max_tokens is None or len(lengths) < 2 or lengths.min() != lengths.max() or lengths[0] > _MOST_FIELDS:
-        return
+def may_count_fields(lengths: Lengths, max_tokens: int | None) -> bool:
+    """`lengths=len` does that on dicts, and a budget would then mean nothing."""
+    are_all_alike = len(lengths) > 1 and lengths.min() == lengths.max()
+    return bool(max_tokens is not None and are_all_alike and lengths[0] <= _MOST_FIELDS)
+
+
+def check_they_measure(dataset: Any, length: int) -> None:
+    """Refuse the `length` that every row has, if it is the number of a row's fields or channels."""
     try:
         samples = [dataset[row] for row in (0, len(dataset) // 2, len(dataset) - 1)]
     except Exception:
         return  # its batch will raise, or skip it
     if isinstance(sample := samples[0], torch.Tensor | np.ndarray):
-        _check_first_axis_is_the_length(samples, lengths[0])
-    if not isinstance(sample, Mapping | tuple | list) or len(sample) != lengths[0]:
+        _check_first_axis_is_the_length(samples, length)
+    if not isinstance(sample, Mapping | tuple | list) or len(sample) != length:
         return
     fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
     if type(sample) is list and all(isinstance(field, str) for field in sample):  # tokens
@@ -137,7 +141,7 @@ def check_they_measure(lengths: Lengths, dataset: Any, max_tokens: int | None) -
     if any(sizes.values()):
         longest = max(sizes, key=sizes.__getitem__)
         raise UsageError(
-            f"every length is {lengths[0]}, which is the number of fields in a row, so the batches would be far over "
+            f"every length is {length}, which is the number of fields in a row, so the batches would be far over "
             f"max_tokens. Measure a field, as with lengths=lambda row: len(row[{escape(repr(longest))}])."
         )
 

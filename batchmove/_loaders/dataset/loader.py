@@ -27,6 +27,7 @@ from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.arguments import OPTIONS
 from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.dataset.epochs import DatasetEpochs
+from batchmove._loaders.dataset.in_worker import in_a_forked_worker
 from batchmove._loaders.dataset.loading import (
     Assignment,
     Batches,
@@ -238,8 +239,7 @@ class DatasetLoader(PlannedLoader):
         if self._epochs is not None and not refresh:
             return self._epochs
         if self._epochs is None or self._epochs.size != len(self.dataset):
-            with host_seeded(0 if self._seed_batches else None):  # a function for lengths loads the samples
-                self._read_dataset()
+            self._read_dataset()
             self._epochs = self._new_epochs(self._pickled_draw, self._tracker.cursor)
             self._pickled_draw = None
         self._digests = self._digests | {_ROWS: digest([identity.selection(self.dataset)])}
@@ -253,15 +253,25 @@ class DatasetLoader(PlannedLoader):
     def _read_dataset(self) -> None:
         size = len(self.dataset)
         if self._measure is not None and (self._lengths is None or len(self._lengths) != size):
-            self._lengths = lengths_argument.measured(self.dataset, self._measure, self._skips)
+            self._lengths = self._read_samples(lengths_argument.measured, self._measure, self._skips)
         self._digests = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.dataset)])}
         self._digests |= {f"the samples in .{name}": digest([rows]) for name, rows in identity.tables_in(self.dataset)}
         if self._lengths is not None:
             lengths_argument.check_count(len(self._lengths), size)
-            lengths_argument.check_they_measure(self._lengths, self.dataset, self._budget_of_tokens())
+            if lengths_argument.may_count_fields(self._lengths, self._budget_of_tokens()):
+                self._read_samples(lengths_argument.check_they_measure, self._lengths[0])
             lengths_argument.warn_of_long_rows(self._lengths, self._max_tokens)
             self._digests["the lengths"] = lengths_argument.lengths_digest(self._lengths)
         self._stop_workers()  # they hold the dataset as it was
+
+    def _read_samples(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        """`read(dataset, *arguments)`, with no effect on what the workers will load."""
+
+        def job(dataset: Any) -> Any:
+            with host_seeded(0 if self._seed_batches else None):
+                return read(dataset, *arguments)
+
+        return in_a_forked_worker(self, job)
 
     def _budget_of_tokens(self) -> int | None:
         return lengths_argument.budget_of_tokens(self._lengths, self._max_tokens)
