@@ -197,4 +197,4 @@ def settled_length(loader: PlannedLoader) -> int:
     if isinstance(epochs, AnnouncedEpochs) and epochs.position.next is Next.NEXT_EPOCH and not last.running:
         epochs.position.start(last.epoch + 1)  # nobody has chosen the epoch, so the next iteration would begin this one
     ranks, cursor = loader._meet(), Cursor(loader._current()[0].epoch)
-    return loader._plan().steps_in_stretch(loader._tracker.chosen_seed, cursor.begun(ranks.world_size))
+    return loader._plan(refresh=True).steps_in_stretch(loader._tracker.chosen_seed, cursor.begun(ranks.world_size))

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from batchmove._loaders.dataset.loader import has_sampler
+from batchmove._loaders.dataset.loader import epochs_may_differ
 from batchmove._loaders.planned import PlannedLoader, settled_length
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import length_of
@@ -31,7 +31,7 @@ def attach(run: Run) -> None:
 
     def look_at(wrapped: Any) -> None:
         loader = innermost(wrapped)
-        if has_sampler(loader):
+        if epochs_may_differ(loader):
             run.require(_compat.EPOCH_LENGTHS)
         if isinstance(loader, PlannedLoader) and not _compat.missing_names(run.trainer, _compat.EPOCH_LENGTHS):
             begin()
@@ -65,7 +65,7 @@ def _counts(loop: Any, limit: float) -> dict[int, int]:
     counts = {}
     for index, loader in enumerate(map(_steps.unwrapped, _compat.loaders_of_loop(loop).flattened)):
         if isinstance(loader, PlannedLoader):
-            length = settled_length(loader) if has_sampler(loader) else len(loader)
+            length = settled_length(loader) if epochs_may_differ(loader) else len(loader)
             counts[index] = min(length, limit if isinstance(limit, int) else max(1, int(length * limit)))
     return counts
 

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import batchmove as bm
 from tests.helpers import bucket, text_dataset
 from tests.lightning.recorder import Regrouping, recorder, run_stage, trainer
+from tests.loaders.dataset.test_epoch_teller import Curriculum
 
 ROWS, EPOCHS = list(range(12)), 6
 
@@ -92,3 +93,12 @@ def test_the_longest_of_combined_loaders_decides_each_epoch(pl):
     alone = fit(pl, varying())
     combined = fit(pl, [varying(), DataLoader(torch.arange(5))], rows=lambda batch: batch[0].tolist())
     assert [*map(len, combined.values())] == [max(5, len(steps)) for steps in alone.values()]
+
+
+def test_a_dataset_may_change_its_length_with_the_epoch(pl):
+    sizes = [8, 12, 6, 16, 4, 10]
+    steps = fit(pl, *(bm.DatasetLoader(Curriculum(sizes), 2, shuffle=True) for _ in range(2)))
+    for stage in ("train", "validate"):
+        assert [flat(steps[stage, epoch]) for epoch in range(EPOCHS)] == [
+            list(range(100 * epoch, 100 * epoch + size)) for epoch, size in enumerate(sizes)
+        ]

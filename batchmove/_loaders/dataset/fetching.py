@@ -15,27 +15,16 @@ from batchmove._core import object_state
 from batchmove._core.errors import BatchMoveError
 from batchmove._core.integration import library_of
 from batchmove._core.paths import escape, type_name
-from batchmove._epochs.seeding import host_seeded, seed_host
+from batchmove._epochs.seeding import seed_host
 from batchmove._loaders.dataset import tables
-from batchmove._loaders.sources import datasets_with_epochs
+from batchmove._loaders.dataset.epoch_teller import EpochTeller, NewEpoch
 from batchmove._torch_compat import show_as_workers_dataset
-
-
-class NewEpoch(NamedTuple):
-    number: int
-    seed: int | None
-    """For a dataset whose `set_epoch` draws, as one that pairs its samples anew does."""
-
-    def tell(self, dataset: Any) -> None:
-        for listener in datasets_with_epochs(dataset):
-            with host_seeded(self.seed):
-                listener.set_epoch(self.number)
 
 
 class Task(NamedTuple):
     rows: list[int]
-    epoch: NewEpoch | None
-    """For a persistent worker, whose copy of the dataset hears nothing else."""
+    epochs: list[NewEpoch] | None
+    """For a dataset with `set_epoch`: the last few that it was told. A persistent worker's copy hears nothing else."""
     seed: int | None
     """For the global generators."""
     spares: list[int] | None
@@ -59,18 +48,18 @@ class Reported(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, dataset: Any, *, collates_by_default: bool) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, teller: EpochTeller, *, collates_by_default: bool) -> None:
+        self.dataset, self._teller = dataset, teller
         self._takes_whole_batches = collates_by_default and tables.is_table(dataset)
         self._loads_together = loads_together(dataset)
-        self._epoch: NewEpoch | None = None
 
     def __getitems__(self, task: Task | list[int]) -> Any:
         if not isinstance(task, Task):
             return self._load(task)
-        if task.epoch is not None and task.epoch != self._epoch:
-            self._epoch = task.epoch
-            task.epoch.tell(self.dataset)
+        if task.epochs is not None:
+            self._teller.catch_up(self.dataset, task.epochs)
+            if get_worker_info() is None:  # here, other loaders can reach the dataset
+                self._teller.remind(self.dataset)
         if task.seed is not None:
             seed_host(task.seed)
         return self._load(task.rows) if task.spares is None else self._load_the_good(task.rows, task.spares)

@@ -26,21 +26,15 @@ from batchmove._loaders.dataset import arguments
 from batchmove._loaders.dataset import lengths as lengths_argument
 from batchmove._loaders.dataset.arguments import OPTIONS
 from batchmove._loaders.dataset.default_collate import chosen_collate
+from batchmove._loaders.dataset.epoch_teller import EpochTeller
 from batchmove._loaders.dataset.epochs import DatasetEpochs
 from batchmove._loaders.dataset.in_worker import in_a_forked_worker
-from batchmove._loaders.dataset.loading import (
-    Assignment,
-    Batches,
-    Loading,
-    RowLoader,
-    SkippedRows,
-    choose_spares,
-    new_epoch,
-)
+from batchmove._loaders.dataset.loading import Assignment, Batches, Loading, RowLoader, SkippedRows, choose_spares
 from batchmove._loaders.dataset.sampled_epochs import SampledEpochs
 from batchmove._loaders.dataset.sampling import UsersSampler
 from batchmove._loaders.dataset.views import BatchSamplerView, SamplerView
 from batchmove._loaders.planned import PLANNED_PARTS, PlannedLoader
+from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._pickles import public
 from batchmove._torch_compat import WORKERS
 
@@ -101,6 +95,7 @@ class DatasetLoader(PlannedLoader):
     _NOT_PICKLED = (
         *PLANNED_PARTS,
         *("_epochs", "_digests", "_made_loader", "_latest_pass", "_is_late", "_skipped", "_view", "_first_length"),
+        "_teller",
     )
 
     _made_loader: RowLoader | None
@@ -167,7 +162,7 @@ class DatasetLoader(PlannedLoader):
         self._digests: dict[str, Any] = {}
         self._stop_workers()
         self._latest_pass, self._is_late = Cursor(-1), False
-        self._skipped = SkippedRows()
+        self._skipped, self._teller = SkippedRows(), EpochTeller()
         self._view: Callable[[], SamplerView | None] = lambda: None
         self._first_length: int | None = None
 
@@ -238,16 +233,28 @@ class DatasetLoader(PlannedLoader):
     def _plan(self, refresh: bool = False) -> DatasetEpochs | SampledEpochs:
         if self._epochs is not None and not refresh:
             return self._epochs
+        is_epoch_chosen = self._tracker.epochs.position.choices > 0
+        if is_epoch_chosen and datasets_with_epochs(self.dataset) and (seed := self._common_seed()) is not None:
+            self._teller.tell(self.dataset, self._current()[0].epoch, seed)  # its length may depend on the epoch
+        epochs = self._follow_dataset()
+        if isinstance(epochs, SampledEpochs):
+            epochs.turn_to(self._common_seed(), self._current()[0])
+        return epochs
+
+    def _common_seed(self) -> int | None:
+        """`None` if the ranks have yet to agree on one."""
+        cursor, ranks = self._current()
+        is_common = self._tracker.seed.is_given or cursor.is_in_mid_epoch  # a state holds the seed of all ranks
+        must_agree = ranks.connected and ranks != self._compared_with and not is_common
+        return None if must_agree else self._tracker.chosen_seed
+
+    def _follow_dataset(self) -> DatasetEpochs | SampledEpochs:
+        """Plan for the dataset as it is now."""
         if self._epochs is None or self._epochs.size != len(self.dataset):
             self._read_dataset()
             self._epochs = self._new_epochs(self._pickled_draw, self._tracker.cursor)
             self._pickled_draw = None
         self._digests = self._digests | {_ROWS: digest([identity.selection(self.dataset)])}
-        if isinstance(self._epochs, SampledEpochs):
-            cursor, ranks = self._current()
-            is_common = self._tracker.seed.is_given or cursor.is_in_mid_epoch  # a state holds the seed of all ranks
-            must_agree = ranks.connected and ranks != self._compared_with and not is_common
-            self._epochs.turn_to(None if must_agree else self._tracker.chosen_seed, cursor)
         return self._epochs
 
     def _read_dataset(self) -> None:
@@ -307,7 +314,7 @@ class DatasetLoader(PlannedLoader):
             self._show_epoch_after(current)
 
     def _forget_source(self) -> None:
-        self._epochs = None
+        self._epochs, self._teller = None, EpochTeller()
         if self._measure is not None:
             self._lengths = None
         self._stop_workers()
@@ -345,7 +352,11 @@ class DatasetLoader(PlannedLoader):
     def _adopt(self, state: Mapping[str, Any], cursor: Cursor) -> None:
         self._plan(refresh=True)
         is_between_epochs = not cursor.is_in_mid_epoch
-        has_grown = state["data"][_SIZE] < self._digests[_SIZE]
+        if not is_between_epochs:
+            self._teller.tell(self.dataset, cursor.epoch, require_int("seed", state["seed"], -(2**63)))
+            self._follow_dataset()
+        growth = self._digests[_SIZE] - state["data"][_SIZE]
+        may_be_later_data = growth > 0 or (growth < 0 and bool(datasets_with_epochs(self.dataset)))
         if not is_between_epochs and state.get("generator", plan.generator_digest()) != plan.generator_digest():
             raise BatchMoveError(
                 "cannot load this state: this NumPy draws other random numbers than the one that saved it, so the rest "
@@ -356,7 +367,7 @@ class DatasetLoader(PlannedLoader):
             has_same_limits = state["settings"] == self._settings()  # a promise of steps holds only for those
             self._epochs = self._new_epochs(state["draw"] if has_same_limits else None, cursor)
         try:
-            super()._adopt({**state, "data": {}} if is_between_epochs and has_grown else state, cursor)
+            super()._adopt({**state, "data": {}} if is_between_epochs and may_be_later_data else state, cursor)
         except BaseException:
             self._epochs = before
             raise
@@ -371,7 +382,7 @@ class DatasetLoader(PlannedLoader):
         return self._made_loader
 
     def _new_row_loader(self, options: dict[str, Any]) -> RowLoader:
-        return RowLoader(self.dataset, options, pack=self._pack, skips=self._skips)
+        return RowLoader(self.dataset, self._teller, options, pack=self._pack, skips=self._skips)
 
     def _dataloader(self) -> DataLoader[Any]:
         return self._row_loader().dataloader
@@ -381,7 +392,8 @@ class DatasetLoader(PlannedLoader):
 
     def _batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         batch_seed = self._tracker.chosen_seed if self._seed_batches else None
-        new_epoch(cursor.epoch, batch_seed).tell(self.dataset)
+        self._teller.tell(self.dataset, cursor.epoch, self._tracker.chosen_seed)
+        self._teller.remind(self.dataset)
         last, self._latest_pass = self._latest_pass, cursor
         self._check_was_whole(last)
         epochs, seed = self._plan(refresh=True), self._tracker.chosen_seed
@@ -397,10 +409,11 @@ class DatasetLoader(PlannedLoader):
         """Lightning ends every epoch at the length that it was first told, unless the mixin has it ask again."""
         has_a_trainer = self._tracker.epochs.signs() is not None
         was_cut_short = last.step == self._first_length and not last.finished and last is not self._latest_pass
-        if self._sampler is not None and has_a_trainer and was_cut_short:
+        if epochs_may_differ(self) and has_a_trainer and was_cut_short:
+            cause = "dataset" if self._sampler is None else self._sampler.argument
             raise BatchMoveError(
                 f"epoch {last.epoch} was ended after the {last.step} steps that len(loader) first gave, but the "
-                f"{self._sampler.argument} made {last.steps}, so samples were lost. Correct its __len__. If its "
+                f"{cause} made {last.steps}, so samples were lost. Correct its __len__. If its "
                 "epochs differ, ask for the length in each, as batchmove.lightning.BatchMoveMixin has Lightning do."
             )
 
@@ -412,8 +425,11 @@ class DatasetLoader(PlannedLoader):
         return self._plan().describe(self._tracker.chosen_seed, cursor.at(cursor.step + 1), ranks.rank)
 
 
-def has_sampler(loader: object) -> bool:
-    return isinstance(loader, DatasetLoader) and loader._sampler is not None
+def epochs_may_differ(loader: object) -> bool:
+    """Whether a sampler, or the dataset's own `set_epoch`, decides how long each is."""
+    if not isinstance(loader, DatasetLoader):
+        return False
+    return loader._sampler is not None or bool(datasets_with_epochs(loader.dataset))
 
 
 def skips_bad_samples(loader: object) -> bool:

@@ -23,11 +23,12 @@ from batchmove._epochs.ranks import Ranks
 from batchmove._epochs.seeding import OwnRandomness, draw_seed, host_generators_kept, seeded
 from batchmove._loaders.base import END
 from batchmove._loaders.dataset.default_collate import dataloaders_collate, is_default
-from batchmove._loaders.dataset.fetching import Fetcher, NewEpoch, Skipping, Task, start_worker
+from batchmove._loaders.dataset.epoch_teller import EpochTeller, NewEpoch
+from batchmove._loaders.dataset.fetching import Fetcher, Skipping, Task, start_worker
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 
-_SEEDING, _SPARING, _TELLING = 19, 20, 21
+_SEEDING, _SPARING = 19, 20
 """Random streams."""
 _SPARES, _MOST_WARNINGS = 64, 10
 _TRIAL = 64
@@ -45,7 +46,7 @@ class Assignment(NamedTuple):
     spares: list[int] | None
     """As in a `Task`."""
 
-    def task(self, epoch: NewEpoch | None, step: int) -> Task:
+    def task(self, epochs: list[NewEpoch] | None, step: int) -> Task:
         seed, spares = self.seed, self.spares
         number = step * self.ranks.world_size + self.ranks.rank  # among all ranks' batches
         if seed is not None:
@@ -53,11 +54,7 @@ class Assignment(NamedTuple):
         if spares:  # so that not every filler is the same sample
             first = number % len(spares)
             spares = spares[first:] + spares[:first]
-        return Task(self.share[step].tolist(), epoch, seed, spares)
-
-
-def new_epoch(number: int, seed: int | None) -> NewEpoch:
-    return NewEpoch(number, None if seed is None else plan.derived_seed(seed, number, _TELLING))
+        return Task(self.share[step].tolist(), epochs, seed, spares)
 
 
 def choose_spares(rows: Rows, seed: int, epoch: int) -> list[int]:
@@ -69,22 +66,22 @@ class _Tasks:
 
     def __init__(self) -> None:
         self.work: Assignment | None = None
-        self.tells_epoch = False
+        self.epochs: list[NewEpoch] | None = None
 
     def __iter__(self) -> Iterator[Task | list[int]]:
         work = self.work
         assert work is not None
-        epoch = new_epoch(work.cursor.epoch, work.seed) if self.tells_epoch else None
-        if epoch is None and work.seed is None and work.spares is None:
+        if self.epochs is None and work.seed is None and work.spares is None:
             return map(np.ndarray.tolist, work.share[work.cursor.step :])
-        return map(functools.partial(work.task, epoch), range(work.cursor.step, len(work.share)))
+        return map(functools.partial(work.task, self.epochs), range(work.cursor.step, len(work.share)))
 
 
 class RowLoader:
     """A DataLoader with the user's options, for any batches of rows."""
 
-    def __init__(self, dataset: Any, options: dict[str, Any], *, pack: bool, skips: bool) -> None:
+    def __init__(self, dataset: Any, teller: EpochTeller, options: dict[str, Any], *, pack: bool, skips: bool) -> None:
         self._dataset, self._tasks, self._seeds = dataset, _Tasks(), torch.Generator()
+        self._teller = teller
         self._generator: torch.Generator | None = options.get("generator")
         has_workers = bool(options.get("num_workers"))
         collate_fn = dataloaders_collate(options.get("collate_fn"), has_workers=has_workers, pack=pack, reports=skips)
@@ -94,7 +91,7 @@ class RowLoader:
             "worker_init_fn": functools.partial(start_worker, options.get("worker_init_fn")),
             "generator": self._seeds,
         }
-        fetcher = Fetcher(dataset, collates_by_default=is_default(options.get("collate_fn")))
+        fetcher = Fetcher(dataset, teller, collates_by_default=is_default(options.get("collate_fn")))
         self.dataloader: DataLoader[Any] = DataLoader(fetcher, **options | ours)  # type: ignore[arg-type]
 
     def is_serving(self, work: Assignment) -> bool:
@@ -104,7 +101,7 @@ class RowLoader:
     def start(self, work: Assignment) -> tuple[Iterator[Any], int]:
         """An iterator from the cursor on, and a seed that differs with each place in each epoch on each rank."""
         self._tasks.work, cursor = work, work.cursor
-        self._tasks.tells_epoch = self.dataloader.persistent_workers and bool(datasets_with_epochs(self._dataset))
+        self._tasks.epochs = self._teller.recent if datasets_with_epochs(self._dataset) else None
         place = cursor.epoch, len(cursor.earlier), cursor.step, work.ranks.rank
         seed = plan.derived_seed(draw_seed(self._generator) if work.seed is None else work.seed, *place)
         self._seeds.manual_seed(seed)  # the workers' seeds come from it
