@@ -39,6 +39,7 @@ class Tracker:
         """Whether someone else will move the batches, so that a torchtext iterator's `device` is to be ignored."""
         self.is_being_scored = False
         """Whether a trainer validates or tests with it now. Such a pass is often cut short, as in a sanity check."""
+        self.last_epoch_begun: int | None = None
         self._trainers_ranks: Ranks | None = None
         self._is_aside = False
 
@@ -87,7 +88,9 @@ class Tracker:
         """The cursor of a new iteration, and whether the next epoch follows if it gives no batch."""
         if self._is_aside:
             return Cursor(self.cursor.epoch).begun(world_size), False
-        return self.epochs.begin(world_size)
+        cursor, may_roll_over = self.epochs.begin(world_size)
+        self.last_epoch_begun = cursor.epoch
+        return cursor, may_roll_over
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

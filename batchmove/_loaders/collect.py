@@ -22,7 +22,7 @@ from batchmove._loaders.base import tracker_of
 from batchmove._loaders.collate_order import as_collated
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.loader import skips_bad_samples
-from batchmove._loaders.planned import PlannedLoader, cursor_of, ranks_of
+from batchmove._loaders.planned import PlannedLoader, cursor_of, has_left_its_order, ranks_of
 from batchmove._loaders.prefetch import batches_ahead, innermost
 from batchmove._mover import Mover, Options, move_shard, mover_for, reorder, routes_of
 from batchmove._pickles import public
@@ -137,6 +137,11 @@ def _own_part(outputs: list[Any], loader: Any, mover: Mover) -> tuple[Any, _Rank
         raise BatchMoveError("there is nothing to collect: the loader's epoch has no steps.")
     handed_over = tracker.epochs.in_hand(None, batches_ahead(loader))
     taken = range(handed_over.first_step, handed_over.step)
+    if not taken and has_left_its_order(planned):
+        raise BatchMoveError(
+            f"collect cannot tell which rows these outputs are for: the loader has moved on to epoch {cursor.epoch}, "
+            "which has another order. Collect before you call set_epoch or load a state."
+        )
     by_step = _by_step(outputs, taken, len(steps), set(filter(cursor.is_filler, range(len(steps)))))
     if skips_bad_samples(planned) and any(step not in taken for step in by_step):
         raise BatchMoveError(

@@ -177,6 +177,12 @@ def rows_in_step(loader: PlannedLoader, step: int) -> list[int]:
     return epochs.rows(loader._tracker.chosen_seed, cursor, ranks.rank, step)
 
 
+def has_left_its_order(loader: PlannedLoader) -> bool:
+    """Whether an epoch has been chosen since the last pass, in which the rows come in another order."""
+    is_other_epoch = loader._tracker.last_epoch_begun not in (None, cursor_of(loader).epoch)
+    return is_other_epoch and bool(loader._settings()["shuffle"])
+
+
 def has_rows(loader: PlannedLoader) -> bool:
     return isinstance(loader._plan(), RowEpochs)
 

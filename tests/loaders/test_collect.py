@@ -126,3 +126,15 @@ def test_unsigned_vectors_are_put_in_order():
 
 def test_steps_that_only_repeat_a_row_may_have_an_output_or_none():
     assert torchrun(2, "tests/scripts/collecting.py").count("is done") == 2
+
+
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": torch.utils.data.RandomSampler(range(10))}, {}])
+def test_outputs_are_not_given_the_rows_of_the_next_epoch(order):
+    loader = bm.DatasetLoader(range(10), 4, **order)
+    outputs = list(loader)
+    loader.set_epoch(1)
+    if order:
+        with pytest.raises(bm.BatchMoveError, match="moved on to epoch 1"):
+            bm.collect(outputs, loader)
+        loader.set_epoch(0)
+    assert bm.collect(outputs, loader).tolist() == list(range(10))
