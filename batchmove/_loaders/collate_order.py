@@ -156,7 +156,8 @@ def _forgets_the_order(collator: Collator, samples: list[Any]) -> bool:
 
 def _moves_some(collator: Collator, samples: list[Any], alone: Sequence[Any]) -> bool:
     """Whether no part that tells the samples apart has them in order. Some parts, such as negatives, need not."""
-    telling = [fits for fits in _fits_by_part(collator, collator.collate(samples, seed=0), alone) if not fits.all()]
+    by_part = _fits_by_part(collator, collator.collate(samples, seed=0), alone)
+    telling = [fits for _, fits in by_part if not fits.all()]
     return bool(telling) and not any(fits.diagonal().all() for fits in telling)
 
 
@@ -167,10 +168,15 @@ def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int]:
     whole, alone = collator.try_to_collate(samples), [collator.try_to_collate([sample]) for sample in samples]
     order = _order_in(collator, whole, alone) if whole and all(alone) else None
     if whole and order:
-        # If the batch changes now, then it is random, or it tells the step how to undo the sorting.
         followed = [rows[sample] for sample in order]
-        again = collator.try_to_collate(load(followed))
-        if again and collator.same(whole.batch, again.batch):
+        resorted = collator.try_to_collate(load(followed))
+        if resorted and collator.same(whole.batch, resorted.batch):
+            return followed
+        # A sort that is not stable has now swapped some ties. Any other change means that the batch is random, or that
+        # it tells the step how to undo the sorting.
+        again = collator.try_to_collate(load(rows))
+        is_repeatable = again is not None and collator.same(whole.batch, again.batch)
+        if resorted and is_repeatable and _differ_only_in_order(collator, whole, resorted, alone):
             return followed
     raise BatchMoveError(
         "collect cannot tell which row each output is for: the collate_fn or the dataset's __getitems__ changes the "
@@ -179,10 +185,21 @@ def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int]:
     )
 
 
+def _differ_only_in_order(collator: Collator, one: Probe, other: Probe, alone: Sequence[Any]) -> bool:
+    """Whether the batches are the same, apart from the parts in which each sample can be found."""
+    by_sample = {path for path, _ in _fits_by_part(collator, one, alone)}
+
+    def the_rest(probe: Probe) -> list[Any]:
+        places = places_in(probe.batch, routes_of(PLAIN), enter=lambda place: place.path not in by_sample)
+        return [place.obj for place in places if place.path not in by_sample and place.route.kind is not Kind.OPEN]
+
+    return collator.same(the_rest(one), the_rest(other))
+
+
 def _order_in(collator: Collator, whole: Probe, alone: Sequence[Any]) -> list[int] | None:
     """The sample at each place of the batch, if there is no doubt."""
     fits = np.ones((whole.size, whole.size), bool)
-    for part_fits in _fits_by_part(collator, whole, alone):
+    for _, part_fits in _fits_by_part(collator, whole, alone):
         fits &= part_fits
     order, left = [0] * whole.size, set(range(whole.size))
     while left:  # "a b" also fits where "a b c" is, so the samples with the fewest places go first
@@ -199,7 +216,7 @@ def _order_in(collator: Collator, whole: Probe, alone: Sequence[Any]) -> list[in
     return order
 
 
-def _fits_by_part(collator: Collator, whole: Probe, alone: Sequence[Probe]) -> Iterator[Fits]:
+def _fits_by_part(collator: Collator, whole: Probe, alone: Sequence[Probe]) -> Iterator[tuple[Path, Fits]]:
     """For each list or axis that has an entry for each sample, and in which every sample can be found."""
     together, *each_alone = (_parts(probe) for probe in (whole, *alone))
     for (path, axis), size in whole.sizes.items():
@@ -213,7 +230,7 @@ def _fits_by_part(collator: Collator, whole: Probe, alone: Sequence[Probe]) -> I
         else:
             continue
         if fits.any(0).all() and fits.any(1).all():
-            yield fits
+            yield path, fits
 
 
 def _parts(probe: Probe) -> dict[Path, Any]:

@@ -33,6 +33,11 @@ def sorted_as_tensors(samples):
     return padded(samples)[order], lengths, int(lengths.sum())
 
 
+def with_ties_reversed(samples):
+    order = np.argsort([*map(len, samples)], kind="stable")[::-1]
+    return padded([samples[place] for place in order]), [len(samples[place]) for place in order], "a setting"
+
+
 def with_restoring_indices(samples):
     order = np.argsort([-len(sample) for sample in samples], kind="stable")
     return padded([samples[place] for place in order]), order.argsort()
@@ -50,6 +55,8 @@ FOLLOWED = {
     "array": (lambda samples: padded(longest_first(samples)).numpy(), lambda batch: batch.sum(1)),
     "in place": (sorted_in_place, lambda batch: batch["tokens"].sum(1)),
     "as tensors": (sorted_as_tensors, lambda batch: batch[0].sum(1)),
+    "not stable": (with_ties_reversed, lambda batch: batch[0].sum(1)),
+    "reversed": (lambda samples: padded(samples[::-1]), lambda batch: batch.sum(1)),
     "packed for the route": (bm.PackedCollate(sorted_as_tensors), lambda batch: batch[0].sum(1)),
 }
 
@@ -96,7 +103,6 @@ class Cropped:
 @pytest.mark.parametrize(
     ("collate_fn", "dataset"),
     [
-        (lambda samples: [padded(samples[::-1])], SAMPLES),
         (lambda samples: [padded(random.sample(samples, len(samples)))], SAMPLES),
         (lambda samples: [pack_sequence(longest_first(samples))], SAMPLES),
         (with_restoring_indices, SAMPLES),
