@@ -109,9 +109,12 @@ def unsharded(parts: list[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def put_back(part: Any) -> Iterator[None]:
-    """Afterwards its counters are as they were, and so are the lists that it shuffles or takes rows from."""
+    """Afterwards its counters are as they were, and so are the lists and iterators that it takes rows from."""
     before = object_state.attributes(part)
     copies = {name: copy.copy(value) for name, value in before.items() if _may_hold_rows(value)}
+    for name, value in before.items():
+        if isinstance(value, Iterator) and not object_state.has_attributes(type(value)):  # such as a generator
+            before[name], copies[name] = itertools.tee(value)
     object_state.assign(part, copies)
     try:
         yield

@@ -429,3 +429,23 @@ def test_the_samplers_of_a_loader_read_as_a_dataloaders():
     assert loader.state_dict()["position"]["epoch"] == 2
     with pytest.raises(bm.BatchMoveError, match="Make a new one"):
         loader.sampler = [0]
+
+
+class OnAndOn:
+    """Each epoch has the next ten rows of one long iterator."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        return itertools.islice(self.rows, 10)
+
+
+@pytest.mark.parametrize("iterate", [iter, itertools.cycle, lambda rows: (row for row in rows)])
+def test_trial_draws_take_no_rows_from_a_samplers_iterator(iterate):
+    loader = bm.DatasetLoader(range(100), sampler=OnAndOn(iterate(range(100))), max_tokens=10, lengths=[1, 2] * 50)
+    epochs = [sorted(torch.cat(list(loader)).tolist()) for _ in range(10)]
+    assert epochs == torch.arange(100).view(10, 10).tolist()
