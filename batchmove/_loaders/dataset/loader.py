@@ -4,6 +4,7 @@
 load them. This file holds the arguments, and what a state says about the data.
 """
 
+import contextlib
 import functools
 import types
 import weakref
@@ -224,6 +225,12 @@ class DatasetLoader(PlannedLoader):
         length = super().__len__()
         self._first_length = self._first_length or length
         return length
+
+    def _count_rows(self) -> int:
+        """For `len(loader.sampler)`."""
+        epochs = self._plan(refresh=self._current()[0] is not self._tracker.cursor)
+        with epochs.keeping_no_new_draw() if isinstance(epochs, SampledEpochs) else contextlib.nullcontext():
+            return sum(map(len, self.rows()))
 
     # Planning.
 

@@ -10,7 +10,7 @@ Each draw is cut into batches as a dataset of its rows would be. But draws diffe
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +85,19 @@ class SampledEpochs(RowEpochs):
             # The same epoch is begun again, and the user may have changed the sampler meanwhile.
             del self._drawn[seed, cursor.epoch]
             self._last_share = None, [], 0
+
+    @contextlib.contextmanager
+    def keeping_no_new_draw(self) -> Iterator[None]:
+        """For a look at the present epoch, after which the script may still change the sampler."""
+        if self._present in self._drawn:
+            yield
+            return
+        before = self._drawn
+        try:
+            with self._sampler.on_trial():
+                yield
+        finally:
+            self._drawn, self._last_share = before, (None, [], 0)
 
     def _get(self, seed: int, epoch: int) -> _DrawnEpoch:
         if (seed, epoch) not in self._drawn:

@@ -45,7 +45,7 @@ class SamplerView(_View, EpochListener):
         return itertools.chain.from_iterable(self._loader.rows())
 
     def __len__(self) -> int:
-        return sum(map(len, self._loader.rows()))
+        return self._loader._count_rows()  # type: ignore[attr-defined,no-any-return]
 
 
 @lasting("BatchSamplerView")

@@ -449,3 +449,11 @@ def test_trial_draws_take_no_rows_from_a_samplers_iterator(iterate):
     loader = bm.DatasetLoader(range(100), sampler=OnAndOn(iterate(range(100))), max_tokens=10, lengths=[1, 2] * 50)
     epochs = [sorted(torch.cat(list(loader)).tolist()) for _ in range(10)]
     assert epochs == torch.arange(100).view(10, 10).tolist()
+
+
+def test_the_sampler_may_be_changed_after_its_length_was_asked_for():
+    sampler = WeightedRandomSampler([1, 0, 0], 5)
+    loader = bm.DatasetLoader(range(3), 3, sampler=sampler, rank=0, world_size=2)
+    assert len(loader.sampler) == 3
+    sampler.weights = torch.tensor([0, 0, 1.0])
+    assert [batch.tolist() for batch in loader] == [[2, 2, 2]]
