@@ -21,7 +21,7 @@ _FOR_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_contex
 
 
 def check_dataset(dataset: Any) -> None:
-    has_rows = object_state.definer(type(dataset), "__getitem__") is not None
+    has_rows = any(object_state.definer(type(dataset), getter) for getter in ("__getitem__", "__getitems__"))
     if isinstance(dataset, IterableDataset) or not has_rows or length_of(dataset) is None:
         raise UsageError(
             f"DatasetLoader needs len(dataset) and dataset[row], which a {type_name(dataset)} does not give. "

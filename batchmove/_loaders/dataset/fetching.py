@@ -106,8 +106,7 @@ class Fetcher:
             spare_rows, spare_parts = self._good_spares(spares)
             if is_filler:
                 good, parts = spare_rows[:1], spare_parts[:1]
-        are_samples = all(type(part) is list and len(part) == 1 for part in parts)
-        samples = list(itertools.chain.from_iterable(parts)) if are_samples else self._load(good)
+        samples = self._load(good) if self._loads_together else list(itertools.chain.from_iterable(parts))
         texts = {row: _in_words(error) for row, error in errors.items()}
         errors.clear()  # their tracebacks hold this frame
         return Reported(samples, Skipping(good, texts, is_filler) if texts else None)

@@ -213,3 +213,20 @@ def test_a_worker_sees_the_users_dataset():
     with warnings.catch_warnings(action="error", category=bm.BatchMoveWarning):
         assert list(loader) == [[(0, True)], [(1, True)]]
     assert (loader.worker_init_fn, loader.collate_fn) == (open_files, list)
+
+
+class OneFieldBatches:
+    """It has no `__getitem__`, and its list is no list of samples."""
+
+    def __len__(self):
+        return 8
+
+    def __getitems__(self, rows):
+        if 6 in rows:
+            raise OSError("truncated")
+        return [torch.tensor(rows)]
+
+
+def test_what_getitems_gives_is_not_taken_apart():
+    with pytest.warns(bm.BatchMoveWarning, match="row 6"):
+        assert rows(skipping(OneFieldBatches(), 4, collate_fn=lambda fields: fields[0])) == [[0, 1, 2, 3], [4, 5, 7]]
