@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError
@@ -59,8 +59,11 @@ def whole_batch(dataset: Any, rows: list[int]) -> Collated | None:
 
 def refuse_frames(dataset: Any) -> None:
     """For pandas and Arrow, `frame[3]` is a column. If the columns are numbered, that would not even raise."""
-    while _indexed_as(type(dataset)) is Subset:
-        dataset = dataset.dataset
+    wrapper = _indexed_as(type(dataset))
+    if wrapper in (Subset, ConcatDataset, StackDataset):
+        inner = [dataset.dataset] if wrapper is Subset else dataset.datasets
+        for part in inner.values() if isinstance(inner, dict) else inner:
+            refuse_frames(part)
     library = library_of(object_state.definer(type(dataset), "__getitem__"))
     if library in ("pandas", "pyarrow") and hasattr(dataset, "columns"):
         made = "datasets.Dataset.from_pandas(frame)" if library == "pandas" else "datasets.Dataset(table)"

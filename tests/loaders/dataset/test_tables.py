@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 import batchmove as bm
 from batchmove import _torch_compat
@@ -206,7 +206,15 @@ def test_a_tensordict_gives_tensordicts(collate_fn):
     assert all((batch == table[rows]).all() for batch, rows in zip(list(loader), loader.rows(), strict=True))
 
 
-@pytest.mark.parametrize("wrap", [lambda frame: frame, lambda frame: Subset(frame, [0, 1])])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda frame: frame,
+        lambda frame: Subset(frame, [0, 1]),
+        lambda frame: ConcatDataset([frame]),
+        lambda frame: StackDataset(x=frame),
+    ],
+)
 @pytest.mark.parametrize(
     "frame", [pd.DataFrame(np.eye(2)), pa.table({"a": [1, 2]}), pa.record_batch({"a": [1, 2]})], ids=type
 )
