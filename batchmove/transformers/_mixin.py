@@ -5,6 +5,7 @@ cannot override those. It meets a loader where the Trainer first passes it on: i
 training, and in `evaluation_loop` for `evaluate` and `predict`.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_utils import get_last_checkpoint, unwrap_peft_model
 
 from batchmove._core.errors import BatchMoveError, UsageError
+from batchmove._epochs.seeding import host_generators_kept
 from batchmove._loaders.base import Loader
 from batchmove._loaders.prefetch import innermost
 from batchmove._mover import Mover
@@ -90,6 +92,7 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
             training.close()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """As the Trainer's. On a resume it loads our loader's state, and counts the updates that are left from that."""
         self.__end_training()  # `auto_find_batch_size` begins again
         self.__prepare(dataloader)
         if not isinstance(innermost(dataloader), Loader):
@@ -112,11 +115,13 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
         return super()._run_epoch(**arguments)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """As the Trainer's. One of our loaders is at its place already, so no batch of it is skipped."""
         if self.__training is not None:
-            return dataloader  # it is at its place already
+            return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        """As the Trainer's. It notes our loader's state before and after these batches, for a checkpoint."""
         fetch = functools.partial(super().get_batch_samples, epoch_iterator, *args, **kwargs)
         if self.__training is None:
             return fetch()
@@ -130,6 +135,14 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
             self.__training.save(str(output_dir), self.state.global_step, self.control.should_epoch_stop)
 
     # Evaluating.
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As the Trainer's. While one of our loaders trains, it takes no random number from that run.
+
+        A resume from an epoch's last step leaves out that epoch's evaluation, and must draw the same dropout after it.
+        """
+        with contextlib.nullcontext() if self.__training is None else host_generators_kept():
+            return super().evaluate(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """As the Trainer's. With one of our loaders, each sample counts once, and outputs are in dataset order."""

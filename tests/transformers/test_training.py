@@ -76,8 +76,9 @@ def test_random_loading_resumes_with_seeded_batches(tmp_path):
     assert_resumes_exactly(tmp_path, lambda: kit.budget_loader(collate_fn=collate, seed_batches=True), [2, 9])
 
 
-def test_evaluating_between_the_updates_changes_no_resume(tmp_path):
-    assert_resumes_exactly(tmp_path, shuffled, updates=[2, 3], eval_strategy="steps", eval_steps=2)
+@pytest.mark.parametrize("when", [{"eval_strategy": "steps", "eval_steps": 2}, {"eval_strategy": "epoch"}])
+def test_evaluating_between_the_updates_changes_no_resume(when, tmp_path):
+    assert_resumes_exactly(tmp_path, lambda: kit.rows_loader(6, shuffle=True), updates=[2, 3, 4], **when)
 
 
 def test_a_fit_that_max_steps_stopped_goes_on_with_its_epoch(tmp_path):
