@@ -46,3 +46,9 @@ def test_leaving_each_epoch_early_holds_no_more_memory(pinning):
         next(iter(batches))
         held.append(torch.cuda.memory_allocated())
     assert len(set(held)) == 1
+
+
+def test_a_prefetcher_does_not_copy_what_a_workers_batch_holds_on_the_host():
+    source, before = loader(pin_memory=True), torch.cuda.memory_allocated()
+    batches = iter(bm.Prefetcher(source, mover=bm.Mover(keep=["kept"])))
+    assert next(batches)["kept"].is_pinned() and torch.cuda.memory_allocated() > before  # a copy would not be pinned

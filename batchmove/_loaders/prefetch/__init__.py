@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from batchmove._core import object_state
 from batchmove._core.errors import UsageError, require_int, warn
+from batchmove._core.integration import library_of
 from batchmove._core.paths import Path, type_name
 from batchmove._core.routes import SharedState
 from batchmove._epochs import ranks
@@ -69,7 +70,7 @@ def _draw_from(source: Iterator[Any], owner: "Prefetcher") -> tuple[Any, Any]:
 def _may_refill(loader: object) -> bool:
     """Whether the loader may overwrite a batch when it makes the next. A list or a worker process cannot."""
     iterated_by = object_state.definer(type(loader), "__iter__")  # a subclass's own may do anything
-    if iterated_by is Loader and isinstance(loader, Loader):
+    if isinstance(loader, Loader) and library_of(iterated_by) == "batchmove":
         return not makes_new_batches(loader)
     iterates_as_torchs = iterated_by is DataLoader or accelerate_loaders.is_prepared(loader)
     if isinstance(loader, DataLoader) and iterates_as_torchs:
