@@ -14,6 +14,7 @@ from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +29,9 @@ LOAD_NEXT_BATCH, BATCHES_GIVEN = "_next_data", "_num_yielded"
 
 COLLATE_FUNCTIONS: dict[Any, Callable[..., Any]] = default_collate_fn_map
 """What `default_collate` does with each type."""
+
+pin_as_dataloader: Callable[[Any], Any] = pin_memory
+"""What `pin_memory=True` does to a batch."""
 
 copy_each = torch._foreach_copy_
 """`copy_each(targets, sources)`. On CUDA it is one kernel, if all have one dtype and each pair has equal strides."""

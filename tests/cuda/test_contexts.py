@@ -44,6 +44,9 @@ with warnings.catch_warnings(record=True) as caught:
     results += [bm.move(bm.pin(batch), "cuda")]
     for pack in (None, False):
         results += bm.Prefetcher([batch] * 4, "cuda", mover=bm.Mover(pack=pack))
+    for workers in (0, 1):
+        loader = bm.DatasetLoader(range(3), 1, collate_fn=lambda _: batch, pin_memory=True, num_workers=workers)
+        results += [bm.move(each, "cuda") for each in loader]
 for result in results:
     assert result["large"].is_cuda
     torch.testing.assert_close(bm.move(result, "cpu"), batch)

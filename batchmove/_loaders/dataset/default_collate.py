@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from batchmove._core import object_state
 from batchmove._core.integration import library_of
 from batchmove._loaders.dataset.fetching import collate_reported
+from batchmove._loaders.dataset.pinning import collate_to_pin
 from batchmove._loaders.dataset.tables import Collated
 from batchmove._pickles import lasting
 from batchmove._workers.collate import PackedCollate, WorkerCollate
@@ -27,7 +28,7 @@ def is_default(given: Any) -> bool:
     return inner is None or inner is default_collate or inner is collate_samples
 
 
-def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: bool) -> Any:
+def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: bool, pins: bool) -> Any:
     """What torch's DataLoader calls. Packing comes last, so it goes around the report of skipped samples."""
     chosen = chosen_collate(given)
     is_packed = type(chosen) is PackedCollate
@@ -36,6 +37,8 @@ def dataloaders_collate(given: Any, *, has_workers: bool, pack: bool, reports: b
         collate_fn = collate_samples  # torch's own would not take a table's whole batch
     if reports:
         collate_fn = functools.partial(collate_reported, collate_fn)
+    if pins:
+        collate_fn = functools.partial(collate_to_pin, collate_fn)
     if is_packed or (pack and has_workers):
         return PackedCollate(collate_fn, pin=pin)
     return WorkerCollate(collate_fn) if has_workers else collate_fn

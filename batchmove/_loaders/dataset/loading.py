@@ -25,6 +25,7 @@ from batchmove._loaders.base import END
 from batchmove._loaders.dataset.default_collate import dataloaders_collate, is_default
 from batchmove._loaders.dataset.epoch_teller import EpochTeller, NewEpoch
 from batchmove._loaders.dataset.fetching import Fetcher, Skipping, Task, start_worker
+from batchmove._loaders.dataset.pinning import ToPin
 from batchmove._loaders.sources import datasets_with_epochs
 from batchmove._torch_compat import batches_received
 
@@ -84,7 +85,10 @@ class RowLoader:
         self._teller = teller
         self._generator: torch.Generator | None = options.get("generator")
         has_workers = bool(options.get("num_workers"))
-        collate_fn = dataloaders_collate(options.get("collate_fn"), has_workers=has_workers, pack=pack, reports=skips)
+        self.pins = bool(options.get("pin_memory")) and torch.accelerator.is_available()
+        collate_fn = dataloaders_collate(
+            options.get("collate_fn"), has_workers=has_workers, pack=pack, reports=skips, pins=self.pins
+        )
         ours = {
             "batch_sampler": self._tasks,
             "collate_fn": collate_fn,
@@ -166,7 +170,7 @@ class Loading:
             yield map(self._load, self._share[self._cursor.step : self._cursor.step + _TRIAL])
             self._randomness = self._randomness if self._randomness.was_drawn_from() else None
         is_plain = self._randomness is None and not self._seeds_here and self._work.spares is None
-        is_direct = is_plain and not self._loader.dataloader.persistent_workers
+        is_direct = is_plain and not (self._loader.dataloader.persistent_workers or self._loader.pins)
         yield self._iterator if is_direct else map(self._load, self._share[self._cursor.step :])
         if self._cursor.step < len(self._share):
             raise _stopped_early()
@@ -183,6 +187,8 @@ class Loading:
             batch = next(self._iterator, END)
         if batch is END:
             raise _stopped_early()
+        if type(batch) is ToPin:  # torch does not pin for every accelerator
+            batch = batch.batch
         if self._work.spares is None:
             return batch
         if batch.skipping is not None:
