@@ -119,3 +119,17 @@ static.load(batch)
 print("replayed", len(replay()))
 """
     assert "replayed 262144" in run(source, tmp_path)
+
+
+@pytest.mark.parametrize("stream", ["(batch for _ in range(9))", "iter([batch] * 9)"])
+def test_a_script_may_end_while_batches_wait(stream, tmp_path):
+    source = f"""
+def make():
+    yield from {stream}
+for stream in (make(), {stream}):
+    globals()[str(id(stream))] = stream
+    next(iter(bm.Prefetcher(stream, "cuda")))
+bm.Mover.kept = bm.Prefetcher(stream)  # a class is among the last things to go
+print("done")
+"""
+    assert run(source, tmp_path) == "done\n"

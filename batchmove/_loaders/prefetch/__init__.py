@@ -11,6 +11,7 @@ accelerate are noted with each batch, in a `Turn`, and take effect when that bat
 import contextlib
 import copy
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self, cast
@@ -26,7 +27,16 @@ from batchmove._core.routes import SharedState
 from batchmove._epochs import ranks
 from batchmove._loaders import accelerate_loaders
 from batchmove._loaders.base import END, Loader, makes_new_batches, state_at, tracker_of
-from batchmove._loaders.prefetch.backlog import Backlog, Turn, Unqueued, backlog_of, forget, place_of, stream_behind
+from batchmove._loaders.prefetch.backlog import (
+    Backlog,
+    Turn,
+    Unqueued,
+    backlog_of,
+    drop_abandoned,
+    forget,
+    place_of,
+    stream_behind,
+)
 from batchmove._loaders.prefetch.copy_queue import CopyQueue
 from batchmove._loaders.sources import forward_epoch, is_iterable, is_unsharded_dataloader, on_host
 from batchmove._move import devices
@@ -102,7 +112,7 @@ class _ReadingAhead:
         batch_size = owner.loader.batch_size if isinstance(owner.loader, DataLoader) else None
         settings = target.device, options_of(owner._mover), owner._prefix, batch_size
         new = Backlog(CopyQueue(move_rules(owner._mover), target, may_refill), settings)
-        return new if self._stream is None else backlog_of(self._stream, owner, new)
+        return new if self._stream is None else backlog_of(self._stream, owner.loader, new)
 
     def __iter__(self) -> Self:
         return self
@@ -113,7 +123,7 @@ class _ReadingAhead:
         self._fill()
         if not turns:
             if self._stream is not None:
-                forget(self._stream, owner)
+                forget(self._stream, owner.loader)
             self.close()
             owner._consumed, owner._unconsumed = None, 0
             raise StopIteration
@@ -268,6 +278,11 @@ class Prefetcher(Portable, SharedState):
             target = devices.target(torch.device(target.device.type, torch.accelerator.current_device_index()))
         return _ReadingAhead(self, target)
 
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:  # by then the globals are gone
+        if not is_exiting() and isinstance(vars(self).get("loader"), Iterator):
+            del self.loader
+            drop_abandoned()
+
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
@@ -328,7 +343,7 @@ class ResumablePrefetcher(Prefetcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
-        forget(self.loader, self)
+        forget(self.loader, self.loader)
         self._consumed = None
 
 

@@ -7,10 +7,12 @@ Most loaders begin anew at each iteration, and their `Backlog` ends with it. A s
 long as the stream does, and its next iteration hands that over first.
 """
 
+import atexit
 import collections
 import dataclasses
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -77,7 +79,11 @@ class Backlog:
 
 
 _BACKLOGS = WeakIdKeyDictionary()
-"""By their stream; or by their Prefetcher, for a stream such as a `map`, which cannot be referred to weakly."""
+"""By their stream, or by the source that holds it."""
+_OF_BUILT_IN_STREAMS: dict[int, tuple[object, Backlog]] = {}
+"""A `cycle` or a `map` cannot be referred to weakly. So it is held here, by its id, until nobody else holds it."""
+for backlogs in (_BACKLOGS, _OF_BUILT_IN_STREAMS):
+    atexit.register(backlogs.clear)  # later on, torch is no longer there to free their batches
 
 
 def stream_behind(loader: object, iterator: Iterator[Any]) -> object | None:
@@ -87,9 +93,13 @@ def stream_behind(loader: object, iterator: Iterator[Any]) -> object | None:
     stream = iterator_of_dataset(iterator) if isinstance(loader, DataLoader) else iterator
     if stream is None or _may_rewind_itself(stream):
         return None
-    source = loader.dataset if isinstance(loader, DataLoader) else loader
+    source = _source_of(loader)
     is_kept_by_source = any(part is stream for part in (source, *object_state.attributes(source).values()))
     return stream if _is_weakly_held(stream) or is_kept_by_source else None
+
+
+def _source_of(loader: object) -> object:
+    return loader.dataset if isinstance(loader, DataLoader) else loader
 
 
 def _may_rewind_itself(stream: Any) -> bool:
@@ -107,24 +117,37 @@ def place_of(stream: object) -> list[int]:
     return [id(stream), *map(id, object_state.attributes(stream).values())]
 
 
-def backlog_of(stream: object, prefetcher: object, new: Backlog) -> Backlog:
+def backlog_of(stream: object, loader: object, new: Backlog) -> Backlog:
     """The one that an earlier iteration over `stream` has left, or else `new`."""
-    key = stream if _is_weakly_held(stream) else prefetcher
+    drop_abandoned()
+    key = next(filter(_is_weakly_held, (stream, _source_of(loader))), None)
     new.stream_as_left = place_of(stream)
-    left: Backlog = _BACKLOGS.setdefault(key, new)
+    left: Backlog = _OF_BUILT_IN_STREAMS.get(id(stream), (None, new))[1] if key is None else _BACKLOGS.get(key, new)
     goes_on = left.stream_as_left == new.stream_as_left
-    if goes_on and left.settings == new.settings:
-        return left
-    if goes_on and left.turns:
+    has_same_settings = left.settings == new.settings
+    if goes_on and left.turns and not has_same_settings:
         raise UsageError(
             f"an earlier Prefetcher has read {len(left.turns)} batches ahead in this {type_name(stream)}, for another "
             "device, mover or batch size, so they would be lost.\nGo on with the same settings, or make a new stream."
         )
-    _BACKLOGS[key] = new
-    return new
+    chosen = left if goes_on and has_same_settings else new
+    if key is None:
+        _OF_BUILT_IN_STREAMS[id(stream)] = stream, chosen
+    else:
+        _BACKLOGS[key] = chosen
+    return chosen
 
 
-def forget(*keys: object) -> None:
-    """Drop the backlogs of these streams or Prefetchers."""
-    for key in filter(_is_weakly_held, keys):
+def drop_abandoned() -> None:
+    """Free the built-in streams that nobody can go on with, and their batches."""
+    nobodys = object(), None
+    for ident, entry in _OF_BUILT_IN_STREAMS.copy().items():
+        if sys.getrefcount(entry[0]) == sys.getrefcount(nobodys[0]):
+            _OF_BUILT_IN_STREAMS.pop(ident, None)
+
+
+def forget(stream: object, loader: object) -> None:
+    """Drop the backlog of this stream."""
+    _OF_BUILT_IN_STREAMS.pop(id(stream), None)
+    for key in filter(_is_weakly_held, (stream, _source_of(loader))):
         _BACKLOGS.pop(key, None)

@@ -52,6 +52,9 @@ STREAMS = {
     "held": lambda: Holder(generator()),
     "DataLoader": lambda: DataLoader(Holder(generator()), 1),
     "DataLoader's iterator": lambda: iter(DataLoader(range(20), 1)),
+    "cycle": lambda: itertools.cycle(DataLoader(range(20), 1)),
+    "map": lambda: map(batch, range(20)),
+    "held map": lambda: Holder(map(batch, range(20))),
 }
 
 
@@ -59,7 +62,7 @@ def first(batches, count=3):
     return [each.clone().item() for each in itertools.islice(batches, count)]
 
 
-@pytest.mark.parametrize("make", [*STREAMS.values(), lambda: map(batch, range(20))], ids=[*STREAMS, "map"])
+@pytest.mark.parametrize("make", STREAMS.values(), ids=STREAMS)
 def test_epochs_of_a_few_steps_lose_nothing(make):
     batches = bm.Prefetcher(make())
     assert first(batches) + first(batches, 1) + first(batches) == list(range(7))
@@ -121,3 +124,14 @@ def test_the_backlog_ends_with_its_stream(length):
         alive = weakref.ref(stream)
         del stream
     assert alive() is None
+
+
+def test_the_backlog_of_a_built_in_stream_ends_with_the_last_prefetcher_that_could_reach_it():
+    gc.collect()
+    bm.Prefetcher(iter([]))
+    with costs(live_bytes=0):
+        first(bm.Prefetcher(map(batch, range(9))))
+        stream = map(batch, range(9))
+        first(bm.Prefetcher(stream))
+        del stream
+        list(bm.Prefetcher(generator() for _ in ()))
