@@ -44,12 +44,24 @@ class _TooLarge(Exception):
 
 def copy_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A clone with the same type and attributes. A Parameter is the model's, and no buffer of the source's."""
-    return tensor if isinstance(tensor, torch.nn.Parameter) else with_state_of(tensor, tensor.clone())
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    clone: torch.Tensor = with_state_of(tensor, tensor.clone())
+    if type(tensor) is torch.Tensor:
+        vars(clone).update(vars(tensor))
+    return clone
 
 
 def _copy_of_array(values: Any) -> Any:
     """A file that is mapped for reading cannot be refilled, and may be larger than memory."""
-    return values if isinstance(values, np.memmap) and values.mode == "r" else values.copy(order="K")
+    if isinstance(values, np.memmap) and values.mode == "r":
+        return values
+    new = values.copy(order="K")
+    if new.dtype == object:  # as ragged rows are held
+        for place, item in np.ndenumerate(new):
+            if isinstance(item, list | dict | np.ndarray):
+                new[place] = copy.copy(item)
+    return new
 
 
 class HostCopy(Walk):

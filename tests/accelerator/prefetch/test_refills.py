@@ -122,3 +122,15 @@ def test_two_iterations_over_one_refilling_source():
     for pair in zip(bm.Prefetcher(source), bm.Prefetcher(source), strict=True):
         _, ids, number = pair[1]
         assert [each[0].clone().cpu()[0].item() for each in pair] == [pair[0][2], number] and ids == [number]
+
+
+def test_a_kept_tensor_has_its_attributes_and_ragged_rows_are_the_batchs_own():
+    def source():
+        rows = np.array([[0], [0, 0]], object)
+        for number in range(4):
+            rows[0][0], audio = number, t(2)
+            audio.rate = number
+            yield {"audio": audio, "rows": rows}
+
+    batches = bm.Prefetcher(source(), mover=bm.Mover(keep=["audio"]))
+    assert [(batch["audio"].rate, batch["rows"][0][0]) for batch in batches] == [(n, n) for n in range(4)]
