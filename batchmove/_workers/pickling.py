@@ -6,9 +6,11 @@ a lambda, is the batch pickled again with cloudpickle, which is several times sl
 """
 
 import contextlib
+import ctypes
 import io
 import operator
 import pickle
+import zlib
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -89,13 +91,20 @@ class TensorList:
     def _is_constant(self, tensor: torch.Tensor, view: Extent) -> bool:
         """Whether the previous batch held these very bytes, and nothing has written to them since.
 
-        torch does not count what NumPy writes, so a sample of the bytes is compared too.
+        torch does not count writes through `.data`, so a sample of the bytes is compared too. Nor does it count those
+        of NumPy, whose storages cannot be resized. Of such a one, all the bytes are compared once the sample repeats.
         """
         storage, number = tensor.untyped_storage(), self._memory.batch_number
-        sample = tensor_in(storage, torch.uint8, (view.end - view.start,), (1,), view.start)[::4099].numpy().tobytes()
-        notes, contents = vars(storage), (view.start, view.end, writes_to(tensor), sample)
+        values = (ctypes.c_uint8 * (view.end - view.start)).from_address(storage.data_ptr() + view.start)
+        notes, contents = (
+            vars(storage),
+            (view.start, view.end, writes_to(tensor), np.frombuffer(values, np.uint8)[::4099].tobytes()),
+        )
         is_repeated = notes.get("batchmove_last_sent") == (number - 1, contents)
         notes["batchmove_last_sent"] = number, contents
+        if is_repeated and not (storage.resizable() or storage.is_shared()):
+            before, notes["batchmove_checksum"] = notes.get("batchmove_checksum"), (number, zlib.crc32(values))
+            return bool(before == (number - 1, notes["batchmove_checksum"][1]))
         return bool(is_repeated)
 
 

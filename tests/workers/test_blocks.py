@@ -108,6 +108,15 @@ def test_a_huge_tensor_that_is_refilled_through_numpy_is_not_taken_for_a_constan
     assert [number_in(batch) for batch in batches] == [0, 1, 2, 3]
 
 
+def test_nor_one_in_which_numpy_changes_a_single_value():
+    def one_hot(rows):
+        tensor.numpy()[1:7] = np.arange(6) == rows[0]
+        return tensor
+
+    tensor = torch.zeros(5_000_000)
+    assert [int(batch.argmax()) for batch in list(numbered(6, one_hot))] == [1, 2, 3, 4, 5, 6]
+
+
 def child_that_expects(number, batch):
     return Child(lambda: number_in(batch) == number)
 

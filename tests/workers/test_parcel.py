@@ -128,10 +128,13 @@ def test_memory_that_the_program_shares_is_the_same_memory_on_arrival():
     assert priorities.tolist() == [0, 7, 7, 0]
 
 
-def test_a_huge_tensor_that_is_in_every_batch_is_not_copied_each_time():
-    features = torch.ones(5_000_000)
-    batches = list(numbered(4, lambda _: features))
-    assert len({batch.data_ptr() for batch in batches[1:]}) == 1 and all(batch.equal(features) for batch in batches)
+@pytest.mark.parametrize(("make", "copies"), [(torch.ones, 1), (lambda size: torch.from_numpy(np.ones(size)), 2)])
+def test_a_huge_tensor_that_is_in_every_batch_is_not_copied_each_time(make, copies):
+    features = make(5_000_000)
+    batches = list(numbered(5, lambda _: features))
+    assert len({batch.data_ptr() for batch in batches[copies:]}) == 1 and all(
+        batch.equal(features) for batch in batches
+    )
 
 
 class Handle:
