@@ -52,6 +52,8 @@ class TensorList:
         is_just_values = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
         if is_just_values and is_dense_on_host(tensor):
             return self._leave_out(tensor)
+        if tensor.grad_fn is None and is_dense_on_host(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+            return _with_state, (tensor.detach(), tensor.requires_grad, vars(tensor))
         if tensor.grad_fn is None and (tensor.is_quantized or is_dense_on_host(tensor)):
             return self.reduce_by_own_method(tensor)
         return reduce_tensor(tensor)  # it gives the storages of a sparse or nested one, and refuses one in a graph
@@ -106,6 +108,12 @@ class TensorList:
             before, notes["batchmove_checksum"] = notes.get("batchmove_checksum"), (number, zlib.crc32(values))
             return bool(before == (number - 1, notes["batchmove_checksum"][1]))
         return bool(is_repeated)
+
+
+def _with_state(values: torch.Tensor, requires_grad: bool, attributes: dict[str, Any]) -> torch.Tensor:
+    """A tensor's own pickle would do this, but does not load for the newer dtypes, such as uint16 and float8."""
+    vars(values).update(attributes)
+    return values.requires_grad_(requires_grad)
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:

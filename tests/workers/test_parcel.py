@@ -175,3 +175,15 @@ def test_a_system_with_no_memfd_uses_torchs_shared_memory(monkeypatch):
     images, label = ours(lambda _: (stacked([3]), t(2)))
     assert_same([images, label], [stacked([3]), t(2)])
     assert images.is_shared() and not label.is_shared()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn, torch.float32])
+def test_attributes_and_gradients_arrive_for_every_dtype(dtype):
+    def collate(_):
+        tensor = torch.ones(2, 3).to(dtype).requires_grad_(dtype.is_floating_point)
+        tensor.spacing = (1.0, 2.0)
+        return tensor
+
+    found = ours(collate)
+    assert (found.dtype, found.requires_grad, found.spacing) == (dtype, dtype.is_floating_point, (1.0, 2.0))
+    assert found.float().sum() == 6
