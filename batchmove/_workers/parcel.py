@@ -8,6 +8,7 @@ tensor travels by itself, and the loop reads it where it lies.
 """
 
 import ctypes
+import math
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -32,6 +33,8 @@ PIPE = 128 << 10
 """Bytes in a bundle, up to which it goes through the queue's pipe and needs no shared memory."""
 _MINOR_SHARE = 1 / 8
 """A tensor that is so much smaller than the largest of its batch is copied out, or keeping it would keep them all."""
+_LEAST_USE = 1 / 4
+"""A batch that takes less of its block is copied out. The rest held what the collate function made along the way."""
 _HOST = torch.device("cpu")
 
 
@@ -54,6 +57,8 @@ class _Contents(NamedTuple):
     bundled: list[tuple[int, list[_Layout]]]
     """The size of each storage that follows it, and the tensors in that storage."""
     apart: list[tuple[_Place, list[_Layout]]]
+    block_nbytes: int
+    """How much of the block was written to."""
     pin: bool
 
 
@@ -171,7 +176,8 @@ class _Packer:
     def contents(self, pickled: bytes) -> _Contents:
         bundled = [(span.end - span.start, _layouts(span)) for span in self._bundled]
         bundle = self._bundle(pickled, len(pickled) + sum(nbytes for nbytes, _ in bundled))
-        return _Contents(bundle, len(pickled), bundled, self._apart, self._memory.pin)
+        block_nbytes = 0 if self._memory.loan is None else self._memory.loan.end
+        return _Contents(bundle, len(pickled), bundled, self._apart, block_nbytes, self._memory.pin)
 
     def _bundle(self, pickled: bytes, nbytes: int) -> _Place:
         room = self._memory.allocate(nbytes) if nbytes > PIPE else None
@@ -236,11 +242,13 @@ def _copied_out_of(bundle: torch.UntypedStorage, contents: _Contents) -> dict[in
 
 
 def _storages_apart(contents: _Contents, block: Borrowed | None) -> list[tuple[Any, list[_Layout]]]:
-    largest = max((place.nbytes for place, _ in contents.apart if isinstance(place, _InBlock)), default=0)
+    sizes = [place.nbytes for place, _ in contents.apart if isinstance(place, _InBlock)]
+    is_block_wasted = sum(sizes) < _LEAST_USE * contents.block_nbytes
+    least_to_stay = math.inf if is_block_wasted else _MINOR_SHARE * max(sizes, default=0)
     storages = []
     for place, layouts in contents.apart:
         storage = _storage_at(place, block)
-        if isinstance(place, _InBlock) and place.nbytes < _MINOR_SHARE * largest:
+        if isinstance(place, _InBlock) and place.nbytes < least_to_stay:
             storage = _private_copy(storage.data_ptr(), place.nbytes)
         storages.append((storage, layouts))
     return storages

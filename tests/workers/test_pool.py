@@ -106,3 +106,8 @@ def test_a_collate_function_that_raises_loses_no_block():
         with pytest.raises(RuntimeError, match="same number of dimensions"):
             next(batches)
     assert None not in [block_of(batch) for batch in batches]
+
+
+def test_a_kept_batch_does_not_keep_the_collate_functions_temporaries(new_blocks):  # noqa: F811
+    batches = list(numbered(6, lambda rows: stacked(rows * 8).mean(0)))
+    assert [number_in(batch) for batch in batches] == list(range(6)) and not new_blocks()
