@@ -125,6 +125,16 @@ def shared_storage(nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
+def is_in_shared_memory(storage: torch.UntypedStorage) -> bool:
+    """`is_shared()` is also true of a file that `from_file` has mapped, which torch cannot send."""
+    if not storage.is_shared():
+        return False
+    try:
+        return bool(storage._get_shared_fd() >= 0)
+    except RuntimeError:  # under the sharing strategy "file_system", it goes by a name
+        return True
+
+
 def is_in_use(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor, or an array that was made from one, still uses `storage`."""
     return bool(torch._C._storage_Use_Count(storage._cdata) > 1)

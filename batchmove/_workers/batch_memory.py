@@ -70,7 +70,7 @@ class BatchMemory:
 
 def is_shared_by_program(storage: torch.UntypedStorage) -> bool:
     """Whether it is in shared memory, and not because `BatchMemory` put it there."""
-    return storage.is_shared() and not hasattr(storage, "batchmove_made")
+    return _torch_compat.is_in_shared_memory(storage) and not hasattr(storage, "batchmove_made")
 
 
 def current() -> BatchMemory | None:

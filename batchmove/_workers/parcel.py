@@ -171,7 +171,7 @@ class _Packer:
         if offset is not None:
             self.uses_block = True
             return _InBlock(offset + start, nbytes)
-        return storage if storage.is_shared() and nbytes == storage.nbytes() else None
+        return storage if _torch_compat.is_in_shared_memory(storage) and nbytes == storage.nbytes() else None
 
     def contents(self, pickled: bytes) -> _Contents:
         bundled = [(span.end - span.start, _layouts(span)) for span in self._bundled]

@@ -84,7 +84,8 @@ class TensorList:
         storage, view = tensor.untyped_storage(), extent_of(tensor, self.count)
         if view.end and (view.end > storage.nbytes() or not storage.data_ptr()):
             raise ValueError("a tensor has no memory for its values, as after its storage was resized")
-        if view.end - view.start > HUGE and tensor.nbytes > HUGE and self._is_constant(tensor, view):
+        is_huge = view.end - view.start > HUGE and tensor.nbytes > HUGE
+        if is_huge and not storage.is_shared() and self._is_constant(tensor, view):
             self.to_share_whole.add(id(storage))
         self.by_storage.setdefault(id(storage), (storage, []))[1].append(view)
         self.count += 1
@@ -98,15 +99,14 @@ class TensorList:
         """
         storage, number = tensor.untyped_storage(), self._memory.batch_number
         values = (ctypes.c_uint8 * (view.end - view.start)).from_address(storage.data_ptr() + view.start)
-        notes, contents = (
-            vars(storage),
-            (view.start, view.end, writes_to(tensor), np.frombuffer(values, np.uint8)[::4099].tobytes()),
-        )
+        sample = np.frombuffer(values, np.uint8)[::4099].tobytes()
+        notes, contents = vars(storage), (view.start, view.end, writes_to(tensor), sample)
         is_repeated = notes.get("batchmove_last_sent") == (number - 1, contents)
         notes["batchmove_last_sent"] = number, contents
-        if is_repeated and not (storage.resizable() or storage.is_shared()):
-            before, notes["batchmove_checksum"] = notes.get("batchmove_checksum"), (number, zlib.crc32(values))
-            return bool(before == (number - 1, notes["batchmove_checksum"][1]))
+        if is_repeated and not storage.resizable():
+            checksum = zlib.crc32(values)
+            is_repeated = notes.get("batchmove_checksum") == (number - 1, checksum)
+            notes["batchmove_checksum"] = number, checksum
         return bool(is_repeated)
 
 

@@ -187,3 +187,11 @@ def test_attributes_and_gradients_arrive_for_every_dtype(dtype):
     found = ours(collate)
     assert (found.dtype, found.requires_grad, found.spacing) == (dtype, dtype.is_floating_point, (1.0, 2.0))
     assert found.float().sum() == 6
+
+
+@SIZES
+@pytest.mark.parametrize("shared", [False, True])
+def test_rows_of_a_mapped_file_arrive(size, shared, tmp_path):
+    t(2, size).numpy().tofile(path := tmp_path / "rows.bin")
+    rows = torch.from_file(str(path), shared, 2 * size).view(2, size)
+    assert_same(ours(lambda _: list(rows)), list(t(2, size)))
