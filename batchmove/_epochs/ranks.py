@@ -75,7 +75,10 @@ class Ranks(NamedTuple):
         """If any rank has an error, raise it there, and name it on the others."""
         messages = self.exchange(None if error is None else f"{type_name(error)}: {error}")
         if error is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # its traceback holds this frame
         for rank, message in enumerate(messages):
             if message is not None:
                 raise BatchMoveError(f"{what} failed on rank {rank}: {message}")

@@ -104,6 +104,7 @@ CALLS = {
     "DatasetLoader, failing": lambda: list(dataset_loader(lambda rows: explain())),
     "DatasetLoader, with workers": lambda: resume(dataset_loader(num_workers=1)),
     "collect": collect,
+    "collect, failing": lambda: bm.collect([batch(), batch()], dataset_loader()),
     "PackedCollate": lambda: list(DataLoader(range(8), 4, collate_fn=bm.PackedCollate(batch, pin=True))),
     "DataParallel": lambda: bm.DataParallel(Reads())(batch()),
     "describe": lambda: bm.describe(batch()),
