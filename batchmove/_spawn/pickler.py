@@ -170,12 +170,20 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 # Naming the member that cannot be pickled
 
+_MOST_STEPS = 32
+"""Each step pickles the rest again, and a chain of linked samples may be thousands long."""
+
 
 def unpicklable(value: Any, owner: str, error: Exception) -> BatchMoveError:
     """`owner` is what the message calls `value`, such as "the batch"."""
     path: Path = ()
     seen = {id(value)}
-    while found := next(((k, v) for k, v in members(value) if id(v) not in seen and _fails(v)), None):
+    for _ in range(_MOST_STEPS):
+        found = next(
+            ((key, member) for key, member in members(value) if id(member) not in seen and _fails(member)), None
+        )
+        if found is None:
+            break
         path, value = (*path, found[0]), found[1]
         seen.add(id(value))
     where = f"its member '{dotted(path)}' is" if path else "it is"

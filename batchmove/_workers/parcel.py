@@ -35,6 +35,7 @@ _MINOR_SHARE = 1 / 8
 """A tensor that is so much smaller than the largest of its batch is copied out, or keeping it would keep them all."""
 _LEAST_USE = 1 / 4
 """A batch that takes less of its block is copied out. The rest held what the collate function made along the way."""
+_MAKE_IT_OUTERMOST = "inside the worker: make PackedCollate the outermost collate_fn"
 _HOST = torch.device("cpu")
 
 
@@ -80,9 +81,11 @@ class Parcel:
         return _open, self._arguments
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"a packed batch has no {name!r} inside the worker: make PackedCollate the outermost collate_fn"
-        )
+        raise AttributeError(f"a packed batch has no {name!r} {_MAKE_IT_OUTERMOST}")
+
+    def __getitem__(self, key: object) -> Any:
+        """Unpacking comes here too."""
+        raise BatchMoveError(f"a packed batch has no items {_MAKE_IT_OUTERMOST}")
 
 
 def _open(load: Callable[..., Any], arguments: tuple[Any, ...], goes_to_dataloader: bool) -> Any:

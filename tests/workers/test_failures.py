@@ -1,5 +1,6 @@
 """Whatever fails in a worker, the loop gets the batch or the error. With no `timeout`, each of these could hang."""
 
+import functools
 import os
 import resource
 import threading
@@ -113,3 +114,19 @@ def test_a_batch_arrives_when_the_worker_can_make_no_more_descriptors():
     collate = bm.PackedCollate(stacked)
     loader = DataLoader(range(3), collate_fn=collate, **FORKED, worker_init_fn=use_them_up)
     assert [number_in(batch) for batch in loader] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("look", [lambda batch: batch.shape, lambda batch: batch[0], tuple])
+def test_a_look_into_a_packed_batch_in_the_worker_names_the_cure(look):
+    loader = DataLoader(range(2), collate_fn=lambda rows: look(bm.PackedCollate()(rows)), **FORKED)
+    with pytest.raises((AttributeError, bm.BatchMoveError), match="make PackedCollate the outermost"):
+        list(loader)
+
+
+def test_the_search_for_what_cannot_be_pickled_does_not_follow_a_long_chain():
+    def chain(rows):
+        return functools.reduce(lambda earlier, _: {"earlier": earlier}, range(20_000), None)
+
+    with pytest.raises(bm.BatchMoveError, match="cannot pickle the batch") as error:
+        list(bm.DatasetLoader(range(2), 2, collate_fn=chain, **FORKED))
+    assert str(error.value).count("earlier") <= 32
