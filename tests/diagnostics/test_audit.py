@@ -143,3 +143,14 @@ def test_the_memory_for_records_that_are_keyed_by_id_does_not_grow_with_them():
 def test_a_report_on_a_wide_record_prints_its_first_paths():
     report = bm.audit([{f"column{n}": "text" for n in range(500)}] * 3, progress=False)
     assert len(report.lengths) == 500 and str(report).endswith("480 more in report.lengths")
+
+
+def test_numpys_numbers_count_as_numbers():
+    samples = [{"x": list(np.array(row, np.float32))} for row in ([1, np.nan], [1, 2], [1, 2, 3])]
+    report = bm.audit(samples, lengths={"x": (1, np.int64(2))}, progress=False)
+    assert report.good == [1] and report.bad[0] == ["'x' holds NaN"]
+
+
+def test_the_name_of_a_file_is_not_audited_letter_by_letter():
+    with pytest.raises(bm.BatchMoveError, match="name of a file"):
+        bm.audit("train.csv")

@@ -8,6 +8,7 @@ kept, so the dataset may be larger than memory.
 
 import collections
 import dataclasses
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -93,6 +94,8 @@ def audit(
     >>> report.bad, report.good
     ({1: ["'text' is empty"]}, [0, 2])
     """
+    if isinstance(dataset, str | bytes):
+        raise UsageError("audit takes a dataset, and not a text or the name of a file. Load the samples first.")
     has_rows = hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")
     if not has_rows or isinstance(dataset, torch.utils.data.IterableDataset) or is_scalar_array(dataset):
         raise UsageError(
@@ -120,7 +123,7 @@ def _is_pair_of_bounds(pair: Any) -> bool:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         return False
     given = [bound for bound in pair if bound is not None]
-    return all(isinstance(bound, int | float) for bound in given) and given == sorted(given)
+    return all(isinstance(bound, numbers.Real) for bound in given) and given == sorted(given)
 
 
 class _Auditor:

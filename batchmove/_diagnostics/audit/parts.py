@@ -88,7 +88,7 @@ def fault_of(obj: Any) -> str | None:
     if isinstance(obj, list | tuple):
         if not obj:
             return "is empty"
-        floats = [item for item in obj if isinstance(item, float)] if _is_flat(obj) else []
+        floats = [item for item in obj if isinstance(item, float | np.floating)] if _is_flat(obj) else []
         return _array_fault(np.array(floats)) if floats else None
     if isinstance(obj, torch.Tensor):
         return _tensor_fault(obj)
