@@ -204,3 +204,10 @@ def test_a_saved_batch_that_was_compressed_afterwards_loads(tmp_path):
         for name in sorted(source.namelist(), reverse=True):
             target.writestr(name, source.read(name))
     assert_same(bm.load_batch(tmp_path / "small.pt"), small_batch())
+
+
+def test_a_masked_array_does_not_lose_its_mask_in_silence(tmp_path):
+    path = saved({"x": np.ma.masked_equal([1, -9999, 3], -9999)}, tmp_path)
+    assert bm.load_batch(path, trust=True)["x"].tolist() == [1, None, 3]
+    with pytest.warns(bm.BatchMoveWarning, match="MaskedArray"):
+        assert bm.load_batch(path) == {"x": None}

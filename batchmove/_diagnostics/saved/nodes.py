@@ -139,7 +139,8 @@ def _encode_value(obj: Any) -> SavedNode | None:
         return {"kind": "bytes", "data": _as_data(obj)}
     if isinstance(obj, torch.Tensor):
         return _encode_tensor(obj)
-    if isinstance(obj, np.ndarray | np.generic) and not obj.dtype.hasobject:
+    is_masked = isinstance(obj, np.ma.MaskedArray)  # NumPy's format has no place for the mask
+    if isinstance(obj, np.ndarray | np.generic) and not (obj.dtype.hasobject or is_masked):
         np.save(file := io.BytesIO(), obj, allow_pickle=False)
         return {"kind": "array", "data": _as_data(file.getvalue()), "scalar": isinstance(obj, np.generic)}
     return {"kind": "path", "value": str(obj)} if isinstance(obj, pathlib.PurePath) else None
