@@ -123,7 +123,7 @@ def read_table(path: Path) -> list[list[str]]:
     """The rows that are not blank. Every cell stays text, even "NA" or "007"."""
     csv.field_size_limit(2**31 - 1)  # a text may be a whole book
     try:
-        file = io.StringIO(path.read_text("utf-8-sig").lstrip("\n"))  # pandas finds the delimiter in the first line
+        file = io.StringIO(re.sub(r"\A\s*\n", "", path.read_text("utf-8-sig")))  # the first line shows the delimiter
         table = pd.read_csv(
             file, sep=None, engine="python", header=None, dtype=str, keep_default_na=False, skipinitialspace=True
         )

@@ -45,6 +45,7 @@ def test_the_plain_loop_sees_each_example_once_and_leaves_no_thread_to_abort_its
         CLEAN.replace("\n", "\r\n").encode(),
         delimited(";").replace("text;label", '"text";"label"').encode("utf-8-sig"),
         f"\n\n{delimited(';')};\n".encode(),
+        f" \n\t\n{CLEAN}".encode(),
         (CLEAN + "text,label\n").encode(),
         b'label,text\na,"one, two; three"\nb,"say ""hi""\nthere"\na,caf\xc3\xa9\nb,four\n',
         f"\n,\n{CLEAN.replace('café', chr(10) + 'café')}\n , \n".encode(),
