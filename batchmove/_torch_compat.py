@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -59,6 +59,11 @@ def _clone_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 clone_each: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]] = getattr(torch, "_foreach_clone", _clone_each)
 """As `copy_each`, into new tensors. Older releases of torch lack the operator."""
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick function that says whether tensors have the shapes, strides, dtypes and flags that these do."""
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def collectives_so_far() -> int:

@@ -60,7 +60,7 @@ class FixedTensors:
             self._plain = [tensor.detach() for tensor in made]
             """The same memory and version counters. They are never handed out, so they keep their shapes."""
         self._handed_out = list(by_slot.values())
-        self._marks = self._current_marks()
+        self._note_layouts()
         self._addresses = {fixed.data_ptr() for fixed in self._plain}
         self.tensors = [by_slot[first] for first in self._first]
         """The tensor for each slot."""
@@ -81,28 +81,35 @@ class FixedTensors:
 
     def fill(self, found: list[Any]) -> None:
         """Copy what a batch has in each slot, on the caller's stream. If that does not fit, nothing is changed."""
-        was_touched = self._current_marks() != self._marks
         if not (self._is_simple and self._try_from_host(found)):
             self._check(found)
             self._from_anywhere([found[index].as_subclass(torch.Tensor) for index in self._distinct])
             for fixed, source in zip(self.tensors, found, strict=True):
                 if type(fixed) is not torch.Tensor:
                     fixed.__dict__ = dict(vars(source))  # such as the canvas size of bounding boxes
-        if was_touched:
+        if not self._have_layouts(*self._handed_out) or self._addresses_now() != self._noted_addresses:
             self._restore_shapes()
+        for leaf in self._with_gradients:
+            if leaf.grad is not None:
+                leaf.grad.zero_()  # in place, since a graph may have captured its address
         # So that autograd refuses a backward pass which needs the values that have just been overwritten.
         torch.autograd.graph.increment_version(self._plain)
-        self._marks = list(map(_torch_compat.version_of, self._plain)), self._marks[1]
 
-    def _current_marks(self) -> tuple[list[int], list[int]]:
-        """They change if a step works on a tensor in place, or assigns to its `data`."""
-        return list(map(_torch_compat.version_of, self._plain)), list(map(torch.Tensor.data_ptr, self._handed_out))
+    def _note_layouts(self) -> None:
+        """So that each load can tell cheaply whether a step has reshaped a tensor, or asked for its gradient."""
+        self._have_layouts = _torch_compat.layout_check(self._handed_out)
+        self._noted_addresses = self._addresses_now()
+        self._with_gradients = [tensor for tensor in self._handed_out if tensor.requires_grad and tensor.is_leaf]
+
+    def _addresses_now(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self._handed_out))
 
     def _restore_shapes(self) -> None:
         """Undo what a step has done with `unsqueeze_`, `t_`, `set_` and the like."""
         for handed_out, plain in zip(self._handed_out, self._plain, strict=True):
             if _placement(handed_out) != _placement(plain):
                 handed_out.data = plain
+        self._note_layouts()
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:

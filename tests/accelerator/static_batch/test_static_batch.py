@@ -276,3 +276,20 @@ def test_linked_samples_are_each_opened_once(registry):
     other[5] = Plain(**vars(other[5]))
     with pytest.raises(bm.BatchMoveError, match=r"'5' and .* are two objects here"):
         static.load(other)
+
+
+@pytest.mark.parametrize("reshape", [torch.flatten, torch.t])
+def test_a_shape_that_was_changed_through_data_is_put_back(reshape):
+    static = bm.StaticBatch(t(3, 3), DEVICE)
+    loaded = static.load(t(3, 3))
+    loaded.data = reshape(loaded.data)
+    assert_same(static.load(t(3, 3) + 1), t(3, 3) + 1)
+
+
+def test_the_gradient_of_an_input_is_that_of_its_own_batch():
+    static, gradients = bm.StaticBatch(t(2), DEVICE), []
+    for number in range(3):
+        x = static.load(t(2) + number).requires_grad_()
+        x.backward(torch.ones(2).to(DEVICE))
+        gradients.append(x.grad.cpu().tolist())
+    assert gradients == [[1, 1]] * 3
