@@ -100,6 +100,7 @@ class DataParallel(nn.DataParallel[M]):
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[int | torch.device]
     ) -> Any:
+        """As torch's. It cuts the arguments by sample, as `split` does, and moves each shard to its device."""
         batch = _as_batch(inputs, kwargs)
         shards, _scattered.last = [batch] if batch else [], None  # with no arguments, torch runs the module once
         if batch and len(device_ids) > 1:
@@ -115,6 +116,7 @@ class DataParallel(nn.DataParallel[M]):
         return tuple(args for args, _ in calls), tuple(kwargs for _, kwargs in calls)
 
     def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
+        """As torch's. It joins the replicas' outputs by sample, as `batchmove.gather` does."""
         inputs = vars(_scattered).pop("last", None)
         inputs = inputs if inputs and len(inputs.sizes) == len(outputs) else None
         return gather_outputs(self._output_mover, list(outputs), self._device(output_device), self.dim, inputs)

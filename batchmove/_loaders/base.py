@@ -52,6 +52,9 @@ class Loader(Portable, SharedState):
 
         Args:
             epoch: With the seed, it decides the order. Give every rank the same.
+
+        Raises:
+            BatchMoveError: If it is not a whole number of at least 0.
         """
         self._tracker.epochs.set_epoch(require_int("epoch", epoch, 0))
 

@@ -125,6 +125,9 @@ class PlannedLoader(Loader):
 
         Returns:
             For each of this rank's steps in the current epoch, its dataset rows. Skipped samples are left out.
+
+        Raises:
+            BatchMoveError: If the batches are windows on one text, as a `BPTTIterator`'s are.
         """
         cursor, ranks = self._current()
         epochs = self._plan(refresh=cursor is not self._tracker.cursor)
