@@ -4,7 +4,6 @@ tests/test_torch_compat.py checks each of them.
 """
 
 import copy
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -44,9 +43,6 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 views_like = torch._C._nn.unflatten_dense_tensors
 """`views_like(flat, tensors)`: consecutive contiguous views of `flat`, with the shapes of `tensors`."""
-
-version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-"""A number that grows with each operation in place, also one that changes only the shape."""
 
 is_profiling = torch._C._autograd._profiler_enabled
 
@@ -135,7 +131,7 @@ def is_in_shared_memory(storage: torch.UntypedStorage) -> bool:
     if not storage.is_shared():
         return False
     try:
-        return bool(storage._get_shared_fd() >= 0)
+        return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined]
     except RuntimeError:  # under the sharing strategy "file_system", it goes by a name
         return True
 

@@ -170,7 +170,7 @@ def _bound_names(node: ast.AST) -> Iterator[str]:
 
 # Naming the member that cannot be pickled
 
-_MOST_STEPS = 32
+_MOST_STEPS = 16
 """Each step pickles the rest again, and a chain of linked samples may be thousands long."""
 
 

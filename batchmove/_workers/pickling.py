@@ -99,7 +99,7 @@ class TensorList:
         """
         storage, number = tensor.untyped_storage(), self._memory.batch_number
         values = (ctypes.c_uint8 * (view.end - view.start)).from_address(storage.data_ptr() + view.start)
-        sample = np.frombuffer(values, np.uint8)[::4099].tobytes()
+        sample = np.asarray(values)[::4099].tobytes()
         notes, contents = vars(storage), (view.start, view.end, writes_to(tensor), sample)
         is_repeated = notes.get("batchmove_last_sent") == (number - 1, contents)
         notes["batchmove_last_sent"] = number, contents

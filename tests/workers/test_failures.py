@@ -128,5 +128,5 @@ def test_the_search_for_what_cannot_be_pickled_does_not_follow_a_long_chain():
         return functools.reduce(lambda earlier, _: {"earlier": earlier}, range(20_000), None)
 
     with pytest.raises(bm.BatchMoveError, match="cannot pickle the batch") as error:
-        list(bm.DatasetLoader(range(2), 2, collate_fn=chain, **FORKED))
-    assert str(error.value).count("earlier") <= 32
+        list(bm.DatasetLoader(range(2), 2, collate_fn=chain, **FORKED | {"timeout": 120}))
+    assert str(error.value).count("earlier") <= 16
