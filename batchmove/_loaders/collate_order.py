@@ -88,11 +88,9 @@ def _rows_to_try(steps: list[list[int]]) -> list[list[int]]:
 def _would_sort_by_length(collator: Collator, samples: list[Any]) -> bool:
     """Where nearly all samples are cut to one length, the trials miss the few short ones. So we make some."""
     first, other = samples[0], samples[-1]
-    if collator.same(first, other):
-        return False
-    in_all = set.intersection(*(set(_sizes_in(sample)) for sample in samples))
-    longest = sorted(in_all - {0, 1})[-3:]
-    with contextlib.suppress(Exception):  # a type may refuse to be made shorter
+    with contextlib.suppress(Exception):  # a type may refuse to be opened, or to be made shorter
+        in_all = set.intersection(*(set(_sizes_in(sample)) for sample in samples))
+        longest = [] if collator.same(first, other) else sorted(in_all - {0, 1})[-3:]
         return any(_reorders(collator, [first, _halved(other, length)]) for length in longest)
     return False
 
