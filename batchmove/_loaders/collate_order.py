@@ -10,21 +10,22 @@ A dataset's `__getitems__` may sort too, as HDF5 wants its rows in order. It is 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchmove._core.errors import BatchMoveError
+from batchmove._core.errors import BatchMoveError, UsageError
 from batchmove._core.inspect import places_in
 from batchmove._core.paths import Path
 from batchmove._core.routes import Kind
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.default_collate import is_default
-from batchmove._loaders.dataset.fetching import has_users_getitems, loads_together
+from batchmove._loaders.dataset.fetching import has_users_getitems
 from batchmove._loaders.dataset.in_worker import in_a_worker
-from batchmove._loaders.infer import evenly, fetch
+from batchmove._loaders.dataset.loader import row_loader_of
+from batchmove._loaders.infer import evenly, fetch, good_samples
 from batchmove._mover import PLAIN, routes_of
 from batchmove._split.layout import array_shape
 from batchmove._split.probes import GROUP, Collator, Probe, seeded
@@ -48,33 +49,60 @@ def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]
     is_known_to_keep_it = is_default(collate_fn) and not has_users_getitems(loader.dataset)
     if is_known_to_keep_it or all(len(rows) < 2 for rows in steps):
         return steps
-    return in_a_worker(loader, functools.partial(_by_trials, collate_fn, steps))
+    row_loader, question = row_loader_of(loader), hash(tuple(map(tuple, steps)))
+    if row_loader.found_in_order == question:  # each validation asks again, and a worker may be slow to start
+        return steps
+    found = in_a_worker(loader, functools.partial(_by_trials, collate_fn, steps))
+    if found == steps:
+        row_loader.found_in_order = question
+    return found
 
 
 def _by_trials(collate_fn: Any, steps: list[list[int]], dataset: Any) -> list[list[int]]:
     with seeded(0):  # the dataset may draw
         if has_users_getitems(dataset):
             of_rows = Collator(lambda rows: collate_fn(dataset.__getitems__(rows)), routes_of(PLAIN))
-            if any(_reorders(of_rows, rows) for rows in _rows_to_try(steps)):
-                return [_followed(of_rows, list, rows) for rows in steps]
+            do_rows_ascend = all(rows == sorted(rows) for rows in steps)  # then sorting by row changes nothing
+            shows_it = _moves_them_as_given if do_rows_ascend else _reorders
+            if any(shows_it(of_rows, sorted(rows)) for rows in _rows_to_try(steps)):
+                return [_followed(of_rows, list, rows) or _refuse() for rows in steps]
         return steps if is_default(collate_fn) else _through_collate_fn(collate_fn, dataset, steps)
 
 
 def _through_collate_fn(collate_fn: Any, dataset: Any, steps: list[list[int]]) -> list[list[int]]:
     collator, load = Collator(collate_fn, routes_of(PLAIN)), functools.partial(fetch, dataset)
-    groups = []
-    for rows in _rows_to_try(steps):
-        try:
-            groups.append(load(rows))
-        except Exception as error:
-            if not loads_together(dataset):  # which may make whole batches, or take only rows that belong together
-                error.add_note("batchmove: raised while collect loaded samples again, to see if the collate_fn sorts.")
-                raise
+    groups = _samples_to_try(dataset, steps)
     if any(_reorders(collator, samples) for samples in groups):
-        return [_followed(collator, load, rows) for rows in steps]
-    if any(_would_sort_by_length(collator, samples) for samples in groups[:1]):
-        return [rows if _are_of_one_size(load(rows)) else _followed(collator, load, rows) for rows in steps]
-    return steps
+        return [_followed(collator, load, rows) or _refuse() for rows in steps]
+    if not any(_would_sort_by_length(collator, samples) for samples in groups[:1]):
+        return steps
+    found = []
+    for rows in steps:
+        followed = _followed(collator, load, rows)
+        if followed is None and _reorders(collator, load(rows)):  # most are of one length, and so stay as they are
+            _refuse()
+        found.append(followed or rows)
+    return found
+
+
+def _samples_to_try(dataset: Any, steps: list[list[int]]) -> list[list[Any]]:
+    """A read may fail now and then. But if all do, that must not be taken to show that the order is kept."""
+    try:
+        groups = [samples for rows in _rows_to_try(steps) if len(samples := good_samples(dataset, rows)) > 1]
+        return groups or [fetch(dataset, max(steps, key=len)[:GROUP])]
+    except UsageError:  # its `__getitems__` makes whole batches
+        return []
+    except Exception as error:
+        error.add_note("batchmove: raised while collect loaded samples again, to see if the collate_fn sorts.")
+        raise
+
+
+def _refuse() -> NoReturn:
+    raise BatchMoveError(
+        "collect cannot tell which row each output is for: the collate_fn or the dataset's __getitems__ changes the "
+        "order of a batch's samples, and loading them again does not show how. Have it keep their order. To pack "
+        "sequences that are not sorted, pass enforce_sorted=False."
+    )
 
 
 def _rows_to_try(steps: list[list[int]]) -> list[list[int]]:
@@ -101,10 +129,6 @@ def _sizes_in(sample: Any) -> list[int]:
     return [size for shape in shapes for size in shape or ()]
 
 
-def _are_of_one_size(samples: list[Any]) -> bool:
-    return len({tuple(_sizes_in(sample)) for sample in samples}) == 1
-
-
 def _halved(part: Any, length: int) -> Any:
     """As it would be with half that length: in each axis, list or text that has it, and each number that states it."""
 
@@ -126,12 +150,9 @@ def _halved(part: Any, length: int) -> Any:
 
 def _reorders(collator: Collator, samples: list[Any]) -> bool:
     with contextlib.suppress(Exception):  # samples that were never in one batch need not go together
-        alone = [collator.try_to_collate([sample], seed=0) for sample in samples]
         if _forgets_the_order(collator, samples):
             return True
-        if all(alone):
-            return _moves_some(collator, samples, alone) or _moves_some(collator, samples[::-1], alone[::-1])
-    return False
+    return _moves_them_as_given(collator, samples) or _moves_them_as_given(collator, samples[::-1])
 
 
 def _forgets_the_order(collator: Collator, samples: list[Any]) -> bool:
@@ -152,14 +173,18 @@ def _forgets_the_order(collator: Collator, samples: list[Any]) -> bool:
     return False
 
 
-def _moves_some(collator: Collator, samples: list[Any], alone: Sequence[Any]) -> bool:
+def _moves_them_as_given(collator: Collator, samples: list[Any]) -> bool:
     """Whether no part that tells the samples apart has them in order. Some parts, such as negatives, need not."""
-    by_part = _fits_by_part(collator, collator.collate(samples, seed=0), alone)
-    telling = [fits for _, fits in by_part if not fits.all()]
-    return bool(telling) and not any(fits.diagonal().all() for fits in telling)
+    with contextlib.suppress(Exception):
+        alone = [collator.collate([sample], seed=0) for sample in samples]
+        by_part = _fits_by_part(collator, collator.collate(samples, seed=0), alone)
+        telling = [fits for _, fits in by_part if not fits.all()]
+        return bool(telling) and not any(fits.diagonal().all() for fits in telling)
+    return False
 
 
-def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int]:
+def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int] | None:
+    """The rows in their batch's order, or `None` if that cannot be found."""
     if len(rows) < 2:
         return rows
     samples = load(rows)
@@ -176,11 +201,7 @@ def _followed(collator: Collator, load: Load, rows: list[int]) -> list[int]:
         is_repeatable = again is not None and collator.same(whole.batch, again.batch)
         if resorted and is_repeatable and _differ_only_in_order(collator, whole, resorted, alone):
             return followed
-    raise BatchMoveError(
-        "collect cannot tell which row each output is for: the collate_fn or the dataset's __getitems__ changes the "
-        "order of a batch's samples, and loading them again does not show how. Have it keep their order. To pack "
-        "sequences that are not sorted, pass enforce_sorted=False."
-    )
+    return None
 
 
 def _differ_only_in_order(collator: Collator, one: Probe, other: Probe, alone: Sequence[Any]) -> bool:

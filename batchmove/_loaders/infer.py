@@ -98,12 +98,12 @@ def _groups_in(loader: DatasetLoader | DataLoader[Any]) -> list[list[Any]]:
     chosen = (batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
     if not skips_bad_samples(loader):
         return [fetch(loader.dataset, rows) for rows in chosen]
-    groups = [_good_samples(loader.dataset, rows) for rows in chosen]
+    groups = [good_samples(loader.dataset, rows) for rows in chosen]
     can_be_probed = [samples for samples in groups if len(samples) > 1]
     return can_be_probed or _spread([sample for samples in groups for sample in samples])
 
 
-def _good_samples(dataset: Any, rows: list[int]) -> list[Any]:
+def good_samples(dataset: Any, rows: list[int]) -> list[Any]:
     samples = []
     for row in rows:
         try:

@@ -185,3 +185,38 @@ class ReadInOrder:
 def test_rows_are_followed_through_a_getitems_that_sorts(join, collate_fn, wrap):
     found = sums(collate_fn, lambda batch: batch.sum(1), wrap(ReadInOrder(join)), shuffle=True, seed=0)
     assert found == list(range(0, 230, 10))
+
+
+@pytest.mark.parametrize("rows", [60, 256])
+def test_ties_that_torchs_sort_swaps_only_in_a_large_batch_are_followed(rows):
+    def by_torch(samples):
+        return padded(samples)[torch.tensor([*map(len, samples)]).sort(descending=True).indices]
+
+    loader = bm.DatasetLoader([torch.tensor(tokens_of(row)) for row in range(rows)], 32, collate_fn=by_torch)
+    assert bm.collect([batch[:, 0] - 1 for batch in loader], loader).tolist() == list(range(rows))
+
+
+def test_a_getitems_that_sorts_changes_nothing_where_the_rows_ascend():
+    noisy = ReadInOrder(lambda samples: [(sample, random.random()) for sample in samples])
+    assert sums(None, lambda batch: batch[0].sum(1), noisy) == list(range(0, 230, 10))
+
+
+def test_reads_that_fail_now_and_then_do_not_fail_the_trials():
+    class Flaky(list):
+        reads = 0
+
+        def __getitem__(self, row):
+            self.reads += 1
+            if self.reads > len(self) and self.reads % 5 == 0:
+                raise OSError("try again")
+            return super().__getitem__(row)
+
+    assert sums(padded, lambda batch: batch.sum(1), Flaky(SAMPLES), on_error="skip") == SUMS
+
+
+def test_the_same_steps_are_not_tried_again():
+    calls = []
+    loader = bm.DatasetLoader(SAMPLES, 6, collate_fn=lambda samples: calls.append(1) or padded(samples))
+    bm.collect(loader.rows(), loader)
+    calls.clear()
+    assert bm.collect(loader.rows(), loader) == list(range(23)) and not calls

@@ -446,3 +446,8 @@ def skips_bad_samples(loader: object) -> bool:
 def is_packing(loader: DatasetLoader) -> bool:
     """What it was given as `pack`."""
     return loader._pack
+
+
+def row_loader_of(loader: DatasetLoader) -> RowLoader:
+    """There is a new one whenever the dataset or an option is replaced."""
+    return loader._row_loader()

@@ -83,6 +83,8 @@ class RowLoader:
     def __init__(self, dataset: Any, teller: EpochTeller, options: dict[str, Any], *, pack: bool, skips: bool) -> None:
         self._dataset, self._tasks, self._seeds = dataset, _Tasks(), torch.Generator()
         self._teller = teller
+        self.found_in_order: int | None = None
+        """A hash of the steps whose rows `collect` has last found to keep their order."""
         self._generator: torch.Generator | None = options.get("generator")
         has_workers = bool(options.get("num_workers"))
         self.pins = bool(options.get("pin_memory")) and torch.accelerator.is_available()
