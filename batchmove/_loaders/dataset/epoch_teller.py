@@ -31,14 +31,31 @@ class NewEpoch(NamedTuple):
 class EpochTeller:
     """One for each loader. A worker gets a copy of it along with the dataset."""
 
+    _calls_by_all = 0
+
     def __init__(self) -> None:
         self.recent = [NewEpoch(0, -1, 0)]
+        self._has_served_a_pass = False
+        self._calls_seen = 0
 
     def tell(self, dataset: Any, number: int, seed: int) -> None:
         """It does nothing if that is the epoch that it told last."""
-        last = self.recent[-1]
-        if (number, seed) != (last.number, last.seed):
-            self.catch_up(dataset, [NewEpoch(last.serial + 1, number, seed)])
+        if (number, seed) != self._last_told():
+            self._tell_anew(dataset, number, seed)
+
+    def begin_pass(self, dataset: Any, number: int, seed: int) -> None:
+        """A pass that repeats an epoch tells it again, since the script may have told the dataset another."""
+        if self._has_served_a_pass:
+            self._tell_anew(dataset, number, seed)
+        self.tell(dataset, number, seed)
+        self._has_served_a_pass = True
+
+    def _last_told(self) -> tuple[int, int]:
+        return self.recent[-1].number, self.recent[-1].seed
+
+    def _tell_anew(self, dataset: Any, number: int, seed: int) -> None:
+        self.catch_up(dataset, [NewEpoch(self.recent[-1].serial + 1, number, seed)])
+        self._has_served_a_pass = False
 
     def catch_up(self, dataset: Any, epochs: list[NewEpoch]) -> None:
         """Tell those that this copy has yet to."""
@@ -49,14 +66,17 @@ class EpochTeller:
 
     def remind(self, dataset: Any) -> None:
         """Tell the last epoch again, where another loader has since told another."""
-        ours = self.recent[-1]
+        if self._calls_seen == EpochTeller._calls_by_all:
+            return
         for listener in datasets_with_epochs(dataset):
             teller = _LAST_TELLERS.get(id(listener))
-            if teller is None or teller.recent[-1].number != ours.number:
-                self._call([listener], ours)
+            if teller is None or teller._last_told() != self._last_told():
+                self._call([listener], self.recent[-1])
+        self._calls_seen = EpochTeller._calls_by_all
 
     def _call(self, listeners: list[Any], epoch: NewEpoch) -> None:
         for listener in listeners:
             with host_seeded(plan.derived_seed(epoch.seed, epoch.number, _TELLING)):
                 listener.set_epoch(epoch.number)
             _LAST_TELLERS[id(listener)] = self
+            EpochTeller._calls_by_all += 1

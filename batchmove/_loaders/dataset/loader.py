@@ -399,9 +399,11 @@ class DatasetLoader(PlannedLoader):
 
     def _batches(self, cursor: Cursor, ranks: Ranks) -> Iterator[Any]:
         batch_seed = self._tracker.chosen_seed if self._seed_batches else None
-        self._teller.tell(self.dataset, cursor.epoch, self._tracker.chosen_seed)
-        self._teller.remind(self.dataset)
         last, self._latest_pass = self._latest_pass, cursor
+        is_new_pass = cursor is self._tracker.cursor and cursor is not last  # and no hook's peek
+        tell = self._teller.begin_pass if is_new_pass else self._teller.tell
+        tell(self.dataset, cursor.epoch, self._tracker.chosen_seed)
+        self._teller.remind(self.dataset)
         self._check_was_whole(last)
         epochs, seed = self._plan(refresh=True), self._tracker.chosen_seed
         share = epochs.open(seed, cursor, ranks)

@@ -92,3 +92,25 @@ def test_loaders_of_one_dataset_each_see_their_own_epoch():
     training, validation = bm.DatasetLoader(Subset(dataset, range(8)), 2), bm.DatasetLoader(Subset(dataset, [8]), 1)
     seen = [(int(batch[0]) // 100, int(torch.cat(list(validation))) // 100) for _ in range(2) for batch in training]
     assert seen == [(step // 4, step) for step in range(8)]
+
+
+def test_a_pass_that_repeats_an_epoch_tells_it_again():
+    loader = bm.DatasetLoader(dataset := Curriculum([2] * 9), 2)
+    for epoch in range(1, 4):
+        dataset.set_epoch(epoch)
+        loader.set_epoch(0)
+        assert samples(loader) == [0, 1]
+
+
+def test_loaders_with_other_seeds_each_see_their_own_shuffle():
+    class Shuffled(ShuffledInPlace):
+        def set_epoch(self, epoch):
+            self.items = random.sample(range(24), 24)
+
+    training, scoring = bm.DatasetLoader(dataset := Shuffled(), 4, seed=0), bm.DatasetLoader(dataset, 8, seed=1)
+    seen = []
+    for batch in training:
+        seen += batch.tolist()
+        scoring.set_epoch(0)
+        assert sorted(samples(scoring)) == list(range(24))
+    assert sorted(seen) == list(range(24))
