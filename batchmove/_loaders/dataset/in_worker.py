@@ -21,7 +21,7 @@ from batchmove._workers.collate import WorkerCollate
 T = TypeVar("T")
 
 
-def in_a_worker(loader: Any, job: Callable[[Any], T]) -> T:
+def in_a_worker(loader: Any, job: Callable[[Any], T], start_method: str | None = None) -> T:
     """`job(loader.dataset)`. A DataLoader or a DatasetLoader that has workers starts one for it."""
     if not loader.num_workers or get_worker_info() is not None:
         return job(loader.dataset)
@@ -30,7 +30,7 @@ def in_a_worker(loader: Any, job: Callable[[Any], T]) -> T:
         num_workers=1,
         collate_fn=WorkerCollate(functools.partial(_run, job)),
         worker_init_fn=functools.partial(start_worker, loader.worker_init_fn),
-        multiprocessing_context=loader.multiprocessing_context,
+        multiprocessing_context=start_method or loader.multiprocessing_context,
         generator=torch.Generator(),  # or it would draw from the program's
     )
     (result,) = runner
@@ -46,7 +46,8 @@ def in_a_forked_worker(loader: Any, job: Callable[[Any], T]) -> T:
     """For what a script may do while it is imported, when no other kind can be started. Those inherit no handle."""
     context = loader.multiprocessing_context or multiprocessing
     method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return in_a_worker(loader, job) if method == "fork" else job(loader.dataset)
+    # By its name, since the default context would fix the program's start method.
+    return in_a_worker(loader, job, "fork") if method == "fork" else job(loader.dataset)
 
 
 class _OneEmptySample:

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import Dataset
 
+from batchmove._core import object_state
 from batchmove._core.errors import UsageError, is_scalar_array, quoted, warn
 from batchmove._core.inspect import tensors_in
 from batchmove._core.paths import escape, show, type_name
@@ -35,10 +37,11 @@ _NOT_LOADED = object()
 
 def measured(dataset: Any, length_of: Callable[[Any], Any], skips_bad_samples: bool) -> Lengths:
     values, bad_rows = [], []
+    has_getitem = object_state.definer(type(dataset), "__getitem__") not in (None, Dataset)
     for row in range(len(dataset)):
         sample = _NOT_LOADED
         try:
-            sample = dataset[row]
+            sample = dataset[row] if has_getitem else dataset.__getitems__([row])[0]
             values.append(length_of(sample))
         except Exception as error:
             if sample is not _NOT_LOADED or not skips_bad_samples:

@@ -5,9 +5,10 @@ import os
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import batchmove as bm
+from tests.helpers import run
 
 SAMPLES = [torch.arange(1, 2 + row * 7 % 5) + row for row in range(12)]
 
@@ -80,3 +81,26 @@ def test_samples_that_cannot_be_loaded_again_are_no_proof_that_the_order_is_kept
     del dataset.samples
     with pytest.raises(AttributeError, match="while collect loaded samples again"):
         bm.collect(outputs, loader)
+
+
+def test_measuring_leaves_the_start_method_to_the_script():
+    script = """
+import multiprocessing, batchmove as bm
+len(bm.DatasetLoader(["a", "bb"], 2, lengths=len, num_workers=1))
+print(multiprocessing.get_start_method(allow_none=True))
+"""
+    assert run("-c", script).strip() == "None"
+
+
+def test_a_dataset_with_only_getitems_is_measured():
+    class Together(Dataset):
+        def __len__(self):
+            return len(SAMPLES)
+
+        def __getitems__(self, rows):
+            return [SAMPLES[row] for row in rows]
+
+    measured, listed = (
+        bm.DatasetLoader(Together(), max_tokens=8, lengths=each) for each in (len, [*map(len, SAMPLES)])
+    )
+    assert measured.rows() == listed.rows()
