@@ -89,17 +89,17 @@ class FixedTensors:
                     fixed.__dict__ = dict(vars(source))  # such as the canvas size of bounding boxes
         if not self._have_layouts(*self._handed_out) or self._addresses_now() != self._noted_addresses:
             self._restore_shapes()
-        for leaf in self._with_gradients:
-            if leaf.grad is not None:
-                leaf.grad.zero_()  # in place, since a graph may have captured its address
+        for leaf in self._leaves:
+            if leaf.grad is not None:  # it is the last batch's, and the next would be added to it
+                leaf.grad = None
         # So that autograd refuses a backward pass which needs the values that have just been overwritten.
         torch.autograd.graph.increment_version(self._plain)
 
     def _note_layouts(self) -> None:
-        """So that each load can tell cheaply whether a step has reshaped a tensor, or asked for its gradient."""
+        """So that each load can tell cheaply whether a step has reshaped a tensor."""
         self._have_layouts = _torch_compat.layout_check(self._handed_out)
         self._noted_addresses = self._addresses_now()
-        self._with_gradients = [tensor for tensor in self._handed_out if tensor.requires_grad and tensor.is_leaf]
+        self._leaves = [tensor for tensor in self._handed_out if tensor.is_leaf]
 
     def _addresses_now(self) -> list[int]:
         return list(map(torch.Tensor.data_ptr, self._handed_out))

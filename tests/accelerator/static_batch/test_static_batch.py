@@ -291,5 +291,5 @@ def test_the_gradient_of_an_input_is_that_of_its_own_batch():
     for number in range(3):
         x = static.load(t(2) + number).requires_grad_()
         x.backward(torch.ones(2).to(DEVICE))
-        gradients.append(x.grad.cpu().tolist())
-    assert gradients == [[1, 1]] * 3
+        gradients.append(x.requires_grad_(number > 0).grad)
+    assert [gradient.cpu().tolist() for gradient in gradients] == [[1, 1]] * 3
