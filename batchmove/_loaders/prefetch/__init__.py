@@ -32,8 +32,8 @@ from batchmove._loaders.prefetch.backlog import (
     Turn,
     Unqueued,
     backlog_of,
-    drop_abandoned,
     forget,
+    outlive,
     place_of,
     stream_behind,
 )
@@ -112,7 +112,7 @@ class _ReadingAhead:
         batch_size = owner.loader.batch_size if isinstance(owner.loader, DataLoader) else None
         settings = target.device, options_of(owner._mover), owner._prefix, batch_size
         new = Backlog(CopyQueue(move_rules(owner._mover), target, may_refill), settings)
-        return new if self._stream is None else backlog_of(self._stream, owner.loader, new)
+        return new if self._stream is None else backlog_of(self._stream, owner, new)
 
     def __iter__(self) -> Self:
         return self
@@ -123,7 +123,7 @@ class _ReadingAhead:
         self._fill()
         if not turns:
             if self._stream is not None:
-                forget(self._stream, owner.loader)
+                forget(self._stream, owner)
             self.close()
             owner._consumed, owner._unconsumed = None, 0
             raise StopIteration
@@ -279,9 +279,8 @@ class Prefetcher(Portable, SharedState):
         return _ReadingAhead(self, target)
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:  # by then the globals are gone
-        if not is_exiting() and isinstance(vars(self).get("loader"), Iterator):
-            del self.loader
-            drop_abandoned()
+        if not is_exiting():
+            outlive(self)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -343,7 +342,7 @@ class ResumablePrefetcher(Prefetcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
-        forget(self.loader, self.loader)
+        forget(self.loader, self)
         self._consumed = None
 
 

@@ -79,10 +79,11 @@ class Backlog:
 
 
 _BACKLOGS = WeakIdKeyDictionary()
-"""By their stream, or by the source that holds it."""
-_OF_BUILT_IN_STREAMS: dict[int, tuple[object, Backlog]] = {}
-"""A `cycle` or a `map` cannot be referred to weakly. So it is held here, by its id, until nobody else holds it."""
-for backlogs in (_BACKLOGS, _OF_BUILT_IN_STREAMS):
+"""By their stream, or by the source that holds it. A `cycle` or a `map` cannot be referred to weakly, so its backlog
+goes by the Prefetcher that read it last."""
+_ORPHANS: dict[int, tuple[object, Backlog]] = {}
+"""Where such a stream has outlived that Prefetcher, it is held here, by its id, until nobody else holds it."""
+for backlogs in (_BACKLOGS, _ORPHANS):
     atexit.register(backlogs.clear)  # later on, torch is no longer there to free their batches
 
 
@@ -117,37 +118,52 @@ def place_of(stream: object) -> list[int]:
     return [id(stream), *map(id, object_state.attributes(stream).values())]
 
 
-def backlog_of(stream: object, loader: object, new: Backlog) -> Backlog:
+def _holder_of(stream: object, prefetcher: Any) -> object:
+    return next(filter(_is_weakly_held, (stream, _source_of(prefetcher.loader), prefetcher)))
+
+
+def _take(stream: object, prefetcher: Any) -> Backlog | None:
+    holder = _holder_of(stream, prefetcher)
+    if holder is prefetcher:
+        holder = next((key for key in list(_BACKLOGS) if object_state.attributes(key).get("loader") is stream), holder)
+    _, orphan = _ORPHANS.pop(id(stream), (None, None))
+    return _BACKLOGS.pop(holder, orphan)  # type: ignore[no-any-return]
+
+
+def backlog_of(stream: object, prefetcher: Any, new: Backlog) -> Backlog:
     """The one that an earlier iteration over `stream` has left, or else `new`."""
-    drop_abandoned()
-    key = next(filter(_is_weakly_held, (stream, _source_of(loader))), None)
-    new.stream_as_left = place_of(stream)
-    left: Backlog = _OF_BUILT_IN_STREAMS.get(id(stream), (None, new))[1] if key is None else _BACKLOGS.get(key, new)
+    _drop_abandoned()
+    holder, new.stream_as_left = _holder_of(stream, prefetcher), place_of(stream)
+    left = _BACKLOGS[holder] = _take(stream, prefetcher) or new
     goes_on = left.stream_as_left == new.stream_as_left
-    has_same_settings = left.settings == new.settings
-    if goes_on and left.turns and not has_same_settings:
+    if goes_on and left.settings == new.settings:
+        return left
+    if goes_on and left.turns:
         raise UsageError(
             f"an earlier Prefetcher has read {len(left.turns)} batches ahead in this {type_name(stream)}, for another "
             "device, mover or batch size, so they would be lost.\nGo on with the same settings, or make a new stream."
         )
-    chosen = left if goes_on and has_same_settings else new
-    if key is None:
-        _OF_BUILT_IN_STREAMS[id(stream)] = stream, chosen
-    else:
-        _BACKLOGS[key] = chosen
-    return chosen
+    _BACKLOGS[holder] = new
+    return new
 
 
-def drop_abandoned() -> None:
-    """Free the built-in streams that nobody can go on with, and their batches."""
-    nobodys = object(), None
-    for ident, entry in _OF_BUILT_IN_STREAMS.copy().items():
-        if sys.getrefcount(entry[0]) == sys.getrefcount(nobodys[0]):
-            _OF_BUILT_IN_STREAMS.pop(ident, None)
-
-
-def forget(stream: object, loader: object) -> None:
+def forget(stream: object, prefetcher: Any) -> None:
     """Drop the backlog of this stream."""
-    _OF_BUILT_IN_STREAMS.pop(id(stream), None)
-    for key in filter(_is_weakly_held, (stream, _source_of(loader))):
-        _BACKLOGS.pop(key, None)
+    _take(stream, prefetcher)
+
+
+def outlive(prefetcher: Any) -> None:
+    """A Prefetcher is ending. If it holds the backlog of its stream, that is kept for the next."""
+    backlog = _BACKLOGS.pop(prefetcher, None)
+    if backlog is not None and backlog.turns:
+        _ORPHANS[id(prefetcher.loader)] = prefetcher.loader, backlog
+        del prefetcher.loader
+    _drop_abandoned()
+
+
+def _drop_abandoned() -> None:
+    """Free the orphans that nobody can go on with."""
+    nobodys = object(), None
+    for ident, entry in _ORPHANS.copy().items():
+        if sys.getrefcount(entry[0]) == sys.getrefcount(nobodys[0]):
+            _ORPHANS.pop(ident, None)

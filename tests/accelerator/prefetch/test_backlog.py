@@ -135,3 +135,24 @@ def test_the_backlog_of_a_built_in_stream_ends_with_the_last_prefetcher_that_cou
         first(bm.Prefetcher(stream))
         del stream
         list(bm.Prefetcher(generator() for _ in ()))
+
+
+def test_a_built_in_stream_that_points_at_the_owner_of_its_prefetcher_is_collected():
+    class Trial:
+        def __init__(self):
+            self.batches = bm.Prefetcher(map(self.prepare, range(9)))
+
+        def prepare(self, number):
+            return batch(number)
+
+    first((trial := Trial()).batches)
+    alive = weakref.ref(trial)
+    del trial
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_built_in_stream_goes_on_in_whichever_prefetcher_reads_it():
+    stream = map(batch, range(20))
+    one, other = bm.Prefetcher(stream), bm.Prefetcher(stream)
+    assert first(one) + first(other) + first(one) == list(range(9))
