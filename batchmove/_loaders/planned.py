@@ -137,6 +137,9 @@ class PlannedLoader(Loader):
         steps = len(epochs.share(seed, cursor, ranks.rank))
         return [epochs.rows(seed, cursor, ranks.rank, step) for step in range(steps)]
 
+    def _count_rows(self) -> int:
+        return sum(map(len, self.rows()))
+
     def _describe(self, cursor: Cursor) -> str:
         return self._plan().describe(self._tracker.chosen_seed, cursor, self._current()[1].rank)
 
@@ -178,6 +181,11 @@ def rows_in_step(loader: PlannedLoader, step: int) -> list[int]:
     (cursor, ranks), epochs = loader._current(), loader._plan()
     assert isinstance(epochs, RowEpochs)
     return epochs.rows(loader._tracker.chosen_seed, cursor, ranks.rank, step)
+
+
+def count_rows(loader: PlannedLoader) -> int:
+    """Those of `rows`. Unlike that, it leaves a sampler's epoch to be drawn later."""
+    return loader._count_rows()
 
 
 def has_left_its_order(loader: PlannedLoader) -> bool:

@@ -95,7 +95,7 @@ for count in (11, 1):
         assert result is None or result.x.tolist() == list(map(len, result.y))
 with pytest.raises(bm.BatchMoveError, match="given 0 output"):
     bm.collect([], loader)
-list(loader := bm.DatasetLoader(range(20), 2, shuffle=True))
+loader = bm.DatasetLoader(range(20), 2, shuffle=True, seed=0)
 loader.set_epoch(rank)
 with pytest.raises(bm.BatchMoveError, match="different epochs"):
     bm.collect(loader.rows(), loader)

@@ -227,10 +227,9 @@ class DatasetLoader(PlannedLoader):
         return length
 
     def _count_rows(self) -> int:
-        """For `len(loader.sampler)`."""
         epochs = self._plan(refresh=self._current()[0] is not self._tracker.cursor)
         with epochs.keeping_no_new_draw() if isinstance(epochs, SampledEpochs) else contextlib.nullcontext():
-            return sum(map(len, self.rows()))
+            return super()._count_rows()
 
     # Planning.
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchmove._loaders.base import EpochListener
-from batchmove._loaders.planned import PlannedLoader
+from batchmove._loaders.planned import PlannedLoader, count_rows
 from batchmove._pickles import lasting
 
 
@@ -45,7 +45,7 @@ class SamplerView(_View, EpochListener):
         return itertools.chain.from_iterable(self._loader.rows())
 
     def __len__(self) -> int:
-        return self._loader._count_rows()  # type: ignore[attr-defined,no-any-return]
+        return count_rows(self._loader)
 
 
 @lasting("BatchSamplerView")

@@ -290,6 +290,6 @@ def test_the_gradient_of_an_input_is_that_of_its_own_batch():
     static, gradients = bm.StaticBatch(t(2), DEVICE), []
     for number in range(3):
         x = static.load(t(2) + number).requires_grad_()
-        x.backward(torch.ones(2).to(DEVICE))
+        x.backward(torch.full((2,), number + 1.0).to(DEVICE))
         gradients.append(x.requires_grad_(number > 0).grad)
-    assert [gradient.cpu().tolist() for gradient in gradients] == [[1, 1]] * 3
+    assert [gradient.cpu().tolist() for gradient in gradients] == [[1, 1], [2, 2], [3, 3]]
