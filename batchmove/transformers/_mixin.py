@@ -11,6 +11,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import get_last_checkpoint, unwrap_peft_model
@@ -81,6 +82,7 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
         if resume_from_checkpoint is True:
             resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True  # the Trainer raises for True
         self.__checkpoint = resume_from_checkpoint or None
+        _have_model_wrapped(self)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -171,6 +173,14 @@ class BatchMoveTrainerMixin(_Base):  # type: ignore[misc]
 
     def __ranks_share_batches(self) -> bool:
         return bool(self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1)
+
+
+def _have_model_wrapped(trainer: Any) -> None:
+    """After an `evaluate`, accelerate takes the model for ready and leaves DDP out. Each rank would train its own."""
+    wants_ddp = trainer.accelerator.distributed_type.startswith("MULTI_")
+    if wants_ddp and not any(isinstance(part, DistributedDataParallel) for part in trainer.model_wrapped.modules()):
+        trainer.model_wrapped = trainer.model
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
 
 
 def _is_causal_but_unmarked(model: Any) -> bool:

@@ -113,13 +113,21 @@ def refuses_ranks_that_finish_alone(folder, _):
         kit.fit(folder, lambda: uneven_stream(5, uneven="allow"), max_steps=4)
 
 
+def syncs_gradients_after_an_evaluation(folder, _):
+    made = kit.trainer(folder, shuffled, num_train_epochs=1, save_strategy="no")
+    for _ in range(2):
+        made.evaluate()
+        made.train()
+        assert torch.equal(*of_all_ranks(made.model.weight.detach()))
+
+
 def runs_the_accelerate_recipe(folder, _):
     accelerate_recipe.assert_resumes_and_collects(folder)
 
 
 FOR_EACH_KIND = {resumes: LOADERS, predicts: LOADERS, counts_once: WITH_FILLERS}
 ONCE = [weighs_by_tokens, steps_as_on_one_large_batch, goes_on_from_one_rank, refuses_ranks_that_finish_alone]
-ONCE += [leaves_out_skipped_rows, trains_epochs_of_varying_length]
+ONCE += [leaves_out_skipped_rows, trains_epochs_of_varying_length, syncs_gradients_after_an_evaluation]
 SCENARIOS = {f"{run.__name__}: {kind}": (run, kind) for run, kinds in FOR_EACH_KIND.items() for kind in kinds}
 SCENARIOS |= {run.__name__: (run, None) for run in [*ONCE, runs_the_accelerate_recipe]}
 
