@@ -5,6 +5,8 @@
 Stop it at any time: the same command goes on from the last checkpoint. It also takes every option of TrainingArguments.
 """
 
+import copy
+import hashlib
 import math
 import sys
 from pathlib import Path
@@ -21,7 +23,6 @@ from transformers import (
     Trainer,
     TrainingArguments,
 )
-from transformers.trainer_utils import get_last_checkpoint
 
 import batchmove as bm
 from batchmove.transformers import BatchMoveTrainerMixin
@@ -75,6 +76,19 @@ def tokenized(texts: list[str], tokenizer: PreTrainedTokenizerBase, longest: int
     return Dataset.from_dict({"input_ids": pieces, "labels": pieces, "length": list(map(len, pieces))})
 
 
+def last_checkpoint(folder: Path, run: object) -> str | None:
+    """The last that was saved whole. `run` says what is trained on what, and must be the same as it was then."""
+    saved = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=lambda path: int(path.parent.name.split("-")[1]))
+    note, digest = folder / "run.sha256", hashlib.sha256(repr(run).encode()).hexdigest()
+    if not saved:
+        folder.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+        return None
+    if note.exists() and note.read_text() != digest:
+        sys.exit(f"{folder} holds a run with another text or model. Choose another --output_dir.")
+    return str(saved[-1].parent)
+
+
 def make_parser() -> HfArgumentParser:
     parser = HfArgumentParser(TrainingArguments, description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file with one text on each line; else Python's manual")
@@ -94,6 +108,7 @@ def main() -> None:
         parser.error("--longest must be at least 2, and at most --max-tokens.")
     arguments.include_num_input_tokens_seen = "all"
     texts = pythons_manual() if options.text is None else read_texts(options.text)
+    checkpoint = last_checkpoint(Path(arguments.output_dir), (options.model, texts))
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -105,13 +120,17 @@ def main() -> None:
     if options.stock:
         batch_size = options.max_tokens // max(train["length"])
         arguments.per_device_train_batch_size = arguments.per_device_eval_batch_size = batch_size
-    make_trainer = Trainer if options.stock else BudgetTrainer
     collator = DataCollatorForSeq2Seq(tokenizer)  # it pads the labels with -100, and so keeps those that end a text
-    trainer = make_trainer(model, arguments, collator, train, held_out, processing_class=tokenizer)
-    trainer.max_tokens = options.max_tokens
+    BudgetTrainer.max_tokens = options.max_tokens
 
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
+    def trainer_of(model: torch.nn.Module) -> Trainer:
+        kind = Trainer if options.stock else BudgetTrainer
+        return kind(model, arguments, collator, train, held_out, processing_class=tokenizer)
+
+    # On a copy, since the stock Trainer does not sync the gradients of a model that it has evaluated first.
+    before = trainer_of(copy.deepcopy(model)).evaluate()["eval_loss"]
+    trainer = trainer_of(model)
+    trainer.train(resume_from_checkpoint=checkpoint)
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     if trainer.is_world_process_zero():

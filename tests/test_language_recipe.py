@@ -80,3 +80,13 @@ def test_the_page_shows_the_examples_own_lines():
     added = re.findall(r"^\+(.+)", (ROOT / "docs/recipes/language.md").read_text(), re.MULTILINE)
     source = (ROOT / "examples/language.py").read_text()
     assert added and [line for line in added[:-1] if line not in source] == []
+
+
+def test_it_goes_on_from_the_last_whole_checkpoint_of_the_same_run(tmp_path):
+    assert language.last_checkpoint(tmp_path, "this text") is None
+    for step in (3, 12, 20):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        (tmp_path / f"checkpoint-{step}" / ("config.json" if step == 20 else "trainer_state.json")).touch()
+    assert language.last_checkpoint(tmp_path, "this text") == str(tmp_path / "checkpoint-12")
+    with pytest.raises(SystemExit, match="another --output_dir"):
+        language.last_checkpoint(tmp_path, "another text")
