@@ -159,7 +159,7 @@ class BadFileError(Exception):
 
 def read_lines(path: Path) -> list[str]:
     try:
-        lines = [" ".join(line.split()) for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+        lines = [" ".join(line.split()) for line in path.read_text("utf-8-sig").removesuffix("\n").split("\n")]
     except OSError as error:
         raise BadFileError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -177,12 +177,13 @@ def read_lines(path: Path) -> list[str]:
 
 def read_pairs(source: Path, target: Path) -> Pairs:
     sources, targets = read_lines(source), read_lines(target)
-    if len(sources) != len(targets):
+    in_both = min(len(sources), len(targets))
+    if any(sources[in_both:] + targets[in_both:]):  # blank lines at the end need no partner
         raise BadFileError(
             f"{source} has {len(sources)} lines, but {target} has {len(targets)}. Each line must be the translation "
             "of the other file's line of that number."
         )
-    pairs = [pair for pair in zip(sources, targets, strict=True) if all(pair)]
+    pairs = [pair for pair in zip(sources, targets, strict=False) if all(pair)]
     if len(pairs) < 4:
         raise BadFileError(f"{source} and {target} have {len(pairs)} pairs of sentences. Training needs at least 4.")
     return pairs

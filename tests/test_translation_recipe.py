@@ -56,6 +56,7 @@ def test_files_as_people_save_them(source, tmp_path):
 
 def test_a_blank_line_takes_its_partner_along(tmp_path):
     assert read(tmp_path, f"\n{SOURCE}".encode(), f"lost\n{TARGET}") == read(tmp_path, SOURCE.encode())
+    assert read(tmp_path, f"{SOURCE}\n".encode(), f"{TARGET}lost\n") == read(tmp_path, SOURCE.encode())
 
 
 @pytest.mark.parametrize(
