@@ -26,7 +26,7 @@ import batchmove as bm
 from batchmove.lightning import BatchMoveMixin
 
 Files = list[tuple[Path, int]]
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 
 
 class BadFolderError(Exception):
@@ -130,7 +130,7 @@ def train(args: argparse.Namespace, classes: list[str], training: Files, held_ou
     trainer.fit(model, *loaders, ckpt_path=checkpoint if checkpoint.exists() else None)
     if trainer.is_global_zero:
         if "accuracy" in trainer.callback_metrics:
-            print(f"accuracy {trainer.callback_metrics['accuracy']:.1%} on {len(held_out)} held-out pictures")
+            print(f"accuracy {trainer.callback_metrics['accuracy']:.1%} on the held-out pictures that can be read")
         weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
         print(f"after step {trainer.global_step} the weights are {hashlib.sha256(weights).hexdigest()[:16]}")
 
@@ -179,6 +179,11 @@ def find_pictures(root: Path) -> tuple[list[str], Files, Files]:
             f"{root} needs a folder for each of at least two classes, with {', '.join(SUFFIXES)} files. "
             f"It has {len(by_class)}."
         )
+    if {name.casefold() for name in by_class} <= {"train", "val", "valid", "validation", "test"}:
+        raise BadFolderError(f"the folders in {root} are splits, not classes. Name the one to train on.")
+    for folder in sorted(root.glob("[!.]*/")):
+        if folder.is_dir() and folder.name not in by_class:
+            print(f"{folder} is no class, since it has no {', '.join(SUFFIXES)} files")
     training, held_out = [], []
     for label, paths in enumerate(by_class.values()):
         for place, path in enumerate(paths):
@@ -232,7 +237,7 @@ def main() -> None:
     try:
         classes, training, held_out = find_pictures(root)
         print(f"{len(training)} pictures to train on, in {len(classes)} classes")
-        if args.compare:
+        if args.compare and "LOCAL_RANK" not in os.environ:  # Lightning runs this script again for each further device
             compare(training, args)
         train(args, classes, training, held_out)
     except BadFolderError as error:

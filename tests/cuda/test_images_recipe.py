@@ -50,3 +50,13 @@ def test_a_folder_with_no_classes_is_refused(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "loose.jpg")
     with pytest.raises(images.BadFolderError, match="a folder for each of at least two classes"):
         images.find_pictures(tmp_path)
+
+
+def test_no_folder_is_left_out_or_taken_for_a_class_in_silence(tmp_path, capsys):
+    for name in ("train/cat/a.jfif", "train/cat/b.jpg", "train/dog/a.tif", "val/cat/a.jpg", "train/notes/a.pdf"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / name)
+    with pytest.raises(images.BadFolderError, match="splits, not classes"):
+        images.find_pictures(tmp_path)
+    assert images.find_pictures(tmp_path / "train")[0] == ["cat", "dog"]
+    assert "notes is no class" in capsys.readouterr().out
