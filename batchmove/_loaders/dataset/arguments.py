@@ -17,6 +17,7 @@ from batchmove._loaders.sources import length_of
 _OURS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 OPTIONS = object_state.parameters_of(DataLoader).keys() - _OURS
 """Those that torch's DataLoader gets."""
+_MOST_ROWS = 2**32
 _FOR_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
@@ -33,6 +34,14 @@ def check_dataset(dataset: Any) -> None:
         raise UsageError(
             f"this {type_name(dataset)} has keys of type {type_name(next(iter(dataset)))}, not rows. "
             "If they name splits, pass one split."
+        )
+
+
+def check_size(rows: int) -> None:
+    if rows > _MOST_ROWS:
+        raise UsageError(
+            f"the dataset has {rows:,} rows, and the limit is {_MOST_ROWS:,}, since an epoch's order is held in "
+            "memory. Give a sampler that draws fewer, or for an endless dataset use IterableLoader."
         )
 
 

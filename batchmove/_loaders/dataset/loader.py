@@ -265,6 +265,8 @@ class DatasetLoader(PlannedLoader):
 
     def _read_dataset(self) -> None:
         size = len(self.dataset)
+        if self._sampler is None:
+            arguments.check_size(size)
         if self._measure is not None and (self._lengths is None or len(self._lengths) != size):
             self._lengths = self._read_samples(lengths_argument.measured, self._measure, self._skips)
         self._digests = {_SIZE: size, _SAMPLES: digest([identity.some_samples(self.dataset)])}

@@ -356,3 +356,10 @@ def test_workers_can_be_turned_off_and_on_again_whatever_their_options():
     assert rows(loader) == [[0, 1], [2, 3]]
     loader.num_workers = 1
     assert (loader.persistent_workers, loader.prefetch_factor) == (True, 3)
+
+
+@pytest.mark.parametrize("size", [10**10, 2**63 - 1])
+def test_an_endless_dataset_is_refused_unless_a_sampler_draws_from_it(size):
+    with pytest.raises(bm.BatchMoveError, match="the limit is 4,294,967,296"):
+        len(bm.DatasetLoader(range(size), 2))
+    assert [batch.tolist() for batch in bm.DatasetLoader(range(size), 2, sampler=[size - 1, 0])] == [[size - 1, 0]]
