@@ -16,7 +16,7 @@ from examples import {name}
 
 def start(*args, real=dist.init_process_group, **kwargs):
     real(*args, **kwargs)
-    print("backend", dist.get_backend_config(), flush=True)
+    print(f"backend {{dist.get_backend_config()}}", flush=True)  # in one piece, since both ranks print at once
 
 dist.init_process_group = start
 if __name__ == "__main__":
