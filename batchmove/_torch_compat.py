@@ -121,9 +121,13 @@ def pytree_node(cls: type) -> Any:
 
 
 def shared_storage(nbytes: int) -> torch.UntypedStorage:
-    """Allocated in shared memory at once: `share_memory_()` would copy it there."""
-    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(nbytes)
-    return storage
+    """Allocated in shared memory at once: `share_memory_()` would copy it there.
+
+    It is taken from a tensor so that attributes set on it last. On torch 2.8 the first object is not the one that a
+    tensor gives back.
+    """
+    storage = torch.UntypedStorage._new_shared(nbytes)
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).untyped_storage()
 
 
 def is_in_shared_memory(storage: torch.UntypedStorage) -> bool:
