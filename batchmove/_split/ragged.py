@@ -214,7 +214,9 @@ def select(part: Part, axis: int, rows: torch.Tensor) -> Any:
         return obj.take(rows.numpy(), axis)
     if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
         rows = rows.to(obj.device)
-        return obj[rows] if obj.ndim == 1 else obj.index_select(axis, rows)  # it takes no unsigned vector
+        if obj.ndim == 1:  # torch selects from no unsigned vector, but from any matrix
+            return obj.unsqueeze(1).index_select(0, rows).squeeze(1)
+        return obj.index_select(axis, rows)
     if (items := part.handler.items(obj)) is not None:
         return part.handler.with_items(obj, [items[row] for row in rows.tolist()])
     if not len(rows):
