@@ -31,7 +31,7 @@ def test_the_gpu_benchmark_runs_on_the_simulator_and_is_drawn_afterwards(tmp_pat
     assert results["hardware"] in "".join(ElementTree.parse(tmp_path / "results.svg").getroot().itertext())
 
 
-def test_the_gpu_benchmark_needs_neither_tqdm_nor_matplotlib(tmp_path):
+def test_the_gpu_benchmark_runs_on_the_simulator_without_tqdm_and_matplotlib(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(tqdm=None, matplotlib=None)")
     run("benchmarks/gpu.py", "--simulate", "--quick", "--out", tmp_path, PYTHONPATH=str(tmp_path))
     results = json.loads((tmp_path / "results.json").read_text())

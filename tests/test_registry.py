@@ -1,6 +1,5 @@
 import concurrent.futures
 import pickle
-import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 
 import batchmove as bm
 from tests.handlers.test_containers import Mirrored
-from tests.helpers import ROOT, Plain, assert_same, graph, notes, t
+from tests.helpers import Plain, assert_same, graph, notes, run, t
 
 
 class Utterances(Plain):
@@ -198,9 +197,7 @@ def test_fields_of_a_dict_that_mirrors_its_items(registry):
 
 
 def test_a_handler_that_cannot_be_sent_to_a_spawned_process_is_an_error_where_it_is_needed():
-    command = [sys.executable, ROOT / "tests/scripts/unsendable_handlers.py"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
-    said = dict(line.split(" ", 1) for line in done.stdout.splitlines())
+    said = dict(line.partition(" ")[::2] for line in run("tests/scripts/unsendable_handlers.py").splitlines())
     assert (said["Imported"], said["Late"], said["SimpleNamespace"]) == ("4.0", "4.0", "8.0")
     for name in ("Guarded", "Replaced"):
         assert "cannot move 'part': its handler could not be sent" in said[name] and "'LOCK' is a lock" in said[name]

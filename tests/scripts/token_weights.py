@@ -21,7 +21,8 @@ class Checked(Translator):
         return super().training_step(batch)
 
     def on_before_optimizer_step(self, optimizer):
-        super().on_before_optimizer_step(optimizer)
+        # With `super()` here, Lightning 2.5.0 would look in this frame for the hyperparameters of `whole`.
+        Translator.on_before_optimizer_step(self, optimizer)
         dist.all_gather_object(everyones := [None, None], self.references)
         whole = Translator(*WORDS, width=8, dropout=0)
         whole.load_state_dict(self.state_dict())

@@ -284,7 +284,7 @@ def test_a_hugging_face_format_holds_also_when_it_is_changed_in_place():
 @pytest.mark.parametrize("column", [[[1, 2], [3], [4, 5, 6]], [[1], None, [2]]])
 def test_lists_that_cannot_be_stacked_raise_as_ever(column):
     dataset = datasets.Dataset.from_dict({"x": column}).with_format("torch")
-    with pytest.raises((RuntimeError, TypeError)) as theirs:
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as theirs:
         list(DataLoader(dataset, 3))
     with pytest.raises(theirs.type):
         list(bm.DatasetLoader(dataset, 3))
