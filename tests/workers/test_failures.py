@@ -125,7 +125,7 @@ def test_a_look_into_a_packed_batch_in_the_worker_names_the_cure(look):
 
 def test_the_search_for_what_cannot_be_pickled_does_not_follow_a_long_chain():
     def chain(rows):
-        return functools.reduce(lambda earlier, _: {"earlier": earlier}, range(20_000), None)
+        return functools.reduce(lambda earlier, _: {"earlier": earlier}, range(20_000), threading.Lock())
 
     with pytest.raises(bm.BatchMoveError, match="cannot pickle the batch") as error:
         list(bm.DatasetLoader(range(2), 2, collate_fn=chain, **FORKED | {"timeout": 120}))
