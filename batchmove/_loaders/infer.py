@@ -5,6 +5,7 @@ sample more. This module picks the samples, also from a loader, and checks the a
 """
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
 from batchmove._loaders.dataset import DatasetLoader
 from batchmove._loaders.dataset.fetching import loads_together
-from batchmove._loaders.dataset.in_worker import in_a_forked_worker
+from batchmove._loaders.dataset.in_worker import in_a_worker
 from batchmove._loaders.dataset.loader import skips_bad_samples
 from batchmove._loaders.prefetch import innermost
 from batchmove._loaders.sources import is_iterable
@@ -26,6 +27,9 @@ from batchmove._pickles import public
 from batchmove._split.infer import Dims, Inference
 from batchmove._split.probes import GROUP, Prober, seeded
 from batchmove._workers.collate import PackedCollate
+
+Groups = list[list[Any]]
+"""Samples, or their rows, that can be collated together."""
 
 _MOST = 64
 """The most samples that are looked at."""
@@ -53,15 +57,15 @@ def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
     """
     if samples is None:
         loader = _with_collate_fn(collate_fn)
-        return in_a_forked_worker(loader, lambda dataset: _inferred(loader.collate_fn, lambda: _groups_in(loader)))
+        return in_a_worker(loader, functools.partial(_inferred, loader.collate_fn, _reader_for(loader)))
     if not callable(collate_fn) or isinstance(samples, str):
         raise UsageError("infer_dims takes a collate function and a list of samples, or a loader alone.")
-    return _inferred(collate_fn, lambda: _groups_of(samples))
+    return _inferred(collate_fn, _groups_of, samples)
 
 
-def _inferred(collate_fn: Any, choose_groups: Callable[[], list[list[Any]]]) -> Dims:
-    with seeded(0):  # a dataset or a sampler may draw
-        groups = choose_groups()
+def _inferred(collate_fn: Any, read_groups: Callable[[Any], Groups], dataset: Any) -> Dims:
+    with seeded(0):  # a dataset may draw
+        groups = read_groups(dataset)
     if isinstance(collate_fn, PackedCollate):  # in a worker it would pack each batch
         collate_fn = collate_fn.collate_fn or default_collate
     prober = Prober(collate_fn, groups, routes_of(PLAIN))
@@ -84,21 +88,34 @@ def _with_collate_fn(given: Any) -> DatasetLoader | DataLoader[Any]:
     return loader
 
 
-def _groups_in(loader: DatasetLoader | DataLoader[Any]) -> list[list[Any]]:
+def _reader_for(loader: DatasetLoader | DataLoader[Any]) -> Callable[[Any], Groups]:
+    """A function that takes samples from the loader's dataset, or from a worker's copy of it."""
+    if isinstance(loader.dataset, IterableDataset):
+        return _groups_in_stream
+    with seeded(0):  # a sampler may draw
+        return functools.partial(_groups_at, _chosen_rows(loader), skips_bad_samples(loader))
+
+
+def _chosen_rows(loader: DatasetLoader | DataLoader[Any]) -> Groups:
+    """From the loader's own batches, since a sampler may bring together only samples that can be collated."""
     if isinstance(loader, DatasetLoader):
         batches = loader.rows()
-    elif isinstance(loader.dataset, IterableDataset):
-        return _groups_of(_copy_to_draw_from(loader.dataset))
     else:
-        # The loader's own batches, since a sampler may bring together only samples that can be collated.
         sampler = _copy_to_draw_from(loader.batch_sampler, loader.dataset)
         batches = [list(rows) for rows in itertools.islice(sampler, 4096)]
     if max(map(len, batches), default=0) < 2:
         batches = _spread([row for rows in batches for row in rows])
-    chosen = (batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0]))))
-    if not skips_bad_samples(loader):
-        return [fetch(loader.dataset, rows) for rows in chosen]
-    groups = [good_samples(loader.dataset, rows) for rows in chosen]
+    return [batches[n][:GROUP] for n in evenly(len(batches), _MOST // min(GROUP, len(batches[0])))]
+
+
+def _groups_in_stream(dataset: Any) -> Groups:
+    return _groups_of(_copy_to_draw_from(dataset))
+
+
+def _groups_at(chosen: Groups, skips: bool, dataset: Any) -> Groups:
+    if not skips:
+        return [fetch(dataset, rows) for rows in chosen]
+    groups = [good_samples(dataset, rows) for rows in chosen]
     can_be_probed = [samples for samples in groups if len(samples) > 1]
     return can_be_probed or _spread([sample for samples in groups for sample in samples])
 
@@ -136,7 +153,7 @@ def fetch(dataset: Any, rows: list[Any]) -> list[Any]:
     return samples
 
 
-def _groups_of(samples: Any) -> list[list[Any]]:
+def _groups_of(samples: Any) -> Groups:
     is_keyed_by_name = type(samples) is dict and 0 not in samples  # a batch, or the columns of a table
     if not is_iterable(samples) or is_keyed_by_name:
         raise UsageError(f"samples must be a list, a dataset or an iterable, not a {type_name(samples)}.")
@@ -145,7 +162,7 @@ def _groups_of(samples: Any) -> list[list[Any]]:
     return _spread([samples[row] for row in evenly(len(samples), _MOST)])  # neighbours are often alike
 
 
-def _spread(samples: Sequence[Any]) -> list[list[Any]]:
+def _spread(samples: Sequence[Any]) -> Groups:
     """Groups of about equal size, each with samples from all over."""
     if len(samples) < 2:
         raise UsageError(f"infer_dims needs at least two samples, and got {len(samples)}. A dozen or more are better.")

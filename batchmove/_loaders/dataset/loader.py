@@ -29,7 +29,7 @@ from batchmove._loaders.dataset.arguments import OPTIONS
 from batchmove._loaders.dataset.default_collate import chosen_collate
 from batchmove._loaders.dataset.epoch_teller import EpochTeller
 from batchmove._loaders.dataset.epochs import DatasetEpochs
-from batchmove._loaders.dataset.in_worker import in_a_forked_worker
+from batchmove._loaders.dataset.in_worker import in_a_worker
 from batchmove._loaders.dataset.loading import Assignment, Batches, Loading, RowLoader, SkippedRows, choose_spares
 from batchmove._loaders.dataset.sampled_epochs import SampledEpochs
 from batchmove._loaders.dataset.sampling import UsersSampler
@@ -281,12 +281,7 @@ class DatasetLoader(PlannedLoader):
 
     def _read_samples(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """`read(dataset, *arguments)`, with no effect on what the workers will load."""
-
-        def job(dataset: Any) -> Any:
-            with host_seeded(0 if self._seed_batches else None):
-                return read(dataset, *arguments)
-
-        return in_a_forked_worker(self, job)
+        return in_a_worker(self, functools.partial(_read_seeded, read, arguments, 0 if self._seed_batches else None))
 
     def _budget_of_tokens(self) -> int | None:
         return lengths_argument.budget_of_tokens(self._lengths, self._max_tokens)
@@ -440,6 +435,11 @@ def epochs_may_differ(loader: object) -> bool:
     if not isinstance(loader, DatasetLoader):
         return False
     return loader._sampler is not None or bool(datasets_with_epochs(loader.dataset))
+
+
+def _read_seeded(read: Callable[..., Any], arguments: tuple[Any, ...], seed: int | None, dataset: Any) -> Any:
+    with host_seeded(seed):
+        return read(dataset, *arguments)
 
 
 def skips_bad_samples(loader: object) -> bool:

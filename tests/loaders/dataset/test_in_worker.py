@@ -1,6 +1,7 @@
 """What batchmove reads for itself must not open a file in the main process, from where workers would inherit it."""
 
 import os
+import threading
 
 import pytest
 import torch
@@ -47,6 +48,33 @@ def test_infer_dims_leaves_the_file_to_the_workers(make, collate_fn):
     loader, before = make(OpenedAtFirstUse(), 4, collate_fn=collate_fn, num_workers=1), torch.get_rng_state()
     assert bm.infer_dims(loader) == {"": 1}
     assert loader.dataset.opened_by is None and torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+def test_nor_is_an_open_file_pickled_for_workers_that_are_not_forked(context):
+    options = {"collate_fn": pad_sequence, "num_workers": 1, "multiprocessing_context": context}
+    loader = bm.DatasetLoader(OpenedAtFirstUse(), 4, lengths=lambda sample: len(sample), **options)
+    assert bm.infer_dims(loader) == {"": 1}
+    assert loader.dataset.opened_by is None
+    assert sum(int(batch.sum()) for batch in loader) == int(torch.cat(SAMPLES).sum())
+
+
+def test_a_function_for_lengths_need_not_pickle():
+    lock, options = threading.Lock(), {"num_workers": 1, "multiprocessing_context": "spawn"}
+    loader = bm.DatasetLoader(["a", "bbb", "c"], max_tokens=3, lengths=lambda text: lock and len(text), **options)
+    assert sorted(map(sorted, loader.rows())) == [[0, 2], [1]]
+
+
+def test_a_script_may_measure_above_its_main_guard(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import multiprocessing, batchmove as bm
+loader = bm.DatasetLoader(["a", "bb"], 2, lengths=len, num_workers=1, multiprocessing_context="spawn")
+steps = len(loader)
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    print(steps, sorted(*loader))
+""")
+    assert run(script).strip() == "1 ['a', 'bb']"
 
 
 class OpenedByInit:
