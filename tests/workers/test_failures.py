@@ -129,4 +129,5 @@ def test_the_search_for_what_cannot_be_pickled_does_not_follow_a_long_chain():
 
     with pytest.raises(bm.BatchMoveError, match="cannot pickle the batch") as error:
         list(bm.DatasetLoader(range(2), 2, collate_fn=chain, **FORKED | {"timeout": 120}))
-    assert str(error.value).count("earlier") <= 16
+    ours = str(error.value).rpartition("cannot pickle the batch")[2]  # Python 3.14's own error names every link
+    assert ours.count("earlier") == 16
