@@ -29,7 +29,7 @@ from batchmove._loaders.infer import evenly, fetch, good_samples
 from batchmove._mover import PLAIN, routes_of
 from batchmove._split.layout import array_shape
 from batchmove._split.probes import GROUP, Collator, Probe, seeded
-from batchmove._workers.collate import PackedCollate
+from batchmove._workers.collate import without_packing
 
 Fits = NDArray[np.bool_]
 """`fits[sample, place]` says whether that sample may be at that place in the batch."""
@@ -43,9 +43,7 @@ def as_collated(loader: DatasetLoader, steps: list[list[int]]) -> list[list[int]
     Raises:
         BatchMoveError: If their order is changed in a way that cannot be followed.
     """
-    collate_fn = loader.collate_fn
-    if isinstance(collate_fn, PackedCollate):
-        collate_fn = collate_fn.collate_fn
+    collate_fn = without_packing(loader.collate_fn)
     is_known_to_keep_it = is_default(collate_fn) and not has_users_getitems(loader.dataset)
     if is_known_to_keep_it or all(len(rows) < 2 for rows in steps):
         return steps

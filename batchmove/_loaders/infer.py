@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchmove._core.errors import UsageError
 from batchmove._core.paths import type_name
@@ -26,7 +26,7 @@ from batchmove._mover import PLAIN, Mover, routes_of
 from batchmove._pickles import public
 from batchmove._split.infer import Dims, Inference
 from batchmove._split.probes import GROUP, Prober, seeded
-from batchmove._workers.collate import PackedCollate
+from batchmove._workers.collate import without_packing
 
 Groups = list[list[Any]]
 """Samples, or their rows, that can be collated together."""
@@ -66,9 +66,7 @@ def infer_dims(collate_fn: Any, samples: Iterable[Any] | None = None) -> Dims:
 def _inferred(collate_fn: Any, read_groups: Callable[[Any], Groups], dataset: Any) -> Dims:
     with seeded(0):  # a dataset may draw
         groups = read_groups(dataset)
-    if isinstance(collate_fn, PackedCollate):  # in a worker it would pack each batch
-        collate_fn = collate_fn.collate_fn or default_collate
-    prober = Prober(collate_fn, groups, routes_of(PLAIN))
+    prober = Prober(without_packing(collate_fn), groups, routes_of(PLAIN))
     dims = Inference(prober).run()
     mover = Mover(dims=dims)
     for probe in prober.probes:  # a type may refuse to be cut, whatever the rules

@@ -89,3 +89,8 @@ class PackedCollate(WorkerCollate):
 
     def _make_parcel(self, collate: Collate, samples: Any, goes_to_dataloader: bool) -> parcel.Parcel:
         return parcel.packed(lambda: collate(samples), self.pin, goes_to_dataloader)
+
+
+def without_packing(collate_fn: Collate) -> Collate:
+    """The function that makes the batch, for trying it on samples. In a worker a `PackedCollate` gives a parcel."""
+    return (collate_fn.collate_fn or default_collate) if isinstance(collate_fn, PackedCollate) else collate_fn
