@@ -49,12 +49,13 @@ class TensorList:
         """The ids of storages that are too costly to copy for each batch. They go by torch's own route."""
 
     def reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        is_just_values = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
-        if is_just_values and is_dense_on_host(tensor):
+        is_dense = is_dense_on_host(tensor)
+        is_its_bytes = is_dense and not (tensor.is_conj() or tensor.is_neg())
+        if is_its_bytes and not (tensor.requires_grad or tensor.__dict__):
             return self._leave_out(tensor)
-        if tensor.grad_fn is None and is_dense_on_host(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        if is_its_bytes and tensor.grad_fn is None:
             return _with_state, (tensor.detach(), tensor.requires_grad, vars(tensor))
-        if tensor.grad_fn is None and (tensor.is_quantized or is_dense_on_host(tensor)):
+        if tensor.grad_fn is None and (tensor.is_quantized or is_dense):
             return self.reduce_by_own_method(tensor)
         return reduce_tensor(tensor)  # it gives the storages of a sparse or nested one, and refuses one in a graph
 
