@@ -272,4 +272,5 @@ def test_the_work_for_a_batch_with_many_keys_grows_with_their_number(make):
             assert bm.batch_size(batch) == 4
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert calls(make(400)) < 20 * calls(make(40))  # 10 to 13, by what is cached; a square would give 100
+    assert calls(make(400)) < 20 * calls(make(40))  # earlier tests may have cached the keys of just one
+    assert calls(make(400)) < 12 * calls(make(40))  # now both are cached
